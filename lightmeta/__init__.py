@@ -1,0 +1,60 @@
+"""Meta-reinforcement learning on PyTorch Lightning and TorchRL.
+
+Names load on first use, because importing torch takes seconds.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+import gymnasium
+
+from lightmeta.catalog import FAMILIES, METHODS
+from lightmeta.errors import CheckpointError, ConfigError, LightmetaError, TrainingError
+
+if TYPE_CHECKING:
+    from lightmeta.data import TaskDataModule
+    from lightmeta.loading import load
+    from lightmeta.methods import PEARL, SAC, Method, OffPolicyMethod
+    from lightmeta.spec import Spec, Steps
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "PEARL",
+    "SAC",
+    "CheckpointError",
+    "ConfigError",
+    "LightmetaError",
+    "Method",
+    "OffPolicyMethod",
+    "Spec",
+    "Steps",
+    "TaskDataModule",
+    "TrainingError",
+    "load",
+]
+
+_MODULES = {
+    **{name: entry.module for name, entry in METHODS.items()},
+    "Method": "lightmeta.methods",
+    "OffPolicyMethod": "lightmeta.methods",
+    "Spec": "lightmeta.spec",
+    "Steps": "lightmeta.spec",
+    "TaskDataModule": "lightmeta.data",
+    "load": "lightmeta.loading",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'lightmeta' has no attribute {name!r}")
+    return getattr(importlib.import_module(_MODULES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+for _name in FAMILIES:
+    # Each env applies its family's time limit itself.
+    gymnasium.register(f"lightmeta/{_name}-v0", "lightmeta.envs.registry:make_env", kwargs={"family": _name})

@@ -1,0 +1,3 @@
+from lightmeta.cli import main
+
+main()

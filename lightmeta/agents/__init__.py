@@ -1,0 +1,6 @@
+"""What acts. One agent serves collection, evaluation and deployment."""
+
+from lightmeta.agents.base import Agent, Experience, RandomAgent, ReactiveAgent, State
+from lightmeta.agents.deployed import DeployedAgent
+
+__all__ = ["Agent", "DeployedAgent", "Experience", "RandomAgent", "ReactiveAgent", "State"]

@@ -1,0 +1,89 @@
+"""The agent: what acts in collection, evaluation and deployment."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lightmeta.nn import Normalizer, Policy
+from lightmeta.nn.policies import one_hot_argmax
+from lightmeta.spec import Spec
+
+State = dict[str, Tensor]
+
+
+class Experience(NamedTuple):
+    """One raw step of each agent in a batch. ``reward`` is ``[batch]``, and the rest ``[batch, size]``."""
+
+    observation: Tensor
+    action: Tensor
+    reward: Tensor
+    next_observation: Tensor
+
+
+class Agent(nn.Module):
+    """Acts for a batch of trials. It holds only weights: its memory is a value, passed in and out.
+
+    Every tensor of a state has the batch as its first axis. Observations and rewards arrive raw.
+
+    Attributes:
+        noise_size: How many standard normal numbers ``start_episode`` needs for each row.
+    """
+
+    noise_size = 0
+
+    def initial_state(self, batch_size: int, device: torch.device) -> State:
+        """The memory at the start of a trial."""
+        return {}
+
+    def start_episode(self, state: State, noise: Tensor) -> State:
+        """The memory at the start of an episode, given ``noise [batch, noise_size]``."""
+        return state
+
+    def act(self, state: State, observation: Tensor, *, deterministic: bool) -> Tensor:
+        """An action ``[batch, action_size]``: one-hot, or continuous and clipped to [-1, 1] by the env."""
+        raise NotImplementedError
+
+    def observe(self, state: State, experience: Experience) -> State:
+        """The memory after one more step."""
+        return state
+
+    def belief(self, state: State) -> dict[str, Tensor]:
+        """What the agent thinks of the task."""
+        return {}
+
+    def start_episodes(self, state: State, starts: Tensor) -> State:
+        """Apply ``start_episode``, with fresh noise, to the rows where ``starts [batch]`` is true."""
+        noise = torch.randn(len(starts), self.noise_size, device=starts.device)
+        return select_rows(starts, self.start_episode(state, noise), state)
+
+
+def select_rows(mask: Tensor, chosen: State, others: State) -> State:
+    """The rows of ``chosen`` where ``mask [batch]`` is true, and of ``others`` elsewhere."""
+    return {
+        name: torch.where(mask.view(-1, *[1] * (value.ndim - 1)), value, others[name])
+        for name, value in chosen.items()
+    }
+
+
+class ReactiveAgent(Agent):
+    """Acts on the current observation alone."""
+
+    def __init__(self, policy: Policy, normalizer: Normalizer) -> None:
+        super().__init__()
+        self.policy, self.normalizer = policy, normalizer
+
+    def act(self, state: State, observation: Tensor, *, deterministic: bool) -> Tensor:
+        return self.policy.act(self.normalizer.observation(observation), deterministic=deterministic)
+
+
+class RandomAgent(Agent):
+    """Takes uniformly random actions."""
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+        self.spec = spec
+
+    def act(self, state: State, observation: Tensor, *, deterministic: bool) -> Tensor:
+        uniform = torch.rand(len(observation), self.spec.action_size, device=observation.device)
+        return one_hot_argmax(uniform) if self.spec.discrete else 2 * uniform - 1

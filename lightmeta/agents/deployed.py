@@ -1,0 +1,106 @@
+"""An agent for a plain control loop: NumPy in, NumPy out."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightmeta import checks
+from lightmeta.agents.base import Agent, Experience, select_rows
+from lightmeta.errors import ConfigError, LightmetaError
+from lightmeta.spec import Spec
+
+
+class DeployedAgent:
+    """A trained agent together with its memory, on the CPU. ``lightmeta.load`` makes one.
+
+    With ``num_envs``, every argument and result has the envs as its first axis.
+    """
+
+    def __init__(
+        self,
+        agent: Agent,
+        spec: Spec,
+        *,
+        deterministic: bool = True,
+        seed: int | None = None,
+        num_envs: int | None = None,
+    ) -> None:
+        checks.positive(num_envs=num_envs)
+        self.spec = spec
+        self._agent, self._deterministic = agent, deterministic
+        self._batched, self._rows = num_envs is not None, num_envs or 1
+        self._generator = torch.Generator()
+        self._generator.manual_seed(self._generator.seed() if seed is None else seed)
+        self._state = agent.initial_state(self._rows, torch.device("cpu"))
+        self._starts = torch.ones(self._rows, dtype=torch.bool)
+        self._acted: tuple[Tensor, Tensor] | None = None
+        self._unobserved = torch.zeros_like(self._starts)
+
+    def reset(self, mask: Any = None) -> None:
+        """Begin a new task and forget the last one, in every env or in those where ``mask`` is true."""
+        rows = torch.ones_like(self._starts) if mask is None else self._column("mask", mask).bool()
+        self._state = select_rows(rows, self._agent.initial_state(self._rows, rows.device), self._state)
+        self._starts = self._starts | rows
+        self._unobserved = self._unobserved & ~rows
+
+    @torch.no_grad()
+    def act(self, observation: Any) -> Any:
+        """The action for a raw observation, in the environment's own action space."""
+        flat = self._flatten(observation)
+        with self._own_randomness():
+            if self._starts.any():
+                self._state = self._agent.start_episodes(self._state, self._starts)
+                self._starts = torch.zeros_like(self._starts)
+            action = self._agent.act(self._state, flat, deterministic=self._deterministic)
+        self._acted, self._unobserved = (flat, action), torch.ones_like(self._starts)
+        actions = self.spec.to_env_actions(action.numpy())
+        return actions if self._batched else actions[0]
+
+    @torch.no_grad()
+    def observe(self, reward: Any, next_observation: Any, terminated: Any, truncated: Any) -> None:
+        """Learn what the last action led to. An episode's end keeps the memory; only ``reset`` clears it."""
+        if self._acted is None:
+            raise LightmetaError("observe() reports on the last action: call act() before each observe().")
+        experience = Experience(*self._acted, self._column("reward", reward), self._flatten(next_observation))
+        ended = self._column("terminated", terminated).bool() | self._column("truncated", truncated).bool()
+        # A row that was reset since it acted must not learn from its old task.
+        with self._own_randomness():
+            self._state = select_rows(
+                self._unobserved, self._agent.observe(self._state, experience), self._state
+            )
+        self._starts, self._acted = self._starts | ended, None
+
+    @property
+    def belief(self) -> dict[str, np.ndarray]:
+        """What the agent thinks of the task. It is empty for an agent without memory."""
+        with torch.no_grad():
+            belief = self._agent.belief(self._state)
+        return {name: (value if self._batched else value[0]).numpy().copy() for name, value in belief.items()}
+
+    def _flatten(self, observation: Any) -> Tensor:
+        if not self._batched and isinstance(observation, Mapping):
+            observation = {name: [value] for name, value in observation.items()}
+        elif not self._batched:
+            observation = [observation]
+        flat = self.spec.flatten_observations(observation)
+        if len(flat) != self._rows:
+            raise ConfigError(f"Expected {self._rows} observations, one for each env, but got {len(flat)}.")
+        return torch.from_numpy(flat)
+
+    def _column(self, name: str, values: Any) -> Tensor:
+        column = torch.tensor(np.asarray(values, dtype=np.float32).reshape(-1))
+        if len(column) != self._rows:
+            raise ConfigError(f"{name} must have one value for each of {self._rows} envs, not {len(column)}.")
+        return column
+
+    @contextmanager
+    def _own_randomness(self) -> Iterator[None]:
+        """Agents draw from torch's global generator, so lend it this agent's own stream."""
+        with torch.random.fork_rng(devices=[]):
+            torch.set_rng_state(self._generator.get_state())
+            yield
+            self._generator.set_state(torch.get_rng_state())

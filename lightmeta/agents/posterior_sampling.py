@@ -1,0 +1,55 @@
+"""PEARL's agent."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from lightmeta.agents.base import Agent, Experience, State
+from lightmeta.nn import ContextEncoder, Normalizer, Policy
+from lightmeta.spec import Spec
+
+
+class PosteriorSamplingAgent(Agent):
+    """Draws a task from its posterior before each episode, and acts as if that were the real one.
+
+    Args:
+        describe: Turns raw experience into the transition that the encoder reads.
+    """
+
+    def __init__(
+        self,
+        spec: Spec,
+        encoder: ContextEncoder,
+        policy: Policy,
+        normalizer: Normalizer,
+        *,
+        describe: Callable[[Experience], Tensor],
+        transition_size: int,
+        latent_size: int,
+    ) -> None:
+        super().__init__()
+        self.encoder, self.policy, self.normalizer, self.describe = encoder, policy, normalizer, describe
+        self.context_shape = (spec.trial_steps, transition_size)
+        self.latent_size = latent_size
+        self.noise_size = latent_size if encoder.stochastic else 0
+
+    def initial_state(self, batch_size: int, device: torch.device) -> State:
+        memory = self.encoder.empty_memory(
+            torch.zeros((), device=device).expand(batch_size, *self.context_shape)
+        )
+        return {**memory, "latent": torch.zeros(batch_size, self.latent_size, device=device)}
+
+    def start_episode(self, state: State, noise: Tensor) -> State:
+        posterior = self.encoder.recall(state)
+        return {**state, "latent": posterior.sample(noise) if self.encoder.stochastic else posterior.mean}
+
+    def act(self, state: State, observation: Tensor, *, deterministic: bool) -> Tensor:
+        features = torch.cat([self.normalizer.observation(observation), state["latent"]], -1)
+        return self.policy.act(features, deterministic=deterministic)
+
+    def observe(self, state: State, experience: Experience) -> State:
+        return {**state, **self.encoder.remember(state, self.describe(experience))}
+
+    def belief(self, state: State) -> dict[str, Tensor]:
+        return {**self.encoder.recall(state)._asdict(), "latent": state["latent"]}

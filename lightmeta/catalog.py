@@ -1,0 +1,33 @@
+"""What ships with lightmeta. It imports nothing heavy, so that help and listings answer at once."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Entry(NamedTuple):
+    """The module that defines a class, and one line about it."""
+
+    module: str
+    summary: str
+
+
+METHODS = {
+    "SAC": Entry("lightmeta.methods", "soft actor-critic, for one task"),
+    "PEARL": Entry("lightmeta.methods", "infers the task between episodes, and acts on a posterior sample"),
+}
+
+FAMILIES = {
+    "PointRobot": Entry("lightmeta.envs.point", "reach a hidden goal; the reward is minus the distance"),
+    "SparsePointRobot": Entry("lightmeta.envs.point", "find a goal on a half circle; paid only near it"),
+    "CheetahDir": Entry("lightmeta.envs.cheetah", "run forwards or backwards (mujoco extra)"),
+    "CheetahVel": Entry("lightmeta.envs.cheetah", "run at a hidden speed (mujoco extra)"),
+}
+
+
+def shipped_configs() -> dict[str, Path]:
+    """Every shipped config, under the name that ``--config`` takes."""
+    package = Path(__file__).parent
+    # A wheel has them inside the package, and a checkout beside it.
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    paths = sorted(folder.rglob("*.yaml"), key=lambda path: (len(path.parts), path))
+    return {path.relative_to(folder).as_posix(): path for path in paths}

@@ -1,0 +1,37 @@
+"""Range checks for constructors. Each takes settings by name, and lets ``None`` pass."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from lightmeta.errors import ConfigError
+
+
+def _require(expected: str, holds: Callable[[float], bool], settings: dict[str, Any]) -> None:
+    for name, setting in settings.items():
+        values = setting if isinstance(setting, Sequence) else [setting]
+        if setting is not None and not all(math.isfinite(value) and holds(value) for value in values):
+            raise ConfigError(f"{name} must be {expected}, but is {setting}.")
+
+
+def finite(**settings: float | None) -> None:
+    _require("a finite number", lambda _: True, settings)
+
+
+def positive(**settings: float | Sequence[float] | None) -> None:
+    _require("above 0", lambda value: value > 0, settings)
+
+
+def non_negative(**settings: float | None) -> None:
+    _require("0 or more", lambda value: value >= 0, settings)
+
+
+def fraction(**settings: float | None) -> None:
+    _require("between 0 and 1", lambda value: 0 <= value <= 1, settings)
+
+
+def one_of(options: Iterable[Any], **settings: Any) -> None:
+    allowed = list(options)
+    for name, setting in settings.items():
+        if setting is not None and setting not in allowed:
+            raise ConfigError(f"{name} must be one of {', '.join(map(str, allowed))}, but is {setting!r}.")

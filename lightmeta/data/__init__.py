@@ -1,0 +1,5 @@
+"""DataModules, whose batches are whole trials."""
+
+from lightmeta.data.tasks import TaskDataModule
+
+__all__ = ["TaskDataModule"]

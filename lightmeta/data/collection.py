@@ -1,0 +1,127 @@
+"""Collecting whole trials with a TorchRL Collector."""
+
+from collections.abc import Sequence
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+from torchrl.collectors import Collector
+
+from lightmeta.agents import Agent, Experience, RandomAgent, State
+from lightmeta.envs.family import Controller, Task, TaskFamily, task_vectors
+from lightmeta.envs.trials import FLAGS, SIGNALS, TrialEnv
+from lightmeta.errors import TrainingError
+from lightmeta.spec import Spec
+from lightmeta.training.randomness import separate_streams
+
+
+class _Driver:
+    """The Collector's policy: it carries an agent's memory from step to step."""
+
+    def __init__(self, env: TrialEnv, agent: Agent) -> None:
+        self.env = env
+        self.begin(agent, deterministic=False)
+
+    def begin(self, agent: Agent, *, deterministic: bool) -> None:
+        self.agent, self.deterministic = agent, deterministic
+        self.state = agent.initial_state(self.env.rows, self.env.device)
+        self.acted: tuple[Tensor, Tensor] | None = None
+
+    def __call__(self, step: TensorDict) -> TensorDict:
+        if self.acted is not None:
+            experience = Experience(*self.acted, step.get("signals")[:, 0], step.get("arrival"))
+            self.state = self.agent.observe(self.state, experience)
+        if self.env.starts.any():
+            self.state = self.agent.start_episodes(
+                self.state, torch.tensor(self.env.starts).to(self.env.device)
+            )
+        observation = step.get("observation")
+        action = self.agent.act(self.state, observation, deterministic=self.deterministic)
+        self.acted = (observation, action)
+        return step.set("action", action)
+
+
+class TrialCollector:
+    """Runs up to ``rows`` trials at once, each from a reset, so no simulator state outlives a batch."""
+
+    def __init__(self, family: TaskFamily, spec: Spec, rows: int, device: torch.device) -> None:
+        self.spec, self.device = spec, device
+        # Constructing takes a trial step. A resumed run does that at another moment, and must not differ.
+        with separate_streams(0, device):
+            self.env = TrialEnv(family.simulator(rows, device), spec, rows, device)
+            self.env.prepare([family.example_task()], seed=0)
+            self._driver = _Driver(self.env, RandomAgent(spec))
+            self._collector = Collector(
+                self.env,
+                self._driver,
+                frames_per_batch=rows * spec.trial_steps,
+                reset_at_each_iter=True,
+                interruptor=self.env,
+                track_traj_ids=False,
+                trust_policy=True,
+                use_buffers=True,
+                no_cuda_sync=True,
+                auto_register_policy_transforms=False,
+            )
+
+    def collect(
+        self, agent: Agent, tasks: Sequence[Task], task_ids: Sequence[int], seed: int, *, deterministic: bool
+    ) -> TensorDict:
+        """One trial of each task, as a TensorDict ``[tasks, trial_steps]``. Padding is zero."""
+        self.env.prepare(tasks, seed)
+        self._driver.begin(agent, deterministic=deterministic)
+        # The Collector returns its whole buffer, whose end is stale if every trial finished early.
+        rollout = self._collector.rollout()[:, : self.env.elapsed]
+        following = rollout.get("next")
+        columns = {
+            "observation": rollout.get("observation"),
+            "action": rollout.get("action"),
+            "next_observation": following.get("arrival"),
+            **dict(zip(SIGNALS, following.get("signals").unbind(-1), strict=True)),
+            **dict(zip(FLAGS, following.get("flags").unbind(-1), strict=True)),
+        }
+        shape = (len(tasks), self.spec.trial_steps)
+        trials = {name: _padded(column, columns["valid"], shape) for name, column in columns.items()}
+        vectors = task_vectors(tasks, self.spec.task_size, self.device)
+        trials["task"] = vectors.unsqueeze(1).expand(*shape, -1)
+        trials["task_id"] = torch.tensor(task_ids, device=self.device).unsqueeze(1).expand(shape)
+        _require_finite(trials, tasks)
+        return TensorDict(trials, shape, device=self.device)
+
+    def close(self) -> None:
+        self._collector.shutdown()
+        self.env.simulator.close()
+
+
+def _padded(column: Tensor, valid: Tensor, shape: tuple[int, int]) -> Tensor:
+    padded = column.new_zeros(*shape, *column.shape[2:])
+    idle = ~valid.view(*valid.shape, *[1] * (column.ndim - 2))
+    padded[:, : column.shape[1]] = column.masked_fill(idle, 0)[: shape[0]]
+    return padded
+
+
+def _require_finite(trials: dict[str, Tensor], tasks: Sequence[Task]) -> None:
+    for name in ("next_observation", "reward"):
+        finite = trials[name].isfinite().flatten(1).all(1)
+        if not finite.all():
+            task = tasks[int(finite.logical_not().nonzero()[0])]
+            what = name.removeprefix("next_")
+            raise TrainingError(f"The env returned a NaN or infinite {what} in the task {task}.")
+
+
+class ScriptedAgent(Agent):
+    """Runs a family's reference controller, which is told each row's task."""
+
+    def __init__(self, controller: Controller, task: Tensor) -> None:
+        super().__init__()
+        self.controller, self.task = controller, task
+
+    def initial_state(self, batch_size: int, device: torch.device) -> State:
+        task = torch.cat([self.task, self.task[-1:].expand(batch_size - len(self.task), -1)])
+        return {"task": task, "step": torch.zeros(batch_size, dtype=torch.long, device=device)}
+
+    def act(self, state: State, observation: Tensor, *, deterministic: bool) -> Tensor:
+        return self.controller(observation, state["task"], int(state["step"][0]))
+
+    def observe(self, state: State, experience: Experience) -> State:
+        return {**state, "step": state["step"] + 1}

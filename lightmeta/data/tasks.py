@@ -1,0 +1,211 @@
+"""The DataModule for learning from a simulator."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningDataModule
+from tensordict import TensorDict
+
+from lightmeta import checks
+from lightmeta.agents import Agent
+from lightmeta.data.collection import ScriptedAgent, TrialCollector
+from lightmeta.envs.family import Task, task_vectors
+from lightmeta.envs.registry import make_family
+from lightmeta.errors import ConfigError
+from lightmeta.recipe import Rebuildable
+from lightmeta.training.randomness import draw_seed, separate_streams
+from lightmeta.training.scores import Scores, score
+
+SPLITS = ("train", "val", "test")
+
+
+class TaskDataModule(Rebuildable, LightningDataModule):
+    """Collects trials with the module's own agent: exploring on training tasks, greedily on held-out ones.
+
+    Args:
+        env: A built-in family, a Gymnasium id (``module:Env-v0`` too), or ``module:Class``.
+        env_kwargs: Arguments of the env's constructor.
+        train_tasks: A count, a list of tasks, null for a fresh task in every trial, or the family's default.
+        val_tasks: The tasks behind curves and the best checkpoint: a count, a list, or the family's default.
+        test_tasks: The tasks behind the final result: a count, a list, or the family's default.
+        task_seed: Decides the splits and the evaluations' starts. The training seed does not.
+        episodes_per_trial: How many episodes of one task the memory spans; by default the family's.
+        episode_steps: The time limit of an episode; by default the env's own.
+        num_envs: The trials collected at once, summed over the devices.
+        batches_per_epoch: The training steps in an epoch, and so between validations.
+        val_trials: The least number of trials in a validation. Tasks repeat evenly to reach it.
+        test_trials: The same for a test.
+
+    Attributes:
+        spec: What a method's constructor needs to know.
+        family: The ``TaskFamily``.
+        tasks: The task list of each split; ``None`` for training on fresh tasks.
+    """
+
+    def __init__(
+        self,
+        env: str,
+        *,
+        env_kwargs: dict[str, Any] | None = None,
+        train_tasks: int | list[Any] | Literal["default"] | None = "default",
+        val_tasks: int | list[Any] | Literal["default"] = "default",
+        test_tasks: int | list[Any] | Literal["default"] = "default",
+        task_seed: int = 0,
+        episodes_per_trial: int | None = None,
+        episode_steps: int | None = None,
+        num_envs: int = 8,
+        batches_per_epoch: int = 50,
+        val_trials: int | None = None,
+        test_trials: int | None = None,
+    ) -> None:
+        super().__init__()
+        checks.positive(
+            episodes_per_trial=episodes_per_trial,
+            episode_steps=episode_steps,
+            num_envs=num_envs,
+            batches_per_epoch=batches_per_epoch,
+            val_trials=val_trials,
+            test_trials=test_trials,
+        )
+        checks.non_negative(task_seed=task_seed)
+        self.env, self.task_seed = env, task_seed
+        self.num_envs, self.batches_per_epoch = num_envs, batches_per_epoch
+        self.family = make_family(env, env_kwargs, episode_steps)
+        self.spec = dataclasses.replace(
+            self.family.spec(), episodes_per_trial=episodes_per_trial or self.family.episodes_per_trial
+        )
+        settings = zip(SPLITS, (train_tasks, val_tasks, test_tasks), strict=True)
+        self.tasks: dict[str, Any] = {split: self._make_split(split, setting) for split, setting in settings}
+        self._least_trials = {
+            "val": val_trials or self.family.evaluation_trials["val"],
+            "test": test_trials or self.family.evaluation_trials["test"],
+        }
+        self._collectors: dict[tuple[int, torch.device], TrialCollector] = {}
+
+    def _make_split(self, split: str, setting: Any) -> list[Task] | None:
+        key, finite = f"{split}_tasks", self.family.all_tasks
+        if isinstance(setting, list | tuple) and setting:
+            for task in setting:
+                self.family.check_task(task)
+            return list(setting)
+        if setting == "default":
+            if finite:
+                return list(finite)
+            setting = self.family.split_sizes[split]
+        if setting is None and split == "train":
+            return None
+        if not isinstance(setting, int) or setting < 1:
+            raise ConfigError(f"{key} must be a count above 0 or a list of tasks, but is {setting!r}.")
+        # One stream for each split, so that resizing one leaves the others as they were.
+        rng = np.random.default_rng([self.task_seed, SPLITS.index(split)])
+        if finite:
+            return [finite[index] for index in sorted(rng.permutation(len(finite))[:setting])]
+        return [self.family.sample_task(rng) for _ in range(setting)]
+
+    def train_dataloader(self) -> Any:
+        return _Batches(self.batches_per_epoch, lambda _: self._training_batch())
+
+    def val_dataloader(self) -> Any:
+        return self._evaluation_batches("val")
+
+    def test_dataloader(self) -> Any:
+        return self._evaluation_batches("test")
+
+    def _training_batch(self) -> TensorDict:
+        assert self.trainer is not None
+        method: Any = self.trainer.lightning_module
+        if not method.wants_trials:
+            return TensorDict(batch_size=(0,))
+        rows = math.ceil(self.num_envs / self.trainer.world_size)
+        rng = np.random.default_rng(draw_seed())
+        if (known := self.tasks["train"]) is None:
+            ids, tasks = [-1] * rows, [self.family.sample_task(rng) for _ in range(rows)]
+        else:
+            ids = np.resize(rng.permutation(len(known)), rows).tolist()
+            tasks = [known[index] for index in ids]
+        collector = self._collector(rows, method.device)
+        return collector.collect(method.collecting_agent(), tasks, ids, draw_seed(), deterministic=False)
+
+    def _evaluation_batches(self, split: str) -> Any:
+        assert self.trainer is not None
+        trainer, count = self.trainer, len(self._evaluation_ids(split))
+
+        def batch(index: int) -> TensorDict:
+            # Whole batches are dealt to the ranks, so a score does not depend on how many there are.
+            index = index * trainer.world_size + trainer.global_rank
+            if index >= count:
+                return TensorDict(batch_size=(0,))
+            method: Any = trainer.lightning_module
+            return self.evaluation_trials(method.agent(), split, index, method.device)
+
+        return _Batches(math.ceil(count / trainer.world_size), batch)
+
+    def _evaluation_ids(self, split: str) -> list[list[int]]:
+        """The task ids of each evaluation batch."""
+        count, width = len(self.tasks[split]), self.family.parallel_envs
+        ids = list(range(count)) * math.ceil(self._least_trials[split] / count)
+        return [ids[start : start + width] for start in range(0, len(ids), width)]
+
+    def evaluation_trials(
+        self, agent: Agent, split: str = "test", batch: int = 0, device: torch.device | str = "cpu"
+    ) -> TensorDict:
+        """Run ``agent`` greedily on one batch of a split. Every call meets the same tasks and starts."""
+        batches, device = self._evaluation_ids(split), torch.device(device)
+        tasks = [self.tasks[split][index] for index in batches[batch]]
+        entropy = np.random.SeedSequence([self.task_seed, SPLITS.index(split), batch])
+        env_seed, agent_seed = entropy.generate_state(2).tolist()
+        collector = self._collector(len(batches[0]), device)
+        with separate_streams(agent_seed, device):
+            return collector.collect(agent, tasks, batches[batch], env_seed, deterministic=True)
+
+    def reference_scores(self, split: str = "test", device: torch.device | str = "cpu") -> dict[str, Scores]:
+        """The scores of the family's oracle and other references, on the split's own tasks and starts."""
+        references = {}
+        for name, controller in self.family.reference_controllers(self.spec).items():
+            parts = []
+            for batch, ids in enumerate(self._evaluation_ids(split)):
+                tasks = [self.tasks[split][index] for index in ids]
+                agent = ScriptedAgent(
+                    controller, task_vectors(tasks, self.spec.task_size, torch.device(device))
+                )
+                parts.append(score(self.evaluation_trials(agent, split, batch, device)))
+            references[name] = Scores(*(torch.cat(column).cpu() for column in zip(*parts, strict=True)))
+        return references
+
+    def _collector(self, rows: int, device: torch.device) -> TrialCollector:
+        if (rows, device) not in self._collectors:
+            self._collectors[rows, device] = TrialCollector(self.family, self.spec, rows, device)
+        return self._collectors[rows, device]
+
+    def setup(self, stage: str) -> None:
+        assert self.trainer is not None
+        self.spec.require_compatible(self.trainer.lightning_module.spec, training=stage == "fit")
+
+    def teardown(self, stage: str) -> None:
+        for collector in self._collectors.values():
+            collector.close()
+        self._collectors.clear()
+
+
+class _Batches:
+    """Makes each batch on demand. Lightning would prefetch from an iterable without a length."""
+
+    def __init__(self, count: int, make: Callable[[int], TensorDict]) -> None:
+        self.count, self.make = count, make
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __iter__(self) -> Iterator[TensorDict]:
+        return map(self.make, range(self.count))
+
+    # A batch depends only on the module's state, so there is nothing to save: these tell Lightning so.
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass

@@ -1,0 +1,112 @@
+"""Families whose dynamics are tensor operations, so that a thousand envs cost about as much as one."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightmeta.envs.family import Outcome, Simulator, Task, TaskFamily, task_numbers, task_vectors
+
+
+class BatchedFamily(TaskFamily):
+    """A fully observed family in torch, whose episodes end only by their time limit.
+
+    States are ``[..., observation_size]``, and tasks are their vectors, ``[..., task_size]``.
+    """
+
+    split_sizes: Mapping[str, int | None] = {"train": None, "val": 200, "test": 1000}
+    evaluation_trials: Mapping[str, int] = {"val": 200, "test": 1000}
+    parallel_envs = 1024
+
+    def start(self, task: Tensor, generator: torch.Generator) -> Tensor:
+        """The first state of an episode; the origin by default."""
+        return task.new_zeros(len(task), 2)
+
+    @abstractmethod
+    def move(self, state: Tensor, action: Tensor, task: Tensor) -> Tensor:
+        """The next state."""
+
+    @abstractmethod
+    def reward(self, state: Tensor, task: Tensor) -> Tensor:
+        """The reward ``[...]`` for arriving in ``state``."""
+
+    def dense_reward(self, state: Tensor, task: Tensor) -> Tensor | None:
+        """A sparse family's shaped reward."""
+        return None
+
+    def success(self, state: Tensor, task: Tensor) -> Tensor | None:
+        """Whether ``state`` solves the task, if the family defines that."""
+        return None
+
+    def simulator(self, num_envs: int, device: torch.device) -> Simulator:
+        return BatchedSimulator(self, num_envs, device)
+
+
+class BatchedSimulator(Simulator):
+    def __init__(self, family: BatchedFamily, num_envs: int, device: torch.device) -> None:
+        self.family, self.device, self.task_size = family, device, family.spec().task_size
+        # Its own generator, so that every agent meets the same starts whatever it draws itself.
+        self.generator = torch.Generator(device)
+        self._never = np.zeros(num_envs, dtype=bool)
+        self._no_flag = torch.full((num_envs,), torch.nan, device=device)
+
+    def start(self, tasks: Sequence[Task], seed: int) -> Tensor:
+        self.generator.manual_seed(seed)
+        self.task = task_vectors(tasks, self.task_size, self.device)
+        return self.reset(~self._never)
+
+    def reset(self, rows: np.ndarray) -> Tensor:
+        # Episodes all have one length, so every row that is still in use restarts at once.
+        self.state = self.family.start(self.task, self.generator)
+        return self.state
+
+    def step(self, action: Tensor, rows: np.ndarray) -> Outcome:
+        family, task = self.family, self.task
+        self.state = state = family.move(self.state, action, task)
+        reward = family.reward(state, task)
+        dense, success = family.dense_reward(state, task), family.success(state, task)
+        return Outcome(
+            observation=state,
+            reward=reward,
+            dense_reward=reward if dense is None else dense,
+            success=self._no_flag if success is None else success.float(),
+            terminated=self._never,
+            truncated=self._never,
+        )
+
+
+class SingleEnv(gymnasium.Env):
+    """One env of a batched family, for Gymnasium. ``reset`` keeps the task, and ``set_task`` changes it."""
+
+    def __init__(self, family: BatchedFamily) -> None:
+        self.family = family
+        self.observation_space, self.action_space = family.observation_space, family.action_space
+        self._simulator = BatchedSimulator(family, 1, torch.device("cpu"))
+        self.set_task(family.example_task())
+
+    def sample_task(self, rng: np.random.Generator) -> Task:
+        return self.family.sample_task(rng)
+
+    def set_task(self, task: Task) -> None:
+        self.family.check_task(task)
+        self.task = task
+        self._simulator.task = torch.tensor([task_numbers(task)])
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
+        super().reset(seed=seed)
+        self._elapsed = 0
+        state = self._simulator.start([self.task], int(self.np_random.integers(2**31)))
+        return state[0].numpy().copy(), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        # A discrete action becomes one-hot, and a continuous one is in [-1, 1] already.
+        flat = np.array(gymnasium.spaces.flatten(self.action_space, action), dtype=np.float32)
+        outcome = self._simulator.step(torch.from_numpy(flat)[None], np.ones(1, dtype=bool))
+        self._elapsed += 1
+        info = {} if outcome.success.isnan() else {"success": bool(outcome.success)}
+        truncated = self._elapsed >= self.family.episode_steps
+        return outcome.observation[0].numpy().copy(), outcome.reward.item(), False, truncated, info

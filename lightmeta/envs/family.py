@@ -1,0 +1,156 @@
+"""What a task family is."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from lightmeta.errors import ConfigError
+from lightmeta.spec import Field, Spec
+
+Task = Any
+"""Plain data that tells one MDP of a family from the others, such as ``{"goal": [0.3, -0.5]}``."""
+
+Controller = Callable[[Tensor, Tensor, int], Tensor]
+"""A scripted policy: observations, task vectors and the step's place in the trial give actions."""
+
+
+class Outcome(NamedTuple):
+    """One step of a batch of envs. The flags are NumPy, because the host decides when episodes end."""
+
+    observation: Tensor
+    reward: Tensor
+    dense_reward: Tensor
+    success: Tensor  # NaN where the env has no such flag
+    terminated: np.ndarray
+    truncated: np.ndarray
+
+
+class Simulator(ABC):
+    """A batch of envs of one family. Observations are flat, and actions are as agents give them."""
+
+    @abstractmethod
+    def start(self, tasks: Sequence[Task], seed: int) -> Tensor:
+        """Give each env its task, seed it and reset it. Returns ``[envs, observation_size]``."""
+
+    @abstractmethod
+    def reset(self, rows: np.ndarray) -> Tensor:
+        """Start a new episode where ``rows [envs]`` is true. Returns every env's observation."""
+
+    @abstractmethod
+    def step(self, action: Tensor, rows: np.ndarray) -> Outcome:
+        """Step where ``rows [envs]`` is true. The other rows may hold anything finite."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release what the envs hold."""
+
+
+class TaskFamily(ABC):
+    """A distribution over tasks that share their spaces, with the defaults that suit it.
+
+    Attributes:
+        all_tasks: Every task of a small finite family, which then serves each split. Otherwise ``None``.
+        split_sizes: The default number of tasks of each split; ``None`` is a fresh task in every trial.
+        evaluation_trials: The default least number of trials in a validation and in a test.
+        parallel_envs: The most envs that an evaluation steps at once.
+    """
+
+    observation_space: gymnasium.Space
+    action_space: gymnasium.Space
+    episode_steps: int
+    episodes_per_trial = 1
+    all_tasks: Sequence[Task] | None = None
+    split_sizes: Mapping[str, int | None] = {"train": 40, "val": 10, "test": 10}
+    evaluation_trials: Mapping[str, int] = {"val": 10, "test": 100}
+    parallel_envs = 16
+
+    @abstractmethod
+    def sample_task(self, rng: np.random.Generator) -> Task:
+        """Draw one task."""
+
+    @abstractmethod
+    def simulator(self, num_envs: int, device: torch.device) -> Simulator:
+        """A batch of envs whose tensors are on ``device``."""
+
+    def example_task(self) -> Task:
+        """One task, always the same."""
+        return self.sample_task(np.random.default_rng(0))
+
+    def check_task(self, task: Task) -> None:
+        """Refuse a task that someone wrote by hand, unless it has the form of this family's own."""
+        example = self.example_task()
+        numbers = task_numbers(task)
+        same_keys = not isinstance(example, Mapping) or (
+            isinstance(task, Mapping) and set(task) == set(example)
+        )
+        if not (
+            same_keys and len(numbers) == len(task_numbers(example)) and all(map(math.isfinite, numbers))
+        ):
+            raise ConfigError(f"The task {task} does not fit this env, whose tasks look like {example}.")
+
+    def reference_controllers(self, spec: Spec) -> dict[str, Controller]:
+        """Scripted policies whose returns put a result in perspective, such as ``oracle``."""
+        return {}
+
+    def spec(self) -> Spec:
+        """What a method needs to know of this family."""
+        return Spec(
+            observation_fields=_observation_fields(self.observation_space),
+            **_action_fields(self.action_space),
+            episode_steps=self.episode_steps,
+            episodes_per_trial=self.episodes_per_trial,
+            task_size=len(task_numbers(self.example_task())),
+        )
+
+
+def task_numbers(task: Task) -> list[float]:
+    """The numbers in a task, with a mapping's in the order of its sorted keys."""
+    if isinstance(task, Mapping):
+        return task_numbers([task[key] for key in sorted(task)])
+    if isinstance(task, list | tuple):
+        return [number for item in task for number in task_numbers(item)]
+    if isinstance(task, np.ndarray | np.generic):
+        return task_numbers(task.tolist())
+    return [float(task)] if isinstance(task, int | float) else []
+
+
+def task_vectors(tasks: Sequence[Task], size: int, device: torch.device) -> Tensor:
+    """``[tasks, size]``. A task with another count of numbers is cut or padded to fit."""
+    rows = [(task_numbers(task) + [0.0] * size)[:size] for task in tasks]
+    return torch.tensor(rows, dtype=torch.float32, device=device).view(len(tasks), size)
+
+
+def _observation_fields(space: gymnasium.Space) -> tuple[Field, ...]:
+    parts: Mapping[Any, gymnasium.Space] = space.spaces if isinstance(space, spaces.Dict) else {None: space}
+    fields = []
+    for name, part in parts.items():
+        if isinstance(part, spaces.Discrete):
+            fields.append(Field(name=name, kind="discrete", shape=(int(part.n),), start=int(part.start)))
+        elif isinstance(part, spaces.Box | spaces.MultiBinary | spaces.MultiDiscrete):
+            fields.append(Field(name=name, shape=tuple(map(int, part.shape))))
+        else:
+            raise ConfigError(
+                f"The env's observations hold a {type(part).__name__} space, but must be Box, Discrete or a "
+                "Dict of those. Wrap it in gymnasium.wrappers.FlattenObservation."
+            )
+    return tuple(fields)
+
+
+def _action_fields(space: gymnasium.Space) -> dict[str, Any]:
+    if isinstance(space, spaces.Discrete):
+        return {"action_shape": (int(space.n),), "action_bounds": None, "action_start": int(space.start)}
+    if not isinstance(space, spaces.Box):
+        raise ConfigError(
+            f"The env's action space is {space}, but must be Box or Discrete. "
+            "Convert it with a gymnasium.ActionWrapper."
+        )
+    bounds = tuple(tuple(map(float, side.flat)) for side in (space.low, space.high))
+    if not all(math.isfinite(bound) for side in bounds for bound in side):
+        raise ConfigError(f"The env's action space {space} is unbounded. Give it finite bounds.")
+    return {"action_shape": tuple(map(int, space.shape)), "action_bounds": bounds}

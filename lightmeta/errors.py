@@ -1,0 +1,17 @@
+"""Errors whose message alone tells a user what to do. The command line prints them without a traceback."""
+
+
+class LightmetaError(Exception):
+    """Base of every error that lightmeta raises on purpose."""
+
+
+class ConfigError(LightmetaError, ValueError):
+    """A setting is missing, out of range, or does not fit the others."""
+
+
+class CheckpointError(LightmetaError):
+    """A checkpoint cannot be read, written or used."""
+
+
+class TrainingError(LightmetaError, RuntimeError):
+    """Training cannot go on."""

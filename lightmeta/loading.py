@@ -1,0 +1,23 @@
+"""From a checkpoint to an agent."""
+
+from pathlib import Path
+
+from lightmeta.agents import DeployedAgent
+from lightmeta.methods import Method
+
+
+def load(
+    path: str | Path, *, deterministic: bool = True, seed: int | None = None, num_envs: int | None = None
+) -> DeployedAgent:
+    """Load a trained agent. It needs no Trainer, config or environment.
+
+    Args:
+        path: A checkpoint, such as ``runs/pearl/seed-0/checkpoints/last.ckpt``.
+        deterministic: Take the policy's likeliest action. PEARL still samples a task for each episode.
+        seed: Fixes the samples of latents and actions.
+        num_envs: Serve this many environments in batched calls.
+    """
+    method = Method.load_from_checkpoint(path).eval()
+    return DeployedAgent(
+        method.agent(), method.spec, deterministic=deterministic, seed=seed, num_envs=num_envs
+    )

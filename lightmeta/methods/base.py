@@ -1,0 +1,239 @@
+"""The base of every method."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch.strategies import DDPStrategy
+from tensordict import TensorDict
+from torch import Tensor
+
+from lightmeta import checks
+from lightmeta.agents import Agent
+from lightmeta.errors import ConfigError, TrainingError
+from lightmeta.nn import Normalizer, Part
+from lightmeta.spec import Spec, Steps
+from lightmeta.training.capture import CapturedUpdate
+from lightmeta.training.evaluated import EvaluatedModule
+from lightmeta.training.optimization import decay_rates, make_adam, prepare_for_device, step_optimizers
+from lightmeta.training.ranks import Ranks
+
+Metrics = Mapping[str, Tensor]
+
+# Bounds a training step, so that progress, signals and Lightning's limits are served promptly.
+MAX_UPDATES_PER_STEP = 32
+
+
+class Method(EvaluatedModule):
+    """A LightningModule that learns from whole trials, on any number of devices and in any precision.
+
+    Training alternates between two phases. Fresh trials go to ``take_in``; then the updates that
+    ``plan_updates`` asks for are made, over as many training steps as they need. A subclass defines these
+    two, ``update`` and ``agent``.
+
+    Args:
+        spec: The environment's sizes and bounds, ``data.spec``.
+        discount: γ.
+        learning_rate: Adam's rate for every network that has none of its own.
+        learning_rate_decay_steps: The environment steps over which all rates fall linearly to 5%.
+        max_grad_norm: Clips the gradient of each network to this norm.
+        normalize_observations: Standardise what the networks read, by running statistics.
+        normalize_returns: Divide rewards by the running spread of the discounted return.
+        capture: Whether a GPU runs each update as a CUDA graph. By default it does when the method and
+            its parts are all lightmeta's own, because Python branches and numbers freeze in a graph.
+    """
+
+    def __init__(
+        self,
+        spec: Spec,
+        *,
+        discount: float = 0.99,
+        learning_rate: float = 1e-3,
+        learning_rate_decay_steps: int | None = None,
+        max_grad_norm: float | None = None,
+        normalize_observations: bool = False,
+        normalize_returns: bool = False,
+        capture: bool | None = None,
+    ) -> None:
+        if not isinstance(spec, Spec):
+            raise ConfigError(f"spec must be a DataModule's spec, but is a {type(spec).__name__}.")
+        super().__init__(spec)
+        checks.fraction(discount=discount)
+        checks.positive(
+            learning_rate=learning_rate,
+            learning_rate_decay_steps=learning_rate_decay_steps,
+            max_grad_norm=max_grad_norm,
+        )
+        self.automatic_optimization = False
+        self.discount, self.max_grad_norm, self.capture = discount, max_grad_norm, capture
+        self.learning_rate, self.learning_rate_decay_steps = learning_rate, learning_rate_decay_steps
+        self.normalizer = Normalizer(
+            spec, inputs=normalize_observations, returns=normalize_returns, discount=discount
+        )
+        self._runners: dict[str, Callable[[], tuple[tuple[str, ...], Tensor]]] = {}
+        self._trained: list[Tensor] = []
+
+    def agent(self) -> Agent:
+        """What acts, sharing this module's weights."""
+        raise NotImplementedError
+
+    def collecting_agent(self) -> Agent:
+        """What gathers the next training trials."""
+        return self.agent()
+
+    def create_stores(self) -> None:
+        """Create replay and the like, on ``self.device``. Attributes with a ``state_dict`` are resumed."""
+
+    def take_in(self, trials: Steps, task_ids: Tensor) -> None:
+        """Receive this rank's fresh ``trials [trials, time]``; ``task_ids [trials]`` is -1 for a one-off task."""
+        raise NotImplementedError
+
+    def plan_updates(self, new_steps: int, new_trials: int) -> dict[str, int]:
+        """How often to call each update method, by name and in order, before collecting again.
+
+        The arguments and ``env_steps`` are totals over the ranks. Use nothing local, or ranks will hang.
+        """
+        raise NotImplementedError
+
+    def update(self) -> Metrics:
+        """Sample, compute the losses and call ``minimize``. The scalars that it returns are logged."""
+        raise NotImplementedError
+
+    def learning_rates(self) -> dict[str, float | None]:
+        """The rates that differ from ``learning_rate``, by the name of the network's attribute."""
+        return {}
+
+    def per_device(self, total: int) -> int:
+        """This device's share of a batch size or a capacity, rounded up."""
+        return math.ceil(total / self._ranks.count)
+
+    def minimize(self, loss: Tensor) -> None:
+        """One optimizer step on the weights that ``loss`` reaches, with gradients averaged over devices."""
+        self.manual_backward(loss)
+        scaler = getattr(self.trainer.precision_plugin, "scaler", None)
+        step_optimizers(self.trainer.optimizers, scaler, self.max_grad_norm)
+
+    def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        """Lightning's ``manual_backward``, followed by the average over devices."""
+        super().manual_backward(loss, *args, **kwargs)
+        # Before unscaling, so that an fp16 overflow on one rank makes every rank skip the step.
+        self._ranks.average_gradients(self._trained)
+
+    def configure_optimizers(self) -> Any:
+        return make_adam(self, self.learning_rate, self.learning_rates())
+
+    @property
+    def wants_trials(self) -> bool:
+        """Whether every due update is made, so that the next batch should hold fresh trials."""
+        return not self._progress.backlog
+
+    @property
+    def captures_updates(self) -> bool:
+        """Whether updates run as CUDA graphs in the current fit."""
+        # The fp16 scaler reads from the device.
+        if self.device.type != "cuda" or getattr(self.trainer.precision_plugin, "scaler", None):
+            return False
+        return self.allows_capture
+
+    @property
+    def allows_capture(self) -> bool:
+        """The ``capture`` setting, with its default worked out."""
+        if self.capture is not None:
+            return self.capture
+        parts = [module for module in self.modules() if isinstance(module, Method | Part)]
+        return all(type(part).__module__.startswith("lightmeta.") for part in parts)
+
+    def setup(self, stage: str) -> None:
+        if self.trainer.precision not in ("32-true", "bf16-mixed", "16-mixed"):
+            raise ConfigError(
+                f"precision {self.trainer.precision} is not supported, because targets and densities need "
+                "float32. Use 32-true, bf16-mixed or 16-mixed."
+            )
+
+    def on_train_start(self) -> None:
+        strategy = self.trainer.strategy
+        if isinstance(strategy, DDPStrategy):
+            # The wrapper has copied rank 0's weights to the others. Its reducer expects one backward
+            # pass through every weight in each step, so from here on manual_backward does the averaging.
+            strategy.model = self
+        self._ranks = Ranks(self.trainer.world_size, self.global_rank)
+        self._trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        if not self._stores():
+            self.create_stores()
+        prepare_for_device(self.trainer.optimizers, self.device, captured=self.captures_updates)
+        self._start_or_resume()
+
+    def on_train_end(self) -> None:
+        self._stop_clock()
+        self._runners.clear()
+
+    def training_step(self, trials: TensorDict, batch_idx: int) -> None:
+        if len(trials):
+            self._receive(trials)
+        allowed = MAX_UPDATES_PER_STEP
+        if self.trainer.max_steps >= 0:
+            allowed = min(allowed, self.trainer.max_steps - self.updates)
+        backlog = self._progress.backlog
+        while backlog and allowed > 0:
+            name = next(iter(backlog))
+            self._means.add(*self._runner(name)())
+            self._progress.updates += 1
+            allowed -= 1
+            backlog[name] -= 1
+            if not backlog[name]:
+                del backlog[name]
+        # Lightning counts each wrapped optimizer's step, and none inside a graph.
+        self.trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = (
+            self.updates
+        )
+        self._require_finite()
+
+    @torch.no_grad()
+    def _receive(self, trials: TensorDict) -> None:
+        steps = Steps.from_trials(trials)
+        counts = torch.stack([trials["valid"].sum(), trials["valid"][:, 0].sum()])
+        new_steps, new_trials = self._ranks.sum(counts).tolist()
+        self._progress.env_steps += new_steps
+        self._means.add(("return",), (steps.reward * steps.valid).sum(1).mean(0, keepdim=True))
+        self.normalizer.update(steps, self._ranks.sum)
+        if self.learning_rate_decay_steps:
+            decay_rates(self.trainer.optimizers, self.env_steps / self.learning_rate_decay_steps)
+        self.take_in(steps, trials["task_id"][:, 0])
+        plan = self.plan_updates(new_steps, new_trials)
+        self._progress.backlog = {name: count for name, count in plan.items() if count > 0}
+
+    def _runner(self, name: str) -> Callable[[], tuple[tuple[str, ...], Tensor]]:
+        if name not in self._runners:
+            runner = partial(_run_and_stack, getattr(self, name), self.device)
+            self._runners[name] = CapturedUpdate(runner, self.device) if self.captures_updates else runner
+        return self._runners[name]
+
+    @torch.no_grad()
+    def _require_finite(self) -> None:
+        """Stop every rank at once, before broken weights can reach a checkpoint."""
+        total = torch.stack(torch._foreach_norm(self._trained)).sum() + 0 * self._means.checksum()
+        if not self._ranks.sum(total).isfinite():
+            broken = [name for name, mean in self._means.means().items() if not math.isfinite(mean)]
+            raise TrainingError(
+                f"{', '.join(broken) or 'A weight'} became NaN or infinite by update {self.updates:,}. Try a "
+                "lower learning_rate, max_grad_norm, normalize_observations or normalize_returns."
+            )
+
+    def on_train_epoch_end(self) -> None:
+        if not self._ranks.agree_on(self._trained):
+            raise TrainingError(
+                "The devices' weights have drifted apart. Use self.minimize(loss) or "
+                "self.manual_backward(loss), never loss.backward()."
+            )
+        super().on_train_epoch_end()
+
+
+def _run_and_stack(
+    update: Callable[[], Metrics | None], device: torch.device
+) -> tuple[tuple[str, ...], Tensor]:
+    metrics = update() or {}
+    with torch.no_grad():
+        values: Sequence[Tensor] = [value.mean() if value.ndim else value for value in metrics.values()]
+        return tuple(metrics), torch.stack(list(values)).float() if values else torch.zeros(0, device=device)

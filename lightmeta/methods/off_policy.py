@@ -1,0 +1,60 @@
+"""The base of methods that learn from replay."""
+
+import math
+from typing import Any
+
+from torch import Tensor
+
+from lightmeta import checks
+from lightmeta.agents import Agent, RandomAgent
+from lightmeta.methods.base import Method
+from lightmeta.replay import Replay
+from lightmeta.spec import Spec, Steps
+
+
+class OffPolicyMethod(Method):
+    """Stores every trial in ``self.replay``, and calls ``update`` at a fixed ratio to environment steps.
+
+    Args:
+        replay_capacity: How many of the latest steps are kept, summed over the devices.
+        warmup_steps: The steps of random actions that come before the first update.
+        updates_per_step: Updates for each environment step, however many envs run in parallel.
+    """
+
+    replay: Replay
+
+    def __init__(
+        self,
+        spec: Spec,
+        *,
+        replay_capacity: int = 1_000_000,
+        warmup_steps: int = 1000,
+        updates_per_step: float = 1.0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(spec, **kwargs)
+        checks.positive(replay_capacity=replay_capacity, updates_per_step=updates_per_step)
+        checks.non_negative(warmup_steps=warmup_steps)
+        self.replay_capacity = replay_capacity
+        self.warmup_steps, self.updates_per_step = warmup_steps, updates_per_step
+
+    def collecting_agent(self) -> Agent:
+        return RandomAgent(self.spec) if self.env_steps < self.warmup_steps else self.agent()
+
+    def create_stores(self) -> None:
+        capacity = self.per_device(self.replay_capacity)
+        self.replay = Replay(self.spec, capacity, self.device, sharers=self.trainer.num_devices)
+
+    def take_in(self, trials: Steps, task_ids: Tensor) -> None:
+        self.replay.add(trials, task_ids)
+
+    def plan_updates(self, new_steps: int, new_trials: int) -> dict[str, int]:
+        return {"update": self.updates_due(new_steps, self.updates_per_step)}
+
+    def updates_due(self, new_steps: int, per_step: float) -> int:
+        """The updates that the latest ``new_steps`` earn at the ratio ``per_step``, with no drift."""
+
+        def earned(env_steps: int) -> int:
+            return math.floor(per_step * max(0, env_steps - self.warmup_steps) + 1e-6)
+
+        return earned(self.env_steps) - earned(self.env_steps - new_steps)

@@ -1,0 +1,170 @@
+"""PEARL: off-policy meta-RL with probabilistic context variables (Rakelly et al., 2019)."""
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from lightmeta import checks
+from lightmeta.agents import Agent, Experience
+from lightmeta.agents.posterior_sampling import PosteriorSamplingAgent
+from lightmeta.errors import ConfigError
+from lightmeta.functional import Gaussian, episode_index, gather_steps
+from lightmeta.methods.actor_critic import ActorCriticMethod, Transitions
+from lightmeta.methods.base import Metrics
+from lightmeta.nn import MLP, ContextEncoder, ProductEncoder
+from lightmeta.spec import Spec, Steps
+
+
+class PEARL(ActorCriticMethod):
+    """Infers a posterior q(z|c) over the task from context c, and runs soft actor-critic on (s, z).
+
+    Args:
+        encoder: By default a ``ProductEncoder``, the product of Gaussians with a bottleneck.
+        latent_size: The size of z.
+        tasks_per_batch: The tasks in one update, summed over the devices.
+        steps_per_task: The steps of each task that the actor and the critic learn from.
+        context: Where a task's context comes from in training. ``trial`` takes the first episodes of one
+            stored trial, as the agent will see them. ``transitions`` draws independent steps, as in the paper.
+        context_size: The most steps in a context.
+        context_trials: Context comes from this many of the task's latest trials.
+        next_observation_in_context: Whether the encoder sees s′. Tasks that differ in dynamics need it.
+        kl_weight: β, on the mean over tasks of KL(q(z|c) ‖ N(0, I)).
+        reward_prediction_weight: Above 0, a network predicts rewards from z, and trains the encoder too.
+        critic_trains_encoder: Whether the critic's loss reaches the encoder.
+        critic_reward: ``dense`` trains the critic on a sparse family's shaped reward, as the paper does.
+            The context keeps the sparse one.
+    """
+
+    def __init__(
+        self,
+        spec: Spec,
+        *,
+        encoder: ContextEncoder | None = None,
+        latent_size: int = 5,
+        tasks_per_batch: int = 16,
+        steps_per_task: int = 32,
+        context: Literal["trial", "transitions"] = "trial",
+        context_size: int = 64,
+        context_trials: int = 10,
+        next_observation_in_context: bool = True,
+        kl_weight: float = 0.01,
+        reward_prediction_weight: float = 0.0,
+        critic_trains_encoder: bool = True,
+        critic_reward: Literal["observed", "dense"] = "observed",
+        **kwargs: Any,
+    ) -> None:
+        checks.positive(
+            latent_size=latent_size,
+            tasks_per_batch=tasks_per_batch,
+            steps_per_task=steps_per_task,
+            context_size=context_size,
+            context_trials=context_trials,
+        )
+        checks.non_negative(kl_weight=kl_weight, reward_prediction_weight=reward_prediction_weight)
+        checks.one_of(["trial", "transitions"], context=context)
+        checks.one_of(["observed", "dense"], critic_reward=critic_reward)
+        super().__init__(spec, feature_size=spec.observation_size + latent_size, **kwargs)
+        if critic_reward == "dense" and not spec.has_dense_reward:
+            raise ConfigError("critic_reward is dense, but this env has no dense reward. Set it to observed.")
+        if not (critic_trains_encoder or reward_prediction_weight):
+            raise ConfigError(
+                "Nothing would train the encoder: turn on critic_trains_encoder or reward_prediction_weight."
+            )
+        self.latent_size, self.tasks_per_batch, self.steps_per_task = (
+            latent_size,
+            tasks_per_batch,
+            steps_per_task,
+        )
+        self.context, self.context_size, self.context_trials = context, context_size, context_trials
+        self.next_observation_in_context = next_observation_in_context
+        self.kl_weight, self.reward_prediction_weight = kl_weight, reward_prediction_weight
+        self.critic_trains_encoder, self.critic_reward = critic_trains_encoder, critic_reward
+
+        self.transition_size = (
+            (1 + next_observation_in_context) * spec.observation_size + spec.action_size + 1
+        )
+        self.encoder = (encoder or ProductEncoder()).built(self.transition_size, latent_size)
+        if reward_prediction_weight:
+            self.reward_predictor = MLP(self.transition_size - 1 + latent_size, (64, 64), 1)
+
+    def agent(self) -> Agent:
+        return PosteriorSamplingAgent(
+            self.spec,
+            self.encoder,
+            self.policy,
+            self.normalizer,
+            describe=self.describe,
+            transition_size=self.transition_size,
+            latent_size=self.latent_size,
+        )
+
+    def update(self) -> Metrics:
+        tasks = self.replay.sample_tasks(self.per_device(self.tasks_per_batch))
+        context, weight = self.sample_context(tasks)
+        steps = self.replay.sample_task_steps(tasks, self.steps_per_task)
+
+        posterior = self.encoder(self.describe(context), weight)
+        z = posterior.sample() if self.encoder.stochastic else posterior.mean
+        z = z.unsqueeze(1).expand(-1, self.steps_per_task, -1)
+
+        losses = {}
+        if self.encoder.stochastic:
+            losses["kl_loss"] = self.kl_loss(posterior)
+        if self.reward_prediction_weight:
+            losses["reward_loss"] = self.reward_loss(steps, z)
+        metrics = self.learn(self.condition(steps, z if self.critic_trains_encoder else z.detach()), **losses)
+        return metrics | {"posterior_mean": posterior.mean.abs(), "posterior_variance": posterior.variance}
+
+    def kl_loss(self, posterior: Gaussian) -> Tensor:
+        """The information bottleneck, β·KL(q(z|c) ‖ N(0, I)), as a mean over tasks."""
+        return self.kl_weight * posterior.kl().mean()
+
+    def reward_loss(self, steps: Steps, z: Tensor) -> Tensor:
+        """The weighted squared error of rewards ``[tasks, n]`` predicted from the rest of each step and z."""
+        transition = self.describe(steps)
+        predicted = self.reward_predictor(torch.cat([transition[..., :-1], z], -1))
+        return self.reward_prediction_weight * (predicted - transition[..., -1:]).square().mean()
+
+    def describe(self, steps: Steps | Experience) -> Tensor:
+        """Transitions as the encoder reads them, ``[..., transition_size]``, with the reward last."""
+        normalizer = self.normalizer
+        if self.next_observation_in_context:
+            change = normalizer.change(steps.observation, steps.next_observation)
+            states = [normalizer.observation(steps.next_observation), change]
+        else:
+            states = [normalizer.observation(steps.observation)]
+        return torch.cat([*states, steps.action, normalizer.reward_input(steps.reward)], -1)
+
+    def condition(self, steps: Steps, z: Tensor) -> Transitions:
+        """Append the task's z ``[tasks, n, latent_size]`` to both observations of each step."""
+        return Transitions(
+            features=torch.cat([self.normalizer.observation(steps.observation), z], -1),
+            action=steps.action,
+            reward=steps.dense_reward if self.critic_reward == "dense" else steps.reward,
+            next_features=torch.cat([self.normalizer.observation(steps.next_observation), z.detach()], -1),
+            terminated=steps.terminated,
+        )
+
+    def sample_context(self, tasks: Tensor) -> tuple[Steps, Tensor]:
+        """Each task's context ``[tasks, n]``, and how many transitions each of its steps stands for."""
+        if self.context == "transitions":
+            steps = self.replay.sample_task_steps(tasks, self.context_size, latest_trials=self.context_trials)
+            return steps, steps.valid
+
+        # The agent's z is drawn after 1 to K - 1 whole episodes.
+        trials = self.replay.sample_task_trials(tasks, latest_trials=self.context_trials)
+        most_episodes = max(1, self.spec.episodes_per_trial - 1)
+        last_episode = torch.randint(most_episodes, (len(tasks), 1), device=tasks.device)
+        seen = trials.valid * (episode_index(trials.episode_start * trials.valid) <= last_episode)
+        longest = most_episodes * self.spec.episode_steps
+        if longest <= self.context_size:
+            return trials[:, :longest], seen[:, :longest]
+
+        # A longer context is thinned evenly, and weighted so that the posterior is as sharp as on all of it.
+        length = seen.sum(1, keepdim=True)
+        stride = (length / self.context_size).clamp(min=1)
+        slot = torch.arange(self.context_size, device=tasks.device)
+        time = ((slot + torch.rand(len(tasks), self.context_size, device=tasks.device)) * stride).long()
+        time = torch.minimum(time, length.long() - 1)
+        return trials.map(lambda sequence: gather_steps(sequence, time)), stride * (slot < length)

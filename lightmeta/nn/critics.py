@@ -1,0 +1,80 @@
+"""Action-value functions."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn.functional import huber_loss, mse_loss
+
+from lightmeta import checks
+from lightmeta.nn.layers import StackedMLP
+from lightmeta.nn.part import Part
+from lightmeta.spec import Spec
+
+
+class Critic(Part):
+    """What an actor-critic method needs of its critic.
+
+    ``actions`` are ``[..., choices, action_size]``, or ``None`` for every discrete action in order.
+    A return is described by weighted atoms, of which a plain critic has one: its mean.
+    """
+
+    def build(self, feature_size: int, spec: Spec, hidden_sizes: Sequence[int]) -> None:
+        """Create the layers."""
+        raise NotImplementedError
+
+    def value(self, features: Tensor, actions: Tensor | None) -> Tensor:
+        """What the policy should maximise, ``[..., choices]``."""
+        raise NotImplementedError
+
+    def atoms(self, features: Tensor, actions: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The return to bootstrap from, and the mass of each atom; both ``[..., choices, atoms]``."""
+        value = self.value(features, actions).unsqueeze(-1)
+        return value, torch.ones_like(value)
+
+    def loss(self, features: Tensor, action: Tensor, target: Tensor, mass: Tensor) -> Tensor:
+        """The loss of the taken ``action [..., action_size]`` against ``target`` and ``mass [..., n]``."""
+        raise NotImplementedError
+
+
+class QCritic(Critic):
+    """An ensemble of Q-functions, computed as one batched product. Its value is their minimum.
+
+    Args:
+        members: How many Q-functions there are.
+        layer_norm: Normalise each hidden layer, which steadies learning at many updates per step.
+        error: The regression loss.
+    """
+
+    def __init__(
+        self, *, members: int = 2, layer_norm: bool = False, error: Literal["squared", "huber"] = "squared"
+    ) -> None:
+        super().__init__()
+        checks.positive(members=members)
+        checks.one_of(["squared", "huber"], error=error)
+        self.members, self.layer_norm = members, layer_norm
+        self.error = mse_loss if error == "squared" else huber_loss
+
+    def build(self, feature_size: int, spec: Spec, hidden_sizes: Sequence[int]) -> None:
+        self.discrete = spec.discrete
+        inputs, outputs = (0, spec.action_size) if spec.discrete else (spec.action_size, 1)
+        self.network = StackedMLP(
+            self.members, feature_size + inputs, hidden_sizes, outputs, layer_norm=self.layer_norm
+        )
+
+    def forward(self, features: Tensor, actions: Tensor | None) -> Tensor:
+        """Every member's Q, ``[members, ..., choices]``."""
+        if actions is None:
+            return self.network(features)
+        if self.discrete:
+            return (self.network(features).unsqueeze(-2) * actions).sum(-1)
+        features = features.unsqueeze(-2).expand(*actions.shape[:-1], -1)
+        return self.network(torch.cat([features, actions], -1)).squeeze(-1)
+
+    def value(self, features: Tensor, actions: Tensor | None) -> Tensor:
+        return self(features, actions).min(0).values
+
+    def loss(self, features: Tensor, action: Tensor, target: Tensor, mass: Tensor) -> Tensor:
+        q = self(features, action.unsqueeze(-2))
+        return self.members * self.error(q, (target * mass).sum(-1, keepdim=True).expand_as(q))

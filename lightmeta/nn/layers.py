@@ -1,0 +1,102 @@
+"""Multilayer perceptrons, single and stacked."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+
+class MLP(nn.Sequential):
+    """``[..., input_size]`` to ``[..., output_size]``, always returned in float32.
+
+    Distributions, targets and losses are silently wrong in half precision, so outputs leave it here.
+
+    Args:
+        output_scale: Multiplies the last layer's initial weights and biases.
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_sizes: Sequence[int],
+        output_size: int,
+        *,
+        activation: type[nn.Module] = nn.ReLU,
+        output_scale: float = 1.0,
+    ) -> None:
+        sizes = [input_size, *hidden_sizes]
+        hidden = [layer for pair in pairwise(sizes) for layer in (nn.Linear(*pair), activation())]
+        output = nn.Linear(sizes[-1], output_size)
+        with torch.no_grad():
+            output.weight.mul_(output_scale)
+            output.bias.mul_(output_scale)
+        super().__init__(*hidden, output)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input).float()
+
+
+class StackedLinear(nn.Module):
+    """Independent linear layers as one batched product: ``[members, rows, in]`` to ``[members, rows, out]``."""
+
+    def __init__(self, members: int, input_size: int, output_size: int) -> None:
+        super().__init__()
+        bound = input_size**-0.5
+        self.weight = nn.Parameter(torch.empty(members, input_size, output_size).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.empty(members, 1, output_size).uniform_(-bound, bound))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return torch.baddbmm(self.bias, rows, self.weight)
+
+
+class StackedMLP(nn.Module):
+    """Independent MLPs on one input: ``[..., input_size]`` to ``[members, ..., output_size]`` in float32."""
+
+    def __init__(
+        self,
+        members: int,
+        input_size: int,
+        hidden_sizes: Sequence[int],
+        output_size: int,
+        *,
+        layer_norm: bool = False,
+    ) -> None:
+        super().__init__()
+        self.members = members
+        sizes = [input_size, *hidden_sizes]
+        layers: list[nn.Module] = []
+        for before, after in pairwise(sizes):
+            layers.append(StackedLinear(members, before, after))
+            if layer_norm:
+                # A learned gain would be shared between members, and the next layer can stand in for it.
+                layers.append(nn.LayerNorm(after, elementwise_affine=False))
+            layers.append(nn.ReLU(inplace=True))
+        self.layers = nn.Sequential(*layers, StackedLinear(members, sizes[-1], output_size))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        rows = inputs.reshape(1, -1, inputs.shape[-1]).expand(self.members, -1, -1)
+        return self.layers(rows).float().view(self.members, *inputs.shape[:-1], -1)
+
+
+@contextmanager
+def frozen(module: nn.Module) -> Iterator[None]:
+    """Inside, gradients pass through ``module`` to its inputs but do not reach its weights."""
+    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    _set_requires_grad(trained, False)
+    try:
+        yield
+    finally:
+        _set_requires_grad(trained, True)
+
+
+def _set_requires_grad(parameters: Iterable[Tensor], flag: bool) -> None:
+    for parameter in parameters:
+        parameter.requires_grad_(flag)
+
+
+@torch.no_grad()
+def polyak_update(target: nn.Module, source: nn.Module, rate: float) -> None:
+    """Move every weight of ``target`` the fraction ``rate`` of the way to ``source``."""
+    torch._foreach_lerp_(list(target.parameters()), list(source.parameters()), rate)

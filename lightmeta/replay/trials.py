@@ -1,0 +1,166 @@
+"""A first-in, first-out store of whole trials."""
+
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+
+from lightmeta.errors import ConfigError
+from lightmeta.spec import Spec, Steps
+
+_BEYOND = 2**62
+
+
+def _random_below(bound: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Uniform integers below a bound that stays on the device."""
+    return torch.randint(_BEYOND, shape, device=bound.device) % bound
+
+
+class Replay:
+    """Keeps the valid steps of the latest trials, raw, and samples steps, tasks or trials.
+
+    Steps are rows of one ring, so a sample is a single gather. An index lists the live trials, sorted by
+    task and then by age. It is rebuilt on the host when trials arrive, and read on the device.
+
+    Args:
+        capacity: The most steps that it holds.
+        sharers: How many replays of this size share the machine's main memory.
+    """
+
+    def __init__(self, spec: Spec, capacity: int, device: torch.device, *, sharers: int = 1) -> None:
+        if capacity < spec.trial_steps:
+            raise ConfigError(
+                f"replay_capacity leaves {capacity} steps for each device, but one trial has up to "
+                f"{spec.trial_steps}. Raise it."
+            )
+        self.capacity, self.trial_steps = capacity, spec.trial_steps
+        self._vectors = {
+            "observation": spec.observation_size,
+            "action": spec.action_size,
+            "next_observation": spec.observation_size,
+            "task": spec.task_size,
+        }
+        self._scalars = ["reward", "terminated", "truncated", "episode_start", "dense_reward"]
+        width = sum(self._vectors.values()) + len(self._scalars)
+        _require_memory(capacity * (4 * width + 3 * 8), device, sharers)
+        self._rows = torch.empty(capacity, width, device=device)
+        self._written = 0
+        # One row for each live trial, oldest first: where it starts in the stream, its length, its task.
+        self._trials = np.zeros((0, 3), dtype=np.int64)
+
+        self._steps_before = torch.full((capacity + 1,), _BEYOND, device=device)
+        self._row_offset = torch.empty(capacity, dtype=torch.long, device=device)
+        self._first_of_task = torch.empty(capacity + 1, dtype=torch.long, device=device)
+        self._counts = torch.zeros(3, dtype=torch.long, device=device)
+        self._step_count, self._trial_count, self._task_count = self._counts
+        self._indexed = 0
+
+    def __len__(self) -> int:
+        """The number of steps held."""
+        return int(self._trials[:, 1].sum())
+
+    def add(self, trials: Steps, task_ids: Tensor) -> None:
+        """Store ``trials [trials, time]``. A negative entry of ``task_ids [trials]`` is a task of its own."""
+        columns = [getattr(trials, name) for name in self._vectors]
+        columns += [getattr(trials, name).unsqueeze(-1) for name in self._scalars]
+        rows = torch.cat(columns, -1)[trials.valid.bool()]
+        lengths = trials.valid.sum(1).long().cpu().numpy()
+        starts = self._written + lengths.cumsum() - lengths
+        ids = task_ids.cpu().numpy()
+        self._written += len(rows)
+
+        rows = rows[-self.capacity :]
+        positions = torch.arange(self._written - len(rows), self._written, device=rows.device)
+        self._rows[positions % self.capacity] = rows
+        added = np.stack([starts, lengths, np.where(ids < 0, -1 - starts, ids)], 1)
+        everything = np.concatenate([self._trials, added])
+        self._trials = everything[everything[:, 0] >= self._written - self.capacity]
+        self._rebuild_index()
+
+    def _rebuild_index(self) -> None:
+        starts, lengths, tasks = self._trials[np.argsort(self._trials[:, 2], kind="stable")].T
+        steps_before = np.concatenate([[0], lengths.cumsum()])
+        first_of_task = np.append(np.unique(tasks, return_index=True)[1], len(tasks))
+        self._steps_before[len(steps_before) : self._indexed + 1] = _BEYOND
+        self._indexed = len(tasks)
+        for index, values in [
+            (self._steps_before, steps_before),
+            (self._row_offset, starts - steps_before[:-1]),
+            (self._first_of_task, first_of_task),
+            (self._counts, np.array([steps_before[-1], len(tasks), len(first_of_task) - 1])),
+        ]:
+            index[: len(values)] = torch.from_numpy(values)
+
+    def sample_tasks(self, count: int) -> Tensor:
+        """Handles ``[count]`` of stored tasks, drawn with replacement. They last until the next ``add``."""
+        return _random_below(self._task_count, (count,))
+
+    def sample_steps(self, count: int) -> Steps:
+        """``[count]`` steps, uniformly from everything held."""
+        return self._read_places(_random_below(self._step_count, (count,)))
+
+    def sample_task_steps(self, tasks: Tensor, count: int, *, latest_trials: int | None = None) -> Steps:
+        """``[tasks, count]`` steps, uniformly from each task's trials or from its ``latest_trials``."""
+        first, end = self._first_of_task[tasks], self._first_of_task[tasks + 1]
+        if latest_trials is not None:
+            first = torch.maximum(first, end - latest_trials)
+        low, high = self._steps_before[first].unsqueeze(1), self._steps_before[end].unsqueeze(1)
+        return self._read_places(low + _random_below(high - low, (len(tasks), count)))
+
+    def sample_trials(self, count: int) -> Steps:
+        """``[count, trial_steps]`` whole trials, padded."""
+        return self._read_trials(_random_below(self._trial_count, (count,)))
+
+    def sample_task_trials(self, tasks: Tensor, *, latest_trials: int | None = None) -> Steps:
+        """``[tasks, trial_steps]``: one whole trial of each task, padded."""
+        end = self._first_of_task[tasks + 1]
+        held = end - self._first_of_task[tasks]
+        choices = held if latest_trials is None else held.clamp(max=latest_trials)
+        return self._read_trials(end - 1 - _random_below(choices, (len(tasks),)))
+
+    def _read_places(self, places: Tensor) -> Steps:
+        """Read steps by their places in the order of the index."""
+        trials = torch.searchsorted(self._steps_before, places, right=True) - 1
+        return self._read(places + self._row_offset[trials], torch.ones_like(places, dtype=torch.float32))
+
+    def _read_trials(self, trials: Tensor) -> Steps:
+        trials = trials.unsqueeze(1)
+        places = self._steps_before[trials] + torch.arange(self.trial_steps, device=trials.device)
+        last = self._steps_before[trials + 1] - 1
+        # Padding repeats the last step, so that it is finite and belongs to the same task.
+        return self._read(torch.minimum(places, last) + self._row_offset[trials], (places <= last).float())
+
+    def _read(self, positions: Tensor, valid: Tensor) -> Steps:
+        rows = torch.nn.functional.embedding(positions % self.capacity, self._rows)
+        *vectors, scalars = rows.split([*self._vectors.values(), len(self._scalars)], -1)
+        names = [*self._vectors, *self._scalars]
+        return Steps(**dict(zip(names, [*vectors, *scalars.unbind(-1)], strict=True)), valid=valid)
+
+    def state_dict(self) -> dict[str, Any]:
+        # A copy, because saving a slice would save the whole ring.
+        rows = self._rows[: self._written].to("cpu", copy=True)
+        return {"rows": rows, "written": self._written, "trials": torch.from_numpy(self._trials)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        rows, written = state["rows"], state["written"]
+        if len(rows) != min(written, self.capacity):
+            raise ConfigError(
+                f"replay_capacity differs from the checkpoint's, which holds {len(rows)} steps."
+            )
+        self._rows[: len(rows)] = rows
+        self._written, self._trials = written, state["trials"].cpu().numpy()
+        self._rebuild_index()
+
+
+def _require_memory(size: int, device: torch.device, sharers: int) -> None:
+    if device.type == "cuda":
+        free = torch.cuda.mem_get_info(device)[0]
+    else:
+        size, free = size * sharers, psutil.virtual_memory().available
+    if size > free:
+        raise ConfigError(
+            f"Replay would need {size / 2**30:,.1f} GiB on {device}, where {free / 2**30:,.1f} GiB is free. "
+            "Lower replay_capacity."
+        )

@@ -1,0 +1,170 @@
+"""What a method knows of an environment, and the steps that it learns from."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightmeta.errors import ConfigError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Field:
+    """One part of an observation.
+
+    Attributes:
+        name: Its key in a Dict observation, or ``None`` if it is the whole observation.
+        kind: A ``vector`` is flattened, and a ``discrete`` value becomes one-hot.
+        shape: The array's shape, or ``(classes,)`` for a discrete value.
+        start: The smallest discrete value.
+    """
+
+    name: str | None = None
+    kind: Literal["vector", "discrete"] = "vector"
+    shape: tuple[int, ...]
+    start: int = 0
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def flatten(self, values: Any) -> np.ndarray:
+        """Turn a batch of raw values into float32 rows ``[batch, size]``."""
+        values = np.asarray(values)
+        expected = () if self.kind == "discrete" else self.shape
+        if values.ndim == 0 or values.shape[1:] != expected:
+            name = "observation" if self.name is None else f"observation[{self.name!r}]"
+            raise ConfigError(f"Each {name} must have shape {expected}, but has {values.shape[1:]}.")
+        if self.kind == "discrete":
+            values = values[:, None] == np.arange(self.start, self.start + self.size)
+        return values.reshape(len(values), self.size).astype(np.float32)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec:
+    """The sizes and bounds of a task family. ``TaskDataModule.spec`` builds it.
+
+    Methods see every observation as one flat float vector. A continuous action lies in [-1, 1] and a
+    discrete one is one-hot; both are converted only at the environment.
+
+    Attributes:
+        observation_fields: The parts of an observation, in their flattened order.
+        action_shape: The shape of a continuous action, or ``(choices,)`` for a discrete one.
+        action_bounds: The flattened lower and upper bounds, or ``None`` for discrete actions.
+        action_start: The smallest discrete action.
+        episode_steps: The time limit of an episode.
+        episodes_per_trial: How many episodes of one task the agent's memory spans.
+        task_size: The length of a task's numeric description, or 0 if it has none.
+        has_dense_reward: Whether steps carry a shaped reward that the agent does not see.
+        reward_levels: The lower and the higher reward, if there are only two.
+        grid_shape: Width and height, if the observation is a cell's (x, y).
+    """
+
+    observation_fields: tuple[Field, ...]
+    action_shape: tuple[int, ...]
+    action_bounds: tuple[tuple[float, ...], tuple[float, ...]] | None
+    action_start: int = 0
+    episode_steps: int
+    episodes_per_trial: int = 1
+    task_size: int = 0
+    has_dense_reward: bool = False
+    reward_levels: tuple[float, float] | None = None
+    grid_shape: tuple[int, int] | None = None
+
+    @property
+    def observation_size(self) -> int:
+        return sum(field.size for field in self.observation_fields)
+
+    @property
+    def action_size(self) -> int:
+        return math.prod(self.action_shape)
+
+    @property
+    def discrete(self) -> bool:
+        return self.action_bounds is None
+
+    @property
+    def trial_steps(self) -> int:
+        return self.episode_steps * self.episodes_per_trial
+
+    def flatten_observations(self, observations: Any) -> np.ndarray:
+        """Turn a batch of raw observations (an array, or a dict of arrays) into ``[batch, size]``."""
+        parts = [
+            field.flatten(observations if field.name is None else observations[field.name])
+            for field in self.observation_fields
+        ]
+        return np.concatenate(parts, axis=1)
+
+    def to_env_actions(self, actions: np.ndarray) -> np.ndarray:
+        """Turn an agent's actions ``[batch, action_size]`` into a batch in the environment's own space."""
+        if self.action_bounds is None:
+            return actions.argmax(-1) + self.action_start
+        low, high = np.array(self.action_bounds, dtype=np.float32)
+        scaled = (high + low) / 2 + (high - low) / 2 * actions
+        return scaled.clip(low, high).reshape(len(actions), *self.action_shape)
+
+    def require_compatible(self, model: Spec, *, training: bool) -> None:
+        """Refuse a model that was built for other spaces or, for ``training``, for other trials."""
+        names = ["observation_fields", "action_shape", "action_bounds"]
+        for name in names + ["episode_steps", "episodes_per_trial", "task_size"] * training:
+            if getattr(self, name) != getattr(model, name):
+                raise ConfigError(
+                    f"The model was built for {name} {getattr(model, name)}, but the data has "
+                    f"{getattr(self, name)}. Use the same env settings for both."
+                )
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data, which a checkpoint can hold without pickling a class."""
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Spec:
+        fields = tuple(Field(**field) for field in data["observation_fields"])
+        return cls(**{**data, "observation_fields": fields})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Steps:
+    """Raw environment steps with any leading axes, as float tensors. Flags are 0 or 1.
+
+    Attributes:
+        observation: ``[..., observation_size]``, what the agent acted on.
+        action: ``[..., action_size]``.
+        reward: ``[...]``.
+        next_observation: Where the action led. At an episode's end it is the true last observation.
+        terminated: ``[...]``; the episode ended, and nothing more could be earned.
+        truncated: ``[...]``; the episode was cut short.
+        episode_start: ``[...]``; ``observation`` comes from a reset.
+        valid: ``[...]``; 0 on the padding after a trial's end.
+        dense_reward: ``[...]``; the family's shaped reward, or ``reward`` if it has none.
+        task: ``[..., task_size]``, the true task. It is for supervision and pictures, never for acting.
+    """
+
+    observation: Tensor
+    action: Tensor
+    reward: Tensor
+    next_observation: Tensor
+    terminated: Tensor
+    truncated: Tensor
+    episode_start: Tensor
+    valid: Tensor
+    dense_reward: Tensor
+    task: Tensor
+
+    @classmethod
+    def from_trials(cls, trials: Mapping[str, Tensor]) -> Steps:
+        """Read a batch of whole trials, a TensorDict ``[trials, time]``."""
+        return cls(**{name: trials[name].to(torch.float32) for name in cls.__dataclass_fields__})
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> Steps:
+        """Apply ``function`` to every tensor."""
+        return Steps(**{name: function(value) for name, value in vars(self).items()})
+
+    def __getitem__(self, index: Any) -> Steps:
+        return self.map(lambda value: value[index])

@@ -1,0 +1,1 @@
+"""The machinery behind ``Method``: graph capture, ranks, random state and bookkeeping. Not public."""

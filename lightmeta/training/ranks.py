@@ -1,0 +1,58 @@
+"""Keeping several processes in agreement."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightmeta.training.capture import is_capturing, outside_graph
+
+
+class Ranks:
+    """The collectives that training needs. With one process, each does nothing."""
+
+    def __init__(self, count: int = 1, index: int = 0) -> None:
+        self.count, self.index = count, index
+
+    def sum(self, values: Tensor) -> Tensor:
+        """Sum ``values`` over the ranks, in place."""
+        if self.count > 1:
+            outside_graph(lambda: dist.all_reduce(values))
+        return values
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's ``value`` on rank 0. The others get a list of ``None``."""
+        if self.count == 1:
+            return [value]
+        values = [None] * self.count
+        dist.gather_object(value, values if self.index == 0 else None, dst=0)
+        return values
+
+    def average_gradients(self, parameters: Sequence[Tensor]) -> None:
+        """Give every rank the mean gradient, with one all-reduce."""
+        if self.count == 1:
+            return
+        # A captured update takes the same branches on every rank, and cannot read flags back.
+        static = is_capturing()
+        if static:
+            parameters = [parameter for parameter in parameters if parameter.grad is not None]
+        parts = [(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in parameters]
+        flags = (
+            parts[0].new_zeros(0) if static else parts[0].new_tensor([p.grad is not None for p in parameters])
+        )
+        flat = self.sum(torch.cat([*parts, flags])).div_(self.count)
+        *means, flags = flat.split([*map(len, parts), len(flags)])
+        used = [True] * len(parameters) if static else flags.bool().tolist()
+        for parameter, mean, anywhere in zip(parameters, means, used, strict=True):
+            parameter.grad = mean.view_as(parameter) if anywhere else None
+
+    def agree_on(self, tensors: Iterable[Tensor]) -> bool:
+        """Whether every rank holds the same values, judged by a checksum."""
+        if self.count == 1:
+            return True
+        checksum = torch.stack([tensor.detach().double().sum() for tensor in tensors]).sum()
+        extremes = torch.stack([checksum, -checksum])
+        dist.all_reduce(extremes, dist.ReduceOp.MAX)
+        return bool(extremes.sum() == 0)

@@ -1,0 +1,158 @@
+"""The part of every method that goes into a checkpoint and comes out of one."""
+
+import time
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Protocol, Self, runtime_checkable
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.trainer.states import TrainerFn
+
+import lightmeta
+from lightmeta.checkpoint import FORMAT_VERSION, KEY, check_format, read_checkpoint
+from lightmeta.errors import CheckpointError
+from lightmeta.recipe import Rebuildable, Recipe, import_class, rebuild
+from lightmeta.spec import Spec
+from lightmeta.training.randomness import draw_seed, get_streams, seed_streams, set_streams
+from lightmeta.training.ranks import Ranks
+
+
+@runtime_checkable
+class Stateful(Protocol):
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state: dict[str, Any], /) -> Any: ...
+
+
+@dataclass
+class Progress:
+    """Counters that are the same on every rank, but for the clock."""
+
+    env_steps: int = 0
+    updates: int = 0
+    seconds: float = 0.0
+    # The updates that are due before the next collection: a method's name, and how many calls.
+    backlog: dict[str, int] = field(default_factory=dict)
+
+
+class ResumableModule(Rebuildable, LightningModule):
+    """Saves all that the next update depends on, so that a resumed run equals an undisturbed one.
+
+    Lightning covers weights, buffers and optimizers. This adds the counters and, for each rank, its random
+    streams and every other attribute with a ``state_dict``, such as replay.
+    """
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+        self.spec = spec
+        self._progress = Progress()
+        self._ranks = Ranks()
+        self._restored: list[dict[str, Any]] | None = None
+        self._clock_start: float | None = None
+
+    @property
+    def env_steps(self) -> int:
+        """The environment steps taken for training, summed over the devices."""
+        return self._progress.env_steps
+
+    @property
+    def updates(self) -> int:
+        """The updates made so far. The Trainer's ``global_step`` equals it."""
+        return self._progress.updates
+
+    @property
+    def seconds(self) -> float:
+        """The wall-clock time of training so far, summed over resumes."""
+        if self._clock_start is not None:
+            self._progress.seconds = time.perf_counter() - self._clock_start
+        return self._progress.seconds
+
+    def recipe(self) -> Recipe:
+        recipe = super().recipe()
+        recipe["omitted"] = [name for name in recipe["omitted"] if name != "spec"]
+        return recipe
+
+    def _stores(self) -> dict[str, Stateful]:
+        public = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        return {name: value for name, value in public.items() if isinstance(value, Stateful)}
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        # A subclass's save_hyperparameters() would put the spec there, as a pickled object.
+        checkpoint.pop(self.CHECKPOINT_HYPER_PARAMS_KEY, None)
+        data = getattr(self.trainer, "datamodule", None)
+        checkpoint[KEY] = entry = {
+            "format": FORMAT_VERSION,
+            "version": lightmeta.__version__,
+            "spec": self.spec.to_dict(),
+            "model": self.recipe(),
+            "data": data.recipe() if isinstance(data, Rebuildable) else None,
+            "progress": {**asdict(self._progress), "seconds": self.seconds},
+        }
+        if "optimizer_states" in checkpoint:
+            stores = {name: store.state_dict() for name, store in self._stores().items()}
+            mine = {"streams": get_streams(self.device), "stores": stores}
+            # Until training starts again, the loaded state is still the latest.
+            entry["ranks"] = self._restored or self._ranks.gather(mine)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        check_format(checkpoint, "The checkpoint")
+        if self._trainer is None or self.trainer.state.fn != TrainerFn.FITTING:
+            return
+        entry = checkpoint[KEY]
+        if "ranks" not in entry:
+            raise CheckpointError("This checkpoint holds only the agent. Resume from last.ckpt instead.")
+        if len(entry["ranks"]) != self.trainer.world_size:
+            raise CheckpointError(
+                f"The checkpoint was trained on {len(entry['ranks'])} device(s), each with its own replay, "
+                f"and cannot resume on {self.trainer.world_size}. Use the same number."
+            )
+        self._progress, self._restored = Progress(**entry["progress"]), entry["ranks"]
+
+    def _start_or_resume(self) -> None:
+        if self._restored is None:
+            # Seeding gives every rank the same stream, and they would collect the same trials.
+            seed_streams(draw_seed() + self._ranks.index)
+        else:
+            mine, self._restored = self._restored[self._ranks.index], None
+            for name, store in self._stores().items():
+                store.load_state_dict(mine["stores"][name])
+            set_streams(mine["streams"], self.device)
+        self._clock_start = time.perf_counter() - self._progress.seconds
+
+    def _stop_clock(self) -> None:
+        self._progress.seconds, self._clock_start = self.seconds, None
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls, checkpoint_path: str | Path, map_location: str | torch.device | None = None, **overrides: Any
+    ) -> Self:
+        """Rebuild the saved method with its weights, unpickling no code.
+
+        Called on a base class, it builds the class that was saved. Fitting the result starts a new run
+        from these weights; ``Trainer.fit(ckpt_path=...)`` continues the old one.
+
+        Args:
+            checkpoint_path: The file.
+            map_location: The device to put it on; the CPU by default.
+            **overrides: Constructor arguments that replace the saved ones.
+        """
+        checkpoint = read_checkpoint(checkpoint_path)
+        recipe = checkpoint[KEY]["model"]
+        overrides.setdefault("spec", Spec.from_dict(checkpoint[KEY]["spec"]))
+        try:
+            # Constructing draws initial weights, which should not move the caller's random stream.
+            with torch.random.fork_rng(devices=[]):
+                module = rebuild(cls._class_to_build(recipe["class_path"]), recipe, **overrides)
+            module.load_state_dict(checkpoint["state_dict"])
+        except (CheckpointError, RuntimeError) as error:
+            raise CheckpointError(f"Cannot load {checkpoint_path}. {error}") from None
+        module.on_load_checkpoint(checkpoint)
+        return module.to(map_location or "cpu")
+
+    @classmethod
+    def _class_to_build(cls, saved_path: str) -> type[Self]:
+        # The same name is enough: the class may have been saved from a script's __main__.
+        if saved_path.rpartition(".")[2] == cls.__name__ and not cls.__module__.startswith("lightmeta."):
+            return cls
+        saved = import_class(saved_path, ResumableModule)
+        return saved if issubclass(saved, cls) else cls
