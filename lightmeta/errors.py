@@ -15,3 +15,11 @@ class CheckpointError(LightmetaError):
 
 class TrainingError(LightmetaError, RuntimeError):
     """Training cannot go on."""
+
+
+class Interrupted(LightmetaError):
+    """A signal stopped training, after a checkpoint was saved."""
+
+    def __init__(self, message: str, signal_number: int = 0) -> None:
+        super().__init__(message)
+        self.signal_number = signal_number

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import mujoco
 import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.mujoco.half_cheetah_v5 import HalfCheetahEnv
@@ -29,6 +30,15 @@ class Cheetah(HalfCheetahEnv):
         EzPickle.__init__(self, episode_steps=episode_steps, observe_torso=observe_torso, **kwargs)
         self.observation_space = spaces.Box(-np.inf, np.inf, (17 + 3 * observe_torso,), np.float64)
         self.set_task(self.sample_task(np.random.default_rng(0)))
+
+    def _initialize_simulation(self) -> tuple[mujoco.MjModel, mujoco.MjData]:
+        # MuJoCo prints a notice about Gymnasium's model file for each env, and logs it in the working folder.
+        handler = mujoco.get_mju_user_warning()
+        mujoco.set_mju_user_warning(lambda _: None)
+        try:
+            return super()._initialize_simulation()
+        finally:
+            mujoco.set_mju_user_warning(handler)
 
     def sample_task(self, rng: np.random.Generator) -> Task:
         raise NotImplementedError

@@ -61,7 +61,7 @@ def make_env(family: str, **kwargs: Any) -> gymnasium.Env:
 def _built_in_class(name: str) -> type:
     try:
         return getattr(importlib.import_module(FAMILIES[name].module), name)
-    except gymnasium.error.DependencyNotInstalled as error:
+    except ImportError as error:
         raise ConfigError(_missing_dependency(name, error)) from None
 
 
@@ -72,7 +72,10 @@ def _named_class(env: str) -> type | None:
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     found = getattr(importlib.import_module(module), name, None)
-    return found if inspect.isclass(found) else None
+    # Only an env, because the name can come from a checkpoint, which must not get to call anything else.
+    if found is not None and not (inspect.isclass(found) and issubclass(found, gymnasium.Env)):
+        raise ConfigError(f"env {env} is not a subclass of gymnasium.Env.")
+    return found
 
 
 def _unknown_env(env: str, error: Exception) -> str:
@@ -89,6 +92,6 @@ def _unknown_env(env: str, error: Exception) -> str:
 
 
 def _missing_dependency(env: str, error: Exception) -> str:
-    if "mujoco is not installed" in str(error).lower():
+    if getattr(error, "name", None) == "mujoco" or "mujoco is not installed" in str(error).lower():
         return f'env {env} needs MuJoCo. Install the mujoco extra: pip install "gymnasium[mujoco]"'
     return f"env {env!r} cannot be loaded: {error}"

@@ -17,7 +17,7 @@ from lightmeta.nn import Normalizer, Part
 from lightmeta.spec import Spec, Steps
 from lightmeta.training.capture import CapturedUpdate
 from lightmeta.training.evaluated import EvaluatedModule
-from lightmeta.training.optimization import decay_rates, make_adam, prepare_for_device, step_optimizers
+from lightmeta.training.optimization import decay_rates, make_adam, prepare_for_device, require_precision, step_optimizers
 from lightmeta.training.ranks import Ranks
 
 Metrics = Mapping[str, Tensor]
@@ -146,11 +146,7 @@ class Method(EvaluatedModule):
         return all(type(part).__module__.startswith("lightmeta.") for part in parts)
 
     def setup(self, stage: str) -> None:
-        if self.trainer.precision not in ("32-true", "bf16-mixed", "16-mixed"):
-            raise ConfigError(
-                f"precision {self.trainer.precision} is not supported, because targets and densities need "
-                "float32. Use 32-true, bf16-mixed or 16-mixed."
-            )
+        require_precision(self.trainer.precision)
 
     def on_train_start(self) -> None:
         strategy = self.trainer.strategy

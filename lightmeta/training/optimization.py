@@ -7,8 +7,18 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
+from lightmeta.errors import ConfigError
+
 # Where a decaying rate ends, as a share of its peak. Above 0, so that an extended run still learns.
 FINAL_RATE = 0.05
+
+
+def require_precision(precision: str) -> None:
+    if precision not in ("32-true", "bf16-mixed", "16-mixed"):
+        raise ConfigError(
+            f"precision {precision} is not supported, because targets and densities need float32. "
+            "Use 32-true, bf16-mixed or 16-mixed."
+        )
 
 
 def make_adam(model: nn.Module, rate: float, special_rates: Mapping[str, float | None]) -> Optimizer:

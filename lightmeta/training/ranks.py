@@ -22,6 +22,12 @@ class Ranks:
             outside_graph(lambda: dist.all_reduce(values))
         return values
 
+    def maximum(self, values: Tensor) -> Tensor:
+        """The greatest of ``values`` over the ranks, in place."""
+        if self.count > 1:
+            dist.all_reduce(values, dist.ReduceOp.MAX)
+        return values
+
     def gather(self, value: Any) -> list[Any]:
         """Every rank's ``value`` on rank 0. The others get a list of ``None``."""
         if self.count == 1:
@@ -53,6 +59,4 @@ class Ranks:
         if self.count == 1:
             return True
         checksum = torch.stack([tensor.detach().double().sum() for tensor in tensors]).sum()
-        extremes = torch.stack([checksum, -checksum])
-        dist.all_reduce(extremes, dist.ReduceOp.MAX)
-        return bool(extremes.sum() == 0)
+        return bool(self.maximum(torch.stack([checksum, -checksum])).sum() == 0)

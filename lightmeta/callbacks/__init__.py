@@ -1,0 +1,6 @@
+"""Callbacks that the command line adds, and that suit a Trainer of your own."""
+
+from lightmeta.callbacks.budget import StepBudget
+from lightmeta.callbacks.progress import StepProgressBar
+
+__all__ = ["StepBudget", "StepProgressBar"]

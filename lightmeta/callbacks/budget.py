@@ -1,0 +1,28 @@
+"""A limit in environment steps."""
+
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+
+from lightmeta import checks
+
+
+class StepBudget(Callback):
+    """Stops training once ``total_steps`` environment steps are collected and learned from.
+
+    Trials are always completed, so the last batch can take a run past its budget.
+    """
+
+    def __init__(self, total_steps: int) -> None:
+        checks.positive(total_steps=total_steps)
+        self.total_steps = total_steps
+
+    def on_fit_start(self, trainer: Trainer, method: Any) -> None:
+        self._stop_if_spent(trainer, method)
+
+    def on_train_batch_end(self, trainer: Trainer, method: Any, *_: Any) -> None:
+        self._stop_if_spent(trainer, method)
+
+    def _stop_if_spent(self, trainer: Trainer, method: Any) -> None:
+        if method.env_steps >= self.total_steps and method.wants_trials:
+            trainer.should_stop = True

@@ -1,0 +1,88 @@
+"""A run's ``last.ckpt`` and ``best.ckpt``."""
+
+import math
+import signal
+import threading
+import time
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.plugins import TorchCheckpointIO
+
+from lightmeta.checkpoint import read_checkpoint, write_checkpoint
+from lightmeta.errors import Interrupted
+from lightmeta.training.ranks import Ranks
+
+STOP_SIGNALS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2")]
+
+
+class AtomicCheckpointIO(TorchCheckpointIO):
+    """Writes beside the target and renames, and reads without unpickling code."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        write_checkpoint(checkpoint, path)
+
+    def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return read_checkpoint(path)
+
+
+class RunCheckpoints(Checkpoint):
+    """Saves the whole run as ``last.ckpt``, and the agent with the best validation return as ``best.ckpt``.
+
+    The run is saved every ``seconds``, at its end, and when a signal asks it to stop.
+    """
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self.best_return = -math.inf
+        self._signal = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best_return": self.best_return}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.best_return = state_dict["best_return"]
+
+    def on_train_start(self, trainer: Trainer, method: Any) -> None:
+        self._saved_at = time.monotonic()
+        if threading.current_thread() is threading.main_thread():
+            self._handlers = {number: signal.signal(number, self._note_signal) for number in STOP_SIGNALS}
+
+    def _note_signal(self, number: int, frame: FrameType | None) -> None:
+        # Only a flag: saving needs collectives, and another rank may be anywhere in its step.
+        if number == self._signal == signal.SIGINT:
+            raise KeyboardInterrupt
+        self._signal = number
+
+    def on_train_batch_end(self, trainer: Trainer, method: Any, *_: Any) -> None:
+        due = time.monotonic() - self._saved_at >= self.seconds
+        wishes = torch.tensor([self._signal, due], device=method.device)
+        stop, save = Ranks(trainer.world_size).maximum(wishes).tolist()
+        if stop or save:
+            self._save(trainer, "last.ckpt")
+            self._saved_at = time.monotonic()
+        if stop:
+            raise Interrupted(
+                f"Stopped by {signal.Signals(stop).name}, and saved at {method.env_steps:,} env steps. "
+                "The same command continues the run.",
+                stop,
+            )
+
+    def on_validation_end(self, trainer: Trainer, method: Any) -> None:
+        if trainer.sanity_checking or "val" not in method.scores:
+            return
+        if (value := method.scores["val"].summary()["return"]) > self.best_return:
+            self.best_return = value
+            self._save(trainer, "best.ckpt", weights_only=True)
+
+    def on_train_end(self, trainer: Trainer, method: Any) -> None:
+        self._save(trainer, "last.ckpt")
+        for number, handler in getattr(self, "_handlers", {}).items():
+            signal.signal(number, handler)
+
+    def _save(self, trainer: Trainer, name: str, *, weights_only: bool = False) -> None:
+        trainer.save_checkpoint(Path(trainer.default_root_dir, "checkpoints", name), weights_only=weights_only)

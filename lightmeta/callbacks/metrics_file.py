@@ -1,0 +1,74 @@
+"""A run's ``metrics.csv``."""
+
+import csv
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.utilities import rank_zero_only
+
+from lightmeta.errors import ConfigError, TrainingError
+from lightmeta.files import replacing
+
+
+class MetricsFile(Logger):
+    """One row for each logged count of environment steps, in one file that carries on across resumes.
+
+    Args:
+        env_steps: Gives the current count. Lightning's own step, which ``self.log`` passes, counts batches.
+    """
+
+    name = "metrics"
+    version = ""
+
+    def __init__(self, env_steps: Callable[[], int]) -> None:
+        super().__init__()
+        self._env_steps = env_steps
+        self._path: Path | None = None
+        self._rows: list[dict[str, Any]] = []
+        self._unsaved = False
+
+    @property
+    def save_dir(self) -> str | None:
+        return str(self._path.parent) if self._path else None
+
+    def open(self, path: Path) -> None:
+        """Write to ``path``, after the rows that it has."""
+        self._path = path
+        if path.exists():
+            try:
+                with path.open(encoding="utf-8-sig", newline="") as file:
+                    self._rows = [{**row, "env_steps": int(row["env_steps"])} for row in csv.DictReader(file)]
+            except (KeyError, TypeError, ValueError):
+                raise ConfigError(f"{path} was changed, and has no whole env_steps. Move it away.") from None
+
+    @rank_zero_only
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        env_steps = self._env_steps()
+        # A run that was killed logged past its checkpoint, and is now repeating those steps.
+        while self._rows and self._rows[-1]["env_steps"] > env_steps:
+            self._rows.pop()
+        if not self._rows or self._rows[-1]["env_steps"] < env_steps:
+            self._rows.append({"env_steps": env_steps})
+        self._rows[-1] |= {
+            name: value if isinstance(value, int) else f"{float(value):.7g}" for name, value in metrics.items()
+        }
+        self._unsaved = True
+
+    def log_hyperparams(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    @rank_zero_only
+    def save(self) -> None:
+        if not (self._path and self._unsaved):
+            return
+        try:
+            with replacing(self._path) as file:
+                writer = csv.DictWriter(file, list({name: None for row in self._rows for name in row}))
+                writer.writeheader()
+                writer.writerows(self._rows)
+        except OSError as error:
+            raise TrainingError(f"Could not write {self._path}: {error.strerror}.") from None
+        finally:
+            self._unsaved = False

@@ -1,0 +1,83 @@
+"""Progress in environment steps."""
+
+import datetime
+import math
+import time
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ProgressBar
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from lightmeta.callbacks.budget import StepBudget
+
+# Where output goes to a file, a line is printed this often in place of the bar.
+SECONDS_BETWEEN_LINES = 15
+
+
+class StepProgressBar(ProgressBar):
+    """One Rich bar for the whole run: environment steps, the latest validation return, and the time left."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._enabled = True
+        self._bar: Progress | None = None
+
+    def enable(self) -> None:
+        self._enabled = True
+
+    def disable(self) -> None:
+        self._enabled = False
+
+    def on_train_start(self, trainer: Trainer, method: Any) -> None:
+        self._start = self._last_line = time.monotonic()
+        self._share_at_start = _share_done(trainer, method)
+        console = Console()
+        if self._enabled and console.is_terminal:
+            columns = BarColumn(bar_width=12), TextColumn("{task.description}", markup=False)
+            self._bar = Progress(*columns, console=console, refresh_per_second=4)
+            self._task = self._bar.add_task("", total=1)
+            self._bar.start()
+
+    def on_train_batch_end(self, trainer: Trainer, method: Any, *_: Any) -> None:
+        if self._bar or time.monotonic() - self._last_line > SECONDS_BETWEEN_LINES:
+            self._show(trainer, method)
+
+    def on_train_end(self, trainer: Trainer, method: Any) -> None:
+        self._show(trainer, method)
+        self._close()
+
+    def on_exception(self, *_: Any) -> None:
+        self._close()
+
+    def _show(self, trainer: Trainer, method: Any) -> None:
+        share, self._last_line = _share_done(trainer, method), time.monotonic()
+        parts = [f"{method.env_steps:,} env steps"]
+        if "val" in method.scores:
+            returns = method.scores["val"].returns.mean(0)
+            last = f" (last episode {returns[-1]:.1f})" if len(returns) > 1 else ""
+            parts.append(f"val return {returns.sum():.1f}{last}")
+        if share > self._share_at_start:
+            left = (self._last_line - self._start) * (1 - share) / (share - self._share_at_start)
+            parts.append(f"{datetime.timedelta(seconds=round(left))} left")
+        if self._bar:
+            self._bar.update(self._task, completed=share, description=", ".join(parts))
+        elif self._enabled:
+            print(f"{share:4.0%}  {', '.join(parts)}", flush=True)
+
+    def _close(self) -> None:
+        if self._bar:
+            self._bar.stop()
+        self._bar = None
+
+
+def _share_done(trainer: Trainer, method: Any) -> float:
+    """How close the nearest of the limits is, from 0 to 1."""
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]
+    limits = [(method.env_steps, each.total_steps) for each in callbacks if isinstance(each, StepBudget)]
+    limits.append((method.updates, trainer.max_steps))
+    if trainer.max_epochs and math.isfinite(trainer.num_training_batches):
+        batches = trainer.fit_loop.epoch_loop.total_batch_idx + 1
+        limits.append((batches, trainer.max_epochs * trainer.num_training_batches))
+    return min(1.0, max((done / limit for done, limit in limits if limit > 0), default=0.0))

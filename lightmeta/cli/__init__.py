@@ -1,0 +1,51 @@
+"""The ``lightmeta`` command. Help and listings answer before torch is imported."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+import lightmeta
+from lightmeta.errors import ConfigError, Interrupted, LightmetaError
+
+__all__ = ["main"]
+
+COMMANDS = {
+    "fit": "train a method, or continue its run",
+    "test": "score a checkpoint on test tasks",
+    "list": "show the shipped configs, methods and task families",
+}
+
+EXAMPLES = """\
+examples:
+  lightmeta fit --config pearl.yaml
+  lightmeta fit --config pearl.yaml --trainer.devices=2 --seed_everything=1
+  lightmeta test --ckpt_path runs/pearl/seed-0/checkpoints/last.ckpt
+
+`lightmeta COMMAND --help` lists a command's options."""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run a command. The exit status is 2 for bad settings, 1 for other errors, and 128 + n for signal n."""
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    parser = argparse.ArgumentParser(
+        prog="lightmeta",
+        description="Meta-reinforcement learning on PyTorch Lightning and TorchRL.",
+        epilog=EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"lightmeta {lightmeta.__version__}")
+    commands = parser.add_subparsers(dest="command", title="commands", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    command = parser.parse_args(arguments[:1] or ["--help"]).command
+    try:
+        importlib.import_module(f"lightmeta.cli.{command}").run(arguments[1:])
+    except Interrupted as stop:
+        print(stop, file=sys.stderr)
+        sys.exit(128 + stop.signal_number)
+    except LightmetaError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, ConfigError) else 1)
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,120 @@
+"""``lightmeta fit``."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from jsonargparse import Namespace
+from lightning.pytorch import Callback, LightningDataModule, Trainer, seed_everything
+from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.cli import LightningArgumentParser
+
+import lightmeta.data  # noqa: F401  (so that configs can name its classes without their module)
+from lightmeta import checks
+from lightmeta.callbacks import StepBudget, StepProgressBar
+from lightmeta.callbacks.checkpoints import RunCheckpoints
+from lightmeta.callbacks.metrics_file import MetricsFile
+from lightmeta.cli.config_files import read_config
+from lightmeta.cli.layers import File, config_name, drop_other_families, read_layers
+from lightmeta.cli.parsing import blaming, make_parser, parse
+from lightmeta.cli.results import print_scores, write_results
+from lightmeta.cli.run_folder import Settings, run_folder
+from lightmeta.cli.trainers import as_list, make_trainer, prepare_process
+from lightmeta.errors import ConfigError, Interrupted
+from lightmeta.methods import Method
+
+
+def run(arguments: Sequence[str]) -> None:
+    prepare_process()
+    layers = read_layers(arguments)
+    if not layers:
+        raise ConfigError("Name a config, as in `lightmeta fit --config pearl.yaml`. `lightmeta list` has more.")
+    drop_other_families(layers)
+    parser = fit_parser()
+    config = parse(parser, layers)
+    settings = _as_settings(parser, config)
+
+    # All that can refuse a setting comes before the folder, so that a mistake leaves none behind.
+    with blaming(layers):
+        _check_run_settings(config)
+        if config.cpu_threads:
+            torch.set_num_threads(config.cpu_threads)
+        seed_everything(config.seed_everything, verbose=False)
+        built = parser.instantiate(config)
+        model: Method = built.model
+        checkpoints, metrics = RunCheckpoints(config.checkpoint_seconds), MetricsFile(lambda: model.env_steps)
+        trainer = _make_trainer(built, checkpoints, metrics)
+
+    name = config_name(layers) or type(model).__name__.lower()
+    with run_folder(settings, name, partial(_read_settings, parser)) as folder:
+        trainer._default_root_dir = str(folder)
+        metrics.open(folder / "metrics.csv")
+        try:
+            _train(trainer, model, built.data, folder)
+        except Interrupted:
+            # Lightning's launcher kills rank 0 if another rank fails, so only rank 0 reports the signal.
+            if trainer.is_global_zero:
+                raise
+
+
+def fit_parser() -> LightningArgumentParser:
+    parser = make_parser("fit", "Train a method. The same command again continues its run.")
+    parser.add_argument("--seed_everything", type=int, default=0, help="The training seed.")
+    parser.add_argument("--total_steps", type=int | None, help="The budget in env steps, summed over devices.")
+    parser.add_argument("--checkpoint_seconds", type=float, default=60.0, help="The time between checkpoints.")
+    parser.add_argument("--cpu_threads", type=int | None, help="torch's threads in each process.")
+    parser.add_subclass_arguments(Method, "model", fail_untyped=False, required=True)
+    parser.add_subclass_arguments(
+        LightningDataModule, "data", default={"class_path": "lightmeta.TaskDataModule"}, fail_untyped=False
+    )
+    parser.link_arguments("data.spec", "model.init_args.spec", apply_on="instantiate")
+    return parser
+
+
+def _as_settings(parser: LightningArgumentParser, config: Namespace) -> Settings:
+    return yaml.safe_load(parser.dump(config))
+
+
+def _read_settings(parser: LightningArgumentParser, path: Path) -> Settings:
+    return _as_settings(parser, parse(parser, [File(str(path), read_config(path))]))
+
+
+def _check_run_settings(config: Namespace) -> None:
+    checks.positive(total_steps=config.total_steps, cpu_threads=config.cpu_threads)
+    checks.non_negative(checkpoint_seconds=config.checkpoint_seconds)
+    if not 0 <= config.seed_everything < 2**32:
+        raise ConfigError(f"seed_everything must be from 0 to {2**32 - 1}, but is {config.seed_everything}.")
+    limits = config.trainer
+    limited = limits.max_epochs is not None or limits.max_steps >= 0 or limits.max_time or limits.fast_dev_run
+    if not (config.total_steps or limited):
+        raise ConfigError("Training would never end. Set total_steps, as in --total_steps=1e6.")
+
+
+def _make_trainer(built: Namespace, checkpoints: RunCheckpoints, metrics: MetricsFile) -> Trainer:
+    settings: dict[str, Any] = dict(vars(built.trainer))
+    callbacks: list[Callback] = [StepBudget(built.total_steps)] if built.total_steps else []
+    has_own_bar = any(isinstance(callback, ProgressBar) for callback in as_list(settings["callbacks"]))
+    if settings["enable_progress_bar"] is not False and not has_own_bar:
+        callbacks.append(StepProgressBar())
+    if settings["enable_checkpointing"] is not False:
+        callbacks.append(checkpoints)
+    epochs = -1 if settings["max_epochs"] is None else settings["max_epochs"]
+    return make_trainer(settings, callbacks, logger=[metrics, *as_list(settings["logger"])], max_epochs=epochs)
+
+
+def _train(trainer: Trainer, model: Method, data: Any, folder: Path) -> None:
+    last = folder / "checkpoints" / "last.ckpt"
+    resumes = last.exists()
+    if trainer.is_global_zero:
+        print(f"{'Continuing' if resumes else 'Training'} {type(model).__name__} in {folder}", flush=True)
+    trainer.fit(model, data, ckpt_path=last if resumes else None)
+    trainer.test(model, data, verbose=False)
+    if trainer.is_global_zero and "test" in model.scores:
+        references = data.reference_scores("test", trainer.strategy.root_device)
+        write_results(folder, model, data.tasks["test"], references)
+        print_scores(model.scores["test"], references)
+        print(f"{model.env_steps:,} env steps and {model.updates:,} updates in {model.seconds:,.0f} s.")
+        print(f"The results and checkpoints are in {folder}")

@@ -1,0 +1,124 @@
+"""Parsing layers with jsonargparse, and turning its errors into one short message."""
+
+import difflib
+import inspect
+import re
+from argparse import ArgumentError
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from jsonargparse import Namespace, set_parsing_settings
+from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch.cli import LightningArgumentParser
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+from lightmeta.cli.layers import Layer, source_of
+from lightmeta.errors import CheckpointError, ConfigError
+from lightmeta.recipe import import_class
+from lightmeta.spec import Spec
+
+_TYPE_NAMES = {
+    "int": "a whole number",
+    "float": "a number",
+    "bool": "true or false",
+    "str": "text",
+    "list": "a list",
+    "collections.abc.Sequence": "a list such as [64, 64]",
+    "dict": "a mapping",
+    "NoneType": "null",
+}
+
+
+def make_parser(command: str, description: str) -> LightningArgumentParser:
+    """A parser with the options that every command shares."""
+    # The spec is one linked value, not a group of options. And env_kwargs stay plain data.
+    set_parsing_settings(subclasses_enabled=[Spec], instantiate_subclass_spec_in_any=False)
+    parser = LightningArgumentParser(prog=f"lightmeta {command}", description=description, exit_on_error=False)
+    parser.add_argument("-c", "--config", action="config", help="A YAML file or a shipped config. Repeatable.")
+    parser.add_lightning_class_args(Trainer, "trainer")
+    parser.set_defaults(
+        {
+            "trainer.devices": 1,
+            "trainer.enable_model_summary": False,
+            "trainer.inference_mode": False,
+            "trainer.log_every_n_steps": 1,
+            "trainer.num_sanity_val_steps": 0,
+        }
+    )
+    return parser
+
+
+def parse(parser: LightningArgumentParser, layers: Sequence[Layer]) -> Namespace:
+    """The merged settings. An error names the layer that brought it."""
+    try:
+        return parser.parse_args([layer.argument() for layer in layers])
+    except ArgumentError as error:
+        message = str(error)
+    culprit = next(
+        (layer.name for end, layer in enumerate(layers, 1) if _error_of(parser, layers[:end]) == message), None
+    )
+    cause = _explain(message, parser)
+    raise ConfigError(f"{culprit}: {cause}" if culprit and "is missing" not in cause else cause)
+
+
+def _error_of(parser: LightningArgumentParser, layers: Sequence[Layer]) -> str | None:
+    try:
+        parser.parse_args([layer.argument() for layer in layers if "print_config" not in layer.name])
+    except ArgumentError as error:
+        return str(error)
+    return None
+
+
+def _explain(message: str, parser: LightningArgumentParser) -> str:
+    path = re.findall(r"(?:Parser key \"|Group ')([^\"']+)", message)
+    classes = re.findall(r"given class_path '([^']+)'", message)
+    key = ".".join(path)
+    if unknown := re.search(r"[Oo]ption '([^']+)'|unrecognized arguments: --([^=\s]+)", message):
+        name = unknown[1] or unknown[2]
+        known = _arguments_of(classes[-1]) if classes else [action.dest for action in parser._actions]
+        close = difflib.get_close_matches(name if classes else ".".join([*path, name]), known, n=1)
+        owner = f" of {classes[-1].rpartition('.')[2]}" if classes else ""
+        hint = f"Did you mean {close[0]}?" if close else "--print_config shows them all."
+        return f"{'.'.join([*path, name])} is not a setting{owner}. {hint}"
+    if required := re.search(r"arguments are required: (.+)", message):
+        name = ".".join([*path, required[1]]).replace(".init_args", "")
+        return f"{name} is missing. Set it in a config or with --{name.split(',')[0]}=..."
+    if class_name := re.search(r"Expected a dot import path string: (.+)", message):
+        return f"{key} names {class_name[1]}, which is no known class of that kind. Name your own as module.Class."
+    if expected := re.findall(r"Expected (?:a )?(?:<class '([^']+)'>|typing\.Literal\[([^]]+)\])", message):
+        if classes and len(path) <= len(classes) and (cause := re.findall(r"class_path '.+':\n\s*(.+)", message)):
+            return f"{key} cannot use {classes[-1]}: {cause[-1]}"
+        # The innermost union is the setting's own. The unions around it only add null.
+        options = dict.fromkeys(_TYPE_NAMES.get(kind, kind) or values for kind, values in expected)
+        given = re.search(r"(?:Got value|Given value): (.+)", message)
+        wanted = " or ".join(option for option in options if option != "null")
+        if wanted:
+            return f"{key} must be {wanted}" + (f", but is {given[1]}." if given else ".")
+    noise = ("Parser key", "Does not validate", "Subtypes:", "Errors:", "Given value", "Expected a <class 'None")
+    lines = [line for line in (line.strip(" -") for line in message.splitlines()) if line]
+    cause = " ".join(line for line in lines if not line.startswith(noise))
+    return f"{key}: {cause}" if key else cause
+
+
+def _arguments_of(class_path: str) -> list[str]:
+    try:
+        cls = import_class(class_path, object)
+    except CheckpointError:
+        return []
+    bases = [base for base in cls.__mro__ if base not in LightningDataModule.__mro__]
+    return [name for base in bases for name in inspect.signature(base.__init__).parameters]  # type: ignore[misc]
+
+
+@contextmanager
+def blaming(layers: Sequence[Layer]) -> Iterator[None]:
+    """Turn a constructor's refusal into a ConfigError that names the file or flag behind it."""
+    try:
+        yield
+    except (ValueError, MisconfigurationException, ModuleNotFoundError) as error:
+        # jsonargparse wraps what a nested constructor raises.
+        cause: BaseException = error
+        while not isinstance(cause, ConfigError) and cause.__cause__ is not None:
+            cause = cause.__cause__
+        message = str(cause).strip()
+        source = source_of(message.removeprefix("Unknown ").partition(" ")[0], layers)
+        raise ConfigError(f"{source}: {message}" if source else message) from None

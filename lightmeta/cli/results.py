@@ -1,0 +1,63 @@
+"""A test's scores, for the terminal and for the run folder."""
+
+import csv
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+import lightmeta
+from lightmeta.files import replacing
+from lightmeta.methods import Method
+from lightmeta.training.scores import Scores
+
+
+def print_scores(scores: Scores, references: Mapping[str, Scores]) -> None:
+    """A table of the return in each episode of a trial, beside the references' means."""
+    count, episodes = scores.returns.shape
+    table = Table(title=f"Return over {count:,} test trials", title_justify="left", box=box.SIMPLE_HEAD)
+    for heading in ["episode", "mean", "std", "min", "max", *references]:
+        table.add_column(heading, justify="right", overflow="fold")
+    # The last column is the whole trial.
+    ours, *theirs = (torch.column_stack([s.returns, s.returns.sum(1)]) for s in [scores, *references.values()])
+    for index, label in enumerate([*range(1, episodes + 1), *["trial"] * (episodes > 1)]):
+        values = ours[:, index]
+        numbers = [values.mean(), values.std(correction=0), values.min(), values.max()]
+        numbers += [returns[:, index].mean() for returns in theirs]
+        table.add_row(str(label), *(f"{number:.2f}" for number in numbers))
+    Console().print(table)
+    if (rate := scores.summary().get("success_rate")) is not None:
+        print(f"Success in the last episode: {rate:.1%}")
+
+
+def write_results(folder: Path, model: Method, tasks: Sequence[Any], references: Mapping[str, Scores]) -> None:
+    """Write ``tasks.csv`` and then ``result.json``, from the model's test scores."""
+    scores = model.scores["test"]
+    rows = []
+    for task_id in scores.task_id.unique().tolist():
+        own = Scores(*(column[scores.task_id == task_id] for column in scores))
+        task = json.dumps(tasks[task_id], default=lambda value: np.asarray(value).tolist(), ensure_ascii=False)
+        rows.append({"task_id": task_id, "task": task, "trials": len(own.task_id), **own.summary()})
+    with replacing(folder / "tasks.csv") as file:
+        writer = csv.DictWriter(file, list({name: None for row in rows for name in row}))
+        writer.writeheader()
+        writer.writerows(rows)
+
+    result = {
+        "env_steps": model.env_steps,
+        "updates": model.updates,
+        "seconds": round(model.seconds, 2),
+        "returns_by_episode": scores.returns.mean(0).tolist(),
+        **{name: value for name, value in scores.summary().items() if name == "success_rate"},
+        "test_trials": len(scores.returns),
+        "references": {name: reference.returns.mean(0).tolist() for name, reference in references.items()},
+        "version": lightmeta.__version__,
+    }
+    with replacing(folder / "result.json") as file:
+        file.write(json.dumps(result, indent=2) + "\n")

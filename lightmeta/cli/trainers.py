@@ -1,0 +1,63 @@
+"""A Trainer as the command line sets it up."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+
+from lightmeta.callbacks.checkpoints import AtomicCheckpointIO
+from lightmeta.errors import ConfigError
+from lightmeta.training.optimization import require_precision
+
+
+def prepare_process() -> None:
+    """Let configs name classes in the working folder, and silence Lightning's notices."""
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+
+
+def make_trainer(settings: dict[str, Any], callbacks: Sequence[Callback] = (), **overrides: Any) -> Trainer:
+    """The Trainer for instantiated ``settings``, with ``callbacks`` after the user's own."""
+    _refuse_automatic_optimization(settings)
+    overrides["accelerator"] = _accelerator(settings["accelerator"], settings["devices"])
+    overrides["callbacks"] = [*as_list(settings["callbacks"]), *callbacks]
+    overrides["plugins"] = [*as_list(settings["plugins"]), AtomicCheckpointIO()]
+    trainer = Trainer(**settings | overrides)
+    require_precision(trainer.precision)
+    return trainer
+
+
+def as_list(setting: Any) -> list[Any]:
+    """The objects of a Trainer setting that can be a switch, one object or several."""
+    if setting is None or isinstance(setting, bool):
+        return []
+    return list(setting) if isinstance(setting, list | tuple) else [setting]
+
+
+def _refuse_automatic_optimization(settings: dict[str, Any]) -> None:
+    if settings["gradient_clip_val"]:
+        raise ConfigError("gradient_clip_val does not reach a method's updates. Set model.max_grad_norm instead.")
+    if settings["accumulate_grad_batches"] != 1:
+        raise ConfigError("accumulate_grad_batches does not apply here. Raise the method's batch size instead.")
+
+
+def _accelerator(accelerator: Any, devices: Any) -> Any:
+    gpus = torch.cuda.device_count()
+    if accelerator == "auto":
+        # Lightning would also pick Apple's MPS, which has no float64.
+        accelerator = "cuda" if gpus else "cpu"
+    if accelerator in ("cuda", "gpu"):
+        asked = int(devices) if str(devices).isdigit() else 1
+        if asked > gpus:
+            fewer = f"--trainer.devices={gpus}, or " if gpus else ""
+            raise ConfigError(
+                f"{asked} GPU(s) were asked for, but this machine has {gpus}. "
+                f"Use {fewer}--trainer.accelerator=cpu for {asked} CPU process(es)."
+            )
+    return accelerator
