@@ -85,4 +85,6 @@ class RunCheckpoints(Checkpoint):
             signal.signal(number, handler)
 
     def _save(self, trainer: Trainer, name: str, *, weights_only: bool = False) -> None:
-        trainer.save_checkpoint(Path(trainer.default_root_dir, "checkpoints", name), weights_only=weights_only)
+        trainer.save_checkpoint(
+            Path(trainer.default_root_dir, "checkpoints", name), weights_only=weights_only
+        )

@@ -52,7 +52,8 @@ class MetricsFile(Logger):
         if not self._rows or self._rows[-1]["env_steps"] < env_steps:
             self._rows.append({"env_steps": env_steps})
         self._rows[-1] |= {
-            name: value if isinstance(value, int) else f"{float(value):.7g}" for name, value in metrics.items()
+            name: value if isinstance(value, int) else f"{float(value):.7g}"
+            for name, value in metrics.items()
         }
         self._unsaved = True
 

@@ -65,7 +65,9 @@ def read_config(path: Path) -> dict[str, Any]:
         cause = "there is a tab; YAML needs spaces" if "'\\t'" in str(error.problem) else error.problem
         raise ConfigError(f"{path}{line}: {cause}.") from None
     except yaml.YAMLError as error:
-        raise ConfigError(f"{path} is not UTF-8 text ({str(error).splitlines()[0]}). Save it as UTF-8.") from None
+        raise ConfigError(
+            f"{path} is not UTF-8 text ({str(error).splitlines()[0]}). Save it as UTF-8."
+        ) from None
     if not isinstance(content, dict):
         found = "is empty" if content is None else "does not hold `key: value` settings"
         raise ConfigError(f"{path} {found}. A config has blocks such as model: and data:.")

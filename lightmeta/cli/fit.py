@@ -31,7 +31,9 @@ def run(arguments: Sequence[str]) -> None:
     prepare_process()
     layers = read_layers(arguments)
     if not layers:
-        raise ConfigError("Name a config, as in `lightmeta fit --config pearl.yaml`. `lightmeta list` has more.")
+        raise ConfigError(
+            "Name a config, as in `lightmeta fit --config pearl.yaml`. `lightmeta list` has more."
+        )
     drop_other_families(layers)
     parser = fit_parser()
     config = parse(parser, layers)
@@ -63,8 +65,12 @@ def run(arguments: Sequence[str]) -> None:
 def fit_parser() -> LightningArgumentParser:
     parser = make_parser("fit", "Train a method. The same command again continues its run.")
     parser.add_argument("--seed_everything", type=int, default=0, help="The training seed.")
-    parser.add_argument("--total_steps", type=int | None, help="The budget in env steps, summed over devices.")
-    parser.add_argument("--checkpoint_seconds", type=float, default=60.0, help="The time between checkpoints.")
+    parser.add_argument(
+        "--total_steps", type=int | None, help="The budget in env steps, summed over devices."
+    )
+    parser.add_argument(
+        "--checkpoint_seconds", type=float, default=60.0, help="The time between checkpoints."
+    )
     parser.add_argument("--cpu_threads", type=int | None, help="torch's threads in each process.")
     parser.add_subclass_arguments(Method, "model", fail_untyped=False, required=True)
     parser.add_subclass_arguments(
@@ -75,7 +81,7 @@ def fit_parser() -> LightningArgumentParser:
 
 
 def _as_settings(parser: LightningArgumentParser, config: Namespace) -> Settings:
-    return yaml.safe_load(parser.dump(config))
+    return yaml.safe_load(parser.dump(config, skip_unset=False))
 
 
 def _read_settings(parser: LightningArgumentParser, path: Path) -> Settings:
@@ -102,7 +108,9 @@ def _make_trainer(built: Namespace, checkpoints: RunCheckpoints, metrics: Metric
     if settings["enable_checkpointing"] is not False:
         callbacks.append(checkpoints)
     epochs = -1 if settings["max_epochs"] is None else settings["max_epochs"]
-    return make_trainer(settings, callbacks, logger=[metrics, *as_list(settings["logger"])], max_epochs=epochs)
+    return make_trainer(
+        settings, callbacks, logger=[metrics, *as_list(settings["logger"])], max_epochs=epochs
+    )
 
 
 def _train(trainer: Trainer, model: Method, data: Any, folder: Path) -> None:

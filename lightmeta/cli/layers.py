@@ -69,7 +69,9 @@ def read_layers(arguments: Sequence[str]) -> list[Layer]:
         elif flags and flags[-1].value is None:
             flags[-1].value = argument
         else:
-            hint = f"Write --config {argument}." if argument.endswith(("yaml", "yml")) else "Write --key=value."
+            hint = (
+                f"Write --config {argument}." if argument.endswith(("yaml", "yml")) else "Write --key=value."
+            )
             raise ConfigError(f"{argument} belongs to no option. {hint}")
     return [_read_file(flag.value) if flag.key in ("-c", "--config") else flag for flag in flags]
 

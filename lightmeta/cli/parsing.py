@@ -33,8 +33,12 @@ def make_parser(command: str, description: str) -> LightningArgumentParser:
     """A parser with the options that every command shares."""
     # The spec is one linked value, not a group of options. And env_kwargs stay plain data.
     set_parsing_settings(subclasses_enabled=[Spec], instantiate_subclass_spec_in_any=False)
-    parser = LightningArgumentParser(prog=f"lightmeta {command}", description=description, exit_on_error=False)
-    parser.add_argument("-c", "--config", action="config", help="A YAML file or a shipped config. Repeatable.")
+    parser = LightningArgumentParser(
+        prog=f"lightmeta {command}", description=description, exit_on_error=False
+    )
+    parser.add_argument(
+        "-c", "--config", action="config", help="A YAML file or a shipped config. Repeatable."
+    )
     parser.add_lightning_class_args(Trainer, "trainer")
     parser.set_defaults(
         {
@@ -55,7 +59,8 @@ def parse(parser: LightningArgumentParser, layers: Sequence[Layer]) -> Namespace
     except ArgumentError as error:
         message = str(error)
     culprit = next(
-        (layer.name for end, layer in enumerate(layers, 1) if _error_of(parser, layers[:end]) == message), None
+        (layer.name for end, layer in enumerate(layers, 1) if _error_of(parser, layers[:end]) == message),
+        None,
     )
     cause = _explain(message, parser)
     raise ConfigError(f"{culprit}: {cause}" if culprit and "is missing" not in cause else cause)
@@ -86,7 +91,11 @@ def _explain(message: str, parser: LightningArgumentParser) -> str:
     if class_name := re.search(r"Expected a dot import path string: (.+)", message):
         return f"{key} names {class_name[1]}, which is no known class of that kind. Name your own as module.Class."
     if expected := re.findall(r"Expected (?:a )?(?:<class '([^']+)'>|typing\.Literal\[([^]]+)\])", message):
-        if classes and len(path) <= len(classes) and (cause := re.findall(r"class_path '.+':\n\s*(.+)", message)):
+        if (
+            classes
+            and len(path) <= len(classes)
+            and (cause := re.findall(r"class_path '.+':\n\s*(.+)", message))
+        ):
             return f"{key} cannot use {classes[-1]}: {cause[-1]}"
         # The innermost union is the setting's own. The unions around it only add null.
         options = dict.fromkeys(_TYPE_NAMES.get(kind, kind) or values for kind, values in expected)
@@ -94,7 +103,14 @@ def _explain(message: str, parser: LightningArgumentParser) -> str:
         wanted = " or ".join(option for option in options if option != "null")
         if wanted:
             return f"{key} must be {wanted}" + (f", but is {given[1]}." if given else ".")
-    noise = ("Parser key", "Does not validate", "Subtypes:", "Errors:", "Given value", "Expected a <class 'None")
+    noise = (
+        "Parser key",
+        "Does not validate",
+        "Subtypes:",
+        "Errors:",
+        "Given value",
+        "Expected a <class 'None",
+    )
     lines = [line for line in (line.strip(" -") for line in message.splitlines()) if line]
     cause = " ".join(line for line in lines if not line.startswith(noise))
     return f"{key}: {cause}" if key else cause

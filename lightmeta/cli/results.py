@@ -25,7 +25,9 @@ def print_scores(scores: Scores, references: Mapping[str, Scores]) -> None:
     for heading in ["episode", "mean", "std", "min", "max", *references]:
         table.add_column(heading, justify="right", overflow="fold")
     # The last column is the whole trial.
-    ours, *theirs = (torch.column_stack([s.returns, s.returns.sum(1)]) for s in [scores, *references.values()])
+    ours, *theirs = (
+        torch.column_stack([s.returns, s.returns.sum(1)]) for s in [scores, *references.values()]
+    )
     for index, label in enumerate([*range(1, episodes + 1), *["trial"] * (episodes > 1)]):
         values = ours[:, index]
         numbers = [values.mean(), values.std(correction=0), values.min(), values.max()]
@@ -36,13 +38,17 @@ def print_scores(scores: Scores, references: Mapping[str, Scores]) -> None:
         print(f"Success in the last episode: {rate:.1%}")
 
 
-def write_results(folder: Path, model: Method, tasks: Sequence[Any], references: Mapping[str, Scores]) -> None:
+def write_results(
+    folder: Path, model: Method, tasks: Sequence[Any], references: Mapping[str, Scores]
+) -> None:
     """Write ``tasks.csv`` and then ``result.json``, from the model's test scores."""
     scores = model.scores["test"]
     rows = []
     for task_id in scores.task_id.unique().tolist():
         own = Scores(*(column[scores.task_id == task_id] for column in scores))
-        task = json.dumps(tasks[task_id], default=lambda value: np.asarray(value).tolist(), ensure_ascii=False)
+        task = json.dumps(
+            tasks[task_id], default=lambda value: np.asarray(value).tolist(), ensure_ascii=False
+        )
         rows.append({"task_id": task_id, "task": task, "trials": len(own.task_id), **own.summary()})
     with replacing(folder / "tasks.csv") as file:
         writer = csv.DictWriter(file, list({name: None for row in rows for name in row}))

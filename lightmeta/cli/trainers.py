@@ -42,9 +42,13 @@ def as_list(setting: Any) -> list[Any]:
 
 def _refuse_automatic_optimization(settings: dict[str, Any]) -> None:
     if settings["gradient_clip_val"]:
-        raise ConfigError("gradient_clip_val does not reach a method's updates. Set model.max_grad_norm instead.")
+        raise ConfigError(
+            "gradient_clip_val does not reach a method's updates. Set model.max_grad_norm instead."
+        )
     if settings["accumulate_grad_batches"] != 1:
-        raise ConfigError("accumulate_grad_batches does not apply here. Raise the method's batch size instead.")
+        raise ConfigError(
+            "accumulate_grad_batches does not apply here. Raise the method's batch size instead."
+        )
 
 
 def _accelerator(accelerator: Any, devices: Any) -> Any:

@@ -17,7 +17,13 @@ from lightmeta.nn import Normalizer, Part
 from lightmeta.spec import Spec, Steps
 from lightmeta.training.capture import CapturedUpdate
 from lightmeta.training.evaluated import EvaluatedModule
-from lightmeta.training.optimization import decay_rates, make_adam, prepare_for_device, require_precision, step_optimizers
+from lightmeta.training.optimization import (
+    decay_rates,
+    make_adam,
+    prepare_for_device,
+    require_precision,
+    step_optimizers,
+)
 from lightmeta.training.ranks import Ranks
 
 Metrics = Mapping[str, Tensor]
