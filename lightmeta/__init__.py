@@ -14,30 +14,52 @@ from lightmeta.errors import CheckpointError, ConfigError, LightmetaError, Train
 if TYPE_CHECKING:
     from lightmeta.data import TaskDataModule
     from lightmeta.loading import load
-    from lightmeta.methods import PEARL, SAC, Method, OffPolicyMethod
+    from lightmeta.methods import (
+        DQN,
+        PEARL,
+        PPO,
+        RL2,
+        SAC,
+        ActorCriticMethod,
+        Method,
+        OffPolicyMethod,
+        OffPolicyVariBAD,
+        OnPolicyMethod,
+        VariBAD,
+        VariBADVAE,
+    )
     from lightmeta.spec import Spec, Steps
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "DQN",
     "PEARL",
+    "PPO",
+    "RL2",
     "SAC",
+    "ActorCriticMethod",
     "CheckpointError",
     "ConfigError",
     "LightmetaError",
     "Method",
     "OffPolicyMethod",
+    "OffPolicyVariBAD",
+    "OnPolicyMethod",
     "Spec",
     "Steps",
     "TaskDataModule",
     "TrainingError",
+    "VariBAD",
+    "VariBADVAE",
     "load",
 ]
 
 _MODULES = {
     **{name: entry.module for name, entry in METHODS.items()},
-    "Method": "lightmeta.methods",
-    "OffPolicyMethod": "lightmeta.methods",
+    **dict.fromkeys(
+        ["Method", "OffPolicyMethod", "OnPolicyMethod", "ActorCriticMethod"], "lightmeta.methods"
+    ),
     "Spec": "lightmeta.spec",
     "Steps": "lightmeta.spec",
     "TaskDataModule": "lightmeta.data",

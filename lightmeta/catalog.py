@@ -13,12 +13,23 @@ class Entry(NamedTuple):
 
 METHODS = {
     "SAC": Entry("lightmeta.methods", "soft actor-critic, for one task"),
+    "DQN": Entry("lightmeta.methods", "double Q-learning, for one task with discrete actions"),
+    "PPO": Entry("lightmeta.methods", "proximal policy optimisation, for one task"),
     "PEARL": Entry("lightmeta.methods", "infers the task between episodes, and acts on a posterior sample"),
+    "VariBAD": Entry("lightmeta.methods", "PPO on a belief that is updated at every step"),
+    "OffPolicyVariBAD": Entry("lightmeta.methods", "SAC or DQN on VariBAD's belief"),
+    "VariBADVAE": Entry("lightmeta.methods", "VariBAD's belief model alone; it does not act"),
+    "RL2": Entry("lightmeta.methods", "PPO with a memory that lasts for the trial"),
 }
 
 FAMILIES = {
     "PointRobot": Entry("lightmeta.envs.point", "reach a hidden goal; the reward is minus the distance"),
     "SparsePointRobot": Entry("lightmeta.envs.point", "find a goal on a half circle; paid only near it"),
+    "SemiCircle": Entry("lightmeta.envs.point", "search a half circle, then return to the goal"),
+    "Wind": Entry("lightmeta.envs.point", "hold a known goal against a hidden wind"),
+    "EscapeRoom": Entry("lightmeta.envs.point", "find the door of a round room"),
+    "GridNavi": Entry("lightmeta.envs.grid", "search a 5×5 grid for the goal cell"),
+    "TwoRooms": Entry("lightmeta.envs.grid", "pass a door, and search the far room of a grid"),
     "CheetahDir": Entry("lightmeta.envs.cheetah", "run forwards or backwards (mujoco extra)"),
     "CheetahVel": Entry("lightmeta.envs.cheetah", "run at a hidden speed (mujoco extra)"),
 }

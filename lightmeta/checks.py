@@ -35,3 +35,9 @@ def one_of(options: Iterable[Any], **settings: Any) -> None:
     for name, setting in settings.items():
         if setting is not None and setting not in allowed:
             raise ConfigError(f"{name} must be one of {', '.join(map(str, allowed))}, but is {setting!r}.")
+
+
+def instance_of(kind: type, **settings: Any) -> None:
+    for name, setting in settings.items():
+        if setting is not None and not isinstance(setting, kind):
+            raise ConfigError(f"{name} must be an instance of {kind.__name__}, but is {setting!r}.")

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from lightmeta.agents import DeployedAgent
+from lightmeta.errors import CheckpointError
 from lightmeta.methods import Method
 
 
@@ -18,6 +19,9 @@ def load(
         num_envs: Serve this many environments in batched calls.
     """
     method = Method.load_from_checkpoint(path).eval()
+    if not method.acts:
+        name = type(method).__name__
+        raise CheckpointError(f"{path} holds a {name}, which does not act. Use {name}.load_from_checkpoint.")
     return DeployedAgent(
         method.agent(), method.spec, deterministic=deterministic, seed=seed, num_envs=num_envs
     )

@@ -1,4 +1,4 @@
-"""Objects that remember their constructor's arguments as plain data, so that a checkpoint can rebuild them."""
+"""Objects that keep their constructor's arguments as plain data, from which a checkpoint rebuilds them."""
 
 import importlib
 import inspect

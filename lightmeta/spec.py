@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -61,6 +61,8 @@ class Spec:
         episode_steps: The time limit of an episode.
         episodes_per_trial: How many episodes of one task the agent's memory spans.
         task_size: The length of a task's numeric description, or 0 if it has none.
+        rewards_vary: Whether tasks may differ in their rewards.
+        dynamics_vary: Whether tasks may differ in where actions lead.
         has_dense_reward: Whether steps carry a shaped reward that the agent does not see.
         reward_levels: The lower and the higher reward, if there are only two.
         grid_shape: Width and height, if the observation is a cell's (x, y).
@@ -73,6 +75,8 @@ class Spec:
     episode_steps: int
     episodes_per_trial: int = 1
     task_size: int = 0
+    rewards_vary: bool = True
+    dynamics_vary: bool = True
     has_dense_reward: bool = False
     reward_levels: tuple[float, float] | None = None
     grid_shape: tuple[int, int] | None = None
@@ -168,3 +172,46 @@ class Steps:
 
     def __getitem__(self, index: Any) -> Steps:
         return self.map(lambda value: value[index])
+
+
+class Experience(NamedTuple):
+    """One raw step of each agent in a batch. ``reward`` is ``[batch]``, and the rest ``[batch, size]``."""
+
+    observation: Tensor
+    action: Tensor
+    reward: Tensor
+    next_observation: Tensor
+
+
+class Transitions(NamedTuple):
+    """What RL losses read, with any leading axes.
+
+    Attributes:
+        features: ``[..., feature_size]``: the observation, and what the method knows of the task.
+        action: ``[..., action_size]``.
+        reward: ``[...]``, raw.
+        next_features: ``[..., feature_size]``.
+        terminated: ``[...]``.
+    """
+
+    features: Tensor
+    action: Tensor
+    reward: Tensor
+    next_features: Tensor
+    terminated: Tensor
+
+
+class Scene(NamedTuple):
+    """How to draw one task of a family whose observation is a position (x, y).
+
+    Attributes:
+        bounds: Left, right, bottom and top.
+        goal: Where the task pays, if that is one place.
+        goal_radius: The size of that place.
+        walls: Lines, each a sequence of points.
+    """
+
+    bounds: tuple[float, float, float, float]
+    goal: tuple[float, ...] | None = None
+    goal_radius: float = 0.0
+    walls: tuple[Sequence[tuple[float, float]], ...] = ()

@@ -1,24 +1,13 @@
 """The agent: what acts in collection, evaluation and deployment."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor, nn
 
-from lightmeta.nn import Normalizer, Policy
+from lightmeta.nn import Actor, Normalizer, Policy
 from lightmeta.nn.policies import one_hot_argmax
-from lightmeta.spec import Spec
+from lightmeta.spec import Experience, Spec
 
 State = dict[str, Tensor]
-
-
-class Experience(NamedTuple):
-    """One raw step of each agent in a batch. ``reward`` is ``[batch]``, and the rest ``[batch, size]``."""
-
-    observation: Tensor
-    action: Tensor
-    reward: Tensor
-    next_observation: Tensor
 
 
 class Agent(nn.Module):
@@ -69,7 +58,7 @@ def select_rows(mask: Tensor, chosen: State, others: State) -> State:
 class ReactiveAgent(Agent):
     """Acts on the current observation alone."""
 
-    def __init__(self, policy: Policy, normalizer: Normalizer) -> None:
+    def __init__(self, policy: Policy | Actor, normalizer: Normalizer) -> None:
         super().__init__()
         self.policy, self.normalizer = policy, normalizer
 

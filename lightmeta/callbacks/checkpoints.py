@@ -33,19 +33,20 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 class RunCheckpoints(Checkpoint):
     """Saves the whole run as ``last.ckpt``, and the agent with the best validation return as ``best.ckpt``.
 
-    The run is saved every ``seconds``, at its end, and when a signal asks it to stop.
+    The run is saved every ``seconds``, at its end, and when a signal asks it to stop. For a model that
+    does not act, the best is the one with the lowest validation loss.
     """
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
-        self.best_return = -math.inf
+        self.best_score = -math.inf
         self._signal = 0
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best_return": self.best_return}
+        return {"best_score": self.best_score}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.best_return = state_dict["best_return"]
+        self.best_score = state_dict["best_score"]
 
     def on_train_start(self, trainer: Trainer, method: Any) -> None:
         self._saved_at = time.monotonic()
@@ -75,8 +76,9 @@ class RunCheckpoints(Checkpoint):
     def on_validation_end(self, trainer: Trainer, method: Any) -> None:
         if trainer.sanity_checking or "val" not in method.scores:
             return
-        if (value := method.scores["val"].summary()["return"]) > self.best_return:
-            self.best_return = value
+        summary = method.summary("val")
+        if (value := summary["return"] if method.acts else -summary["loss"]) > self.best_score:
+            self.best_score = value
             self._save(trainer, "best.ckpt", weights_only=True)
 
     def on_train_end(self, trainer: Trainer, method: Any) -> None:

@@ -54,7 +54,9 @@ class StepProgressBar(ProgressBar):
     def _show(self, trainer: Trainer, method: Any) -> None:
         share, self._last_line = _share_done(trainer, method), time.monotonic()
         parts = [f"{method.env_steps:,} env steps"]
-        if "val" in method.scores:
+        if "val" in method.scores and not method.acts:
+            parts.append(f"val loss {method.losses['val']['loss']:.3g}")
+        elif "val" in method.scores:
             returns = method.scores["val"].returns.mean(0)
             last = f" (last episode {returns[-1]:.1f})" if len(returns) > 1 else ""
             parts.append(f"val return {returns.sum():.1f}{last}")

@@ -14,13 +14,13 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 import lightmeta.data  # noqa: F401  (so that configs can name its classes without their module)
 from lightmeta import checks
-from lightmeta.callbacks import StepBudget, StepProgressBar
+from lightmeta.callbacks import Pictures, StepBudget, StepProgressBar
 from lightmeta.callbacks.checkpoints import RunCheckpoints
 from lightmeta.callbacks.metrics_file import MetricsFile
 from lightmeta.cli.config_files import read_config
 from lightmeta.cli.layers import File, config_name, drop_other_families, read_layers
 from lightmeta.cli.parsing import blaming, make_parser, parse
-from lightmeta.cli.results import print_scores, write_results
+from lightmeta.cli.results import print_results, write_results
 from lightmeta.cli.run_folder import Settings, run_folder
 from lightmeta.cli.trainers import as_list, make_trainer, prepare_process
 from lightmeta.errors import ConfigError, Interrupted
@@ -101,7 +101,7 @@ def _check_run_settings(config: Namespace) -> None:
 
 def _make_trainer(built: Namespace, checkpoints: RunCheckpoints, metrics: MetricsFile) -> Trainer:
     settings: dict[str, Any] = dict(vars(built.trainer))
-    callbacks: list[Callback] = [StepBudget(built.total_steps)] if built.total_steps else []
+    callbacks: list[Callback] = [Pictures(), *([StepBudget(built.total_steps)] if built.total_steps else [])]
     has_own_bar = any(isinstance(callback, ProgressBar) for callback in as_list(settings["callbacks"]))
     if settings["enable_progress_bar"] is not False and not has_own_bar:
         callbacks.append(StepProgressBar())
@@ -123,6 +123,6 @@ def _train(trainer: Trainer, model: Method, data: Any, folder: Path) -> None:
     if trainer.is_global_zero and "test" in model.scores:
         references = data.reference_scores("test", trainer.strategy.root_device)
         write_results(folder, model, data.tasks["test"], references)
-        print_scores(model.scores["test"], references)
+        print_results(model, references)
         print(f"{model.env_steps:,} env steps and {model.updates:,} updates in {model.seconds:,.0f} s.")
         print(f"The results and checkpoints are in {folder}")

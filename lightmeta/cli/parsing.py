@@ -89,7 +89,7 @@ def _explain(message: str, parser: LightningArgumentParser) -> str:
         name = ".".join([*path, required[1]]).replace(".init_args", "")
         return f"{name} is missing. Set it in a config or with --{name.split(',')[0]}=..."
     if class_name := re.search(r"Expected a dot import path string: (.+)", message):
-        return f"{key} names {class_name[1]}, which is no known class of that kind. Name your own as module.Class."
+        return f"{key} names {class_name[1]}, which is no such class. Name your own as module.Class."
     if expected := re.findall(r"Expected (?:a )?(?:<class '([^']+)'>|typing\.Literal\[([^]]+)\])", message):
         if (
             classes

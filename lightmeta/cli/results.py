@@ -18,7 +18,14 @@ from lightmeta.methods import Method
 from lightmeta.training.scores import Scores
 
 
-def print_scores(scores: Scores, references: Mapping[str, Scores]) -> None:
+def print_results(model: Method, references: Mapping[str, Scores]) -> None:
+    if model.acts:
+        _print_scores(model.scores["test"], references)
+    for name, loss in model.losses["test"].items():
+        print(f"Test {name}: {loss:.4g}")
+
+
+def _print_scores(scores: Scores, references: Mapping[str, Scores]) -> None:
     """A table of the return in each episode of a trial, beside the references' means."""
     count, episodes = scores.returns.shape
     table = Table(title=f"Return over {count:,} test trials", title_justify="left", box=box.SIMPLE_HEAD)
@@ -33,7 +40,7 @@ def print_scores(scores: Scores, references: Mapping[str, Scores]) -> None:
         numbers = [values.mean(), values.std(correction=0), values.min(), values.max()]
         numbers += [returns[:, index].mean() for returns in theirs]
         table.add_row(str(label), *(f"{number:.2f}" for number in numbers))
-    Console().print(table)
+    Console(highlight=False).print(table)
     if (rate := scores.summary().get("success_rate")) is not None:
         print(f"Success in the last episode: {rate:.1%}")
 
@@ -43,6 +50,25 @@ def write_results(
 ) -> None:
     """Write ``tasks.csv`` and then ``result.json``, from the model's test scores."""
     scores = model.scores["test"]
+    if model.acts:
+        _write_tasks(folder, scores, tasks)
+    means = {name: reference.returns.mean(0).tolist() for name, reference in references.items()}
+    result = {
+        "env_steps": model.env_steps,
+        "updates": model.updates,
+        "seconds": round(model.seconds, 2),
+        "returns_by_episode": scores.returns.mean(0).tolist() if model.acts else [],
+        **{name: value for name, value in model.summary("test").items() if name == "success_rate"},
+        **({"losses": model.losses["test"]} if model.losses["test"] else {}),
+        "test_trials": len(scores.returns),
+        "references": means if model.acts else {},
+        "version": lightmeta.__version__,
+    }
+    with replacing(folder / "result.json") as file:
+        file.write(json.dumps(result, indent=2) + "\n")
+
+
+def _write_tasks(folder: Path, scores: Scores, tasks: Sequence[Any]) -> None:
     rows = []
     for task_id in scores.task_id.unique().tolist():
         own = Scores(*(column[scores.task_id == task_id] for column in scores))
@@ -54,16 +80,3 @@ def write_results(
         writer = csv.DictWriter(file, list({name: None for row in rows for name in row}))
         writer.writeheader()
         writer.writerows(rows)
-
-    result = {
-        "env_steps": model.env_steps,
-        "updates": model.updates,
-        "seconds": round(model.seconds, 2),
-        "returns_by_episode": scores.returns.mean(0).tolist(),
-        **{name: value for name, value in scores.summary().items() if name == "success_rate"},
-        "test_trials": len(scores.returns),
-        "references": {name: reference.returns.mean(0).tolist() for name, reference in references.items()},
-        "version": lightmeta.__version__,
-    }
-    with replacing(folder / "result.json") as file:
-        file.write(json.dumps(result, indent=2) + "\n")

@@ -9,7 +9,7 @@ from lightning.pytorch import LightningDataModule
 from lightmeta.checkpoint import KEY, read_checkpoint
 from lightmeta.cli.layers import File, Flag, Layer, drop_other_families, read_layers
 from lightmeta.cli.parsing import blaming, make_parser, parse
-from lightmeta.cli.results import print_scores
+from lightmeta.cli.results import print_results
 from lightmeta.cli.trainers import make_trainer, prepare_process
 from lightmeta.data import TaskDataModule
 from lightmeta.errors import ConfigError
@@ -41,7 +41,7 @@ def run(arguments: Sequence[str]) -> None:
     model = Method.load_from_checkpoint(Path(config.ckpt_path).expanduser())
     trainer.test(model, data, verbose=False)
     if trainer.is_global_zero and "test" in model.scores:
-        print_scores(model.scores["test"], data.reference_scores("test", trainer.strategy.root_device))
+        print_results(model, data.reference_scores("test", trainer.strategy.root_device))
 
 
 def _for_testing(layer: Layer) -> Layer:

@@ -21,6 +21,7 @@ class BatchedFamily(TaskFamily):
     split_sizes: Mapping[str, int | None] = {"train": None, "val": 200, "test": 1000}
     evaluation_trials: Mapping[str, int] = {"val": 200, "test": 1000}
     parallel_envs = 1024
+    dynamics_vary = False
 
     def start(self, task: Tensor, generator: torch.Generator) -> Tensor:
         """The first state of an episode; the origin by default."""

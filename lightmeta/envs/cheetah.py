@@ -21,6 +21,7 @@ class Cheetah(HalfCheetahEnv):
     """
 
     episodes_per_trial = 2
+    dynamics_vary = False
     evaluation_trials: Mapping[str, int] = {"val": 4, "test": 20}
 
     def __init__(self, *, episode_steps: int = 200, observe_torso: bool = True, **kwargs: Any) -> None:

@@ -12,7 +12,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from lightmeta.errors import ConfigError
-from lightmeta.spec import Field, Spec
+from lightmeta.spec import Field, Scene, Spec
 
 Task = Any
 """Plain data that tells one MDP of a family from the others, such as ``{"goal": [0.3, -0.5]}``."""
@@ -59,6 +59,8 @@ class TaskFamily(ABC):
         split_sizes: The default number of tasks of each split; ``None`` is a fresh task in every trial.
         evaluation_trials: The default least number of trials in a validation and in a test.
         parallel_envs: The most envs that an evaluation steps at once.
+        rewards_vary: Whether tasks may differ in their rewards.
+        dynamics_vary: Whether tasks may differ in where actions lead.
     """
 
     observation_space: gymnasium.Space
@@ -69,6 +71,7 @@ class TaskFamily(ABC):
     split_sizes: Mapping[str, int | None] = {"train": 40, "val": 10, "test": 10}
     evaluation_trials: Mapping[str, int] = {"val": 10, "test": 100}
     parallel_envs = 16
+    rewards_vary = dynamics_vary = True
 
     @abstractmethod
     def sample_task(self, rng: np.random.Generator) -> Task:
@@ -98,6 +101,10 @@ class TaskFamily(ABC):
         """Scripted policies whose returns put a result in perspective, such as ``oracle``."""
         return {}
 
+    def scene(self, task: Task) -> Scene | None:
+        """How to draw ``task``, if the observation is a position."""
+        return None
+
     def spec(self) -> Spec:
         """What a method needs to know of this family."""
         return Spec(
@@ -106,6 +113,8 @@ class TaskFamily(ABC):
             episode_steps=self.episode_steps,
             episodes_per_trial=self.episodes_per_trial,
             task_size=len(task_numbers(self.example_task())),
+            rewards_vary=self.rewards_vary,
+            dynamics_vary=self.dynamics_vary,
         )
 
 

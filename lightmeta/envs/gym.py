@@ -11,12 +11,20 @@ from torch import Tensor
 from lightmeta.envs.family import Outcome, Simulator, Task, TaskFamily
 from lightmeta.errors import ConfigError
 
+ENV_DEFAULTS = (
+    "episodes_per_trial",
+    "all_tasks",
+    "split_sizes",
+    "evaluation_trials",
+    "rewards_vary",
+    "dynamics_vary",
+)
+
 
 class GymFamily(TaskFamily):
     """The tasks of an env that defines ``sample_task(rng)`` and ``set_task(task)``; otherwise its one task.
 
-    Such an env may also set ``episodes_per_trial``, ``all_tasks``, ``split_sizes`` and
-    ``evaluation_trials``, with the meanings that they have on a ``TaskFamily``.
+    Such an env may also set the attributes in ``ENV_DEFAULTS``, which mean what they do on a ``TaskFamily``.
 
     Args:
         make: Creates one env.
@@ -37,8 +45,8 @@ class GymFamily(TaskFamily):
             raise ConfigError("The env must define both sample_task(rng) and set_task(task), or neither.")
         if self.has_tasks:
             self.episodes_per_trial = 2
-            for name in ("episodes_per_trial", "all_tasks", "split_sizes", "evaluation_trials"):
-                setattr(self, name, _attribute(env, name) or getattr(self, name))
+            for name in filter(env.has_wrapper_attr, ENV_DEFAULTS):
+                setattr(self, name, env.get_wrapper_attr(name))
         else:
             self.all_tasks = [{}]
 

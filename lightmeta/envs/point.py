@@ -12,7 +12,7 @@ from torch import Tensor
 from lightmeta import checks
 from lightmeta.envs.batched import BatchedFamily
 from lightmeta.envs.family import Controller, Task
-from lightmeta.spec import Spec
+from lightmeta.spec import Scene, Spec
 
 STEP = 0.1
 
@@ -57,6 +57,9 @@ class PointRobot(PointFamily):
     def reward(self, state: Tensor, task: Tensor) -> Tensor:
         return -distance(state, task)
 
+    def scene(self, task: Task) -> Scene:
+        return Scene(bounds=(-1.3, 1.3, -1.3, 1.3), goal=tuple(task["goal"]), goal_radius=0.06)
+
     def reference_controllers(self, spec: Spec) -> dict[str, Controller]:
         return {
             "oracle": lambda position, goal, _: head_for(position, goal),
@@ -84,6 +87,9 @@ class HalfCircleFamily(PointFamily):
 
     def spec(self) -> Spec:
         return dataclasses.replace(super().spec(), has_dense_reward=True)
+
+    def scene(self, task: Task) -> Scene:
+        return Scene(bounds=(-1.5, 1.5, -0.5, 1.5), goal=tuple(task["goal"]), goal_radius=self.goal_radius)
 
     def reference_controllers(self, spec: Spec) -> dict[str, Controller]:
         # A point of the arc that the robot reaches soonest, and that covers a full share of the goals.
@@ -144,6 +150,8 @@ class SemiCircle(HalfCircleFamily):
 class Wind(PointFamily):
     """The goal is always (0, 1), and a hidden wind is added to every move. The reward is 1 near the goal."""
 
+    rewards_vary, dynamics_vary = False, True
+
     def __init__(self, *, episode_steps: int = 75, goal_radius: float = 0.03, max_wind: float = 0.08) -> None:
         super().__init__(episode_steps)
         checks.positive(goal_radius=goal_radius)
@@ -152,6 +160,9 @@ class Wind(PointFamily):
 
     def sample_task(self, rng: np.random.Generator) -> Task:
         return {"wind": rng.uniform(-self.max_wind, self.max_wind, 2).tolist()}
+
+    def scene(self, task: Task) -> Scene:
+        return Scene(bounds=(-0.8, 0.8, -0.2, 1.4), goal=(0, 1), goal_radius=self.goal_radius)
 
     def goal(self, like: Tensor) -> Tensor:
         return torch.arange(2, dtype=like.dtype, device=like.device)
@@ -183,6 +194,7 @@ class EscapeRoom(PointFamily):
     """A wall on the unit circle has one door, in its upper half. The reward is 1 outside the wall."""
 
     episodes_per_trial = 2
+    rewards_vary, dynamics_vary = False, True
 
     def __init__(self, *, episode_steps: int = 60, door_width: float = math.pi / 8) -> None:
         super().__init__(episode_steps)
@@ -191,6 +203,10 @@ class EscapeRoom(PointFamily):
 
     def sample_task(self, rng: np.random.Generator) -> Task:
         return {"door": rng.uniform(0, math.pi)}
+
+    def scene(self, task: Task) -> Scene:
+        angles = task["door"] + np.linspace(self.door_width / 2, 2 * math.pi - self.door_width / 2, 100)
+        return Scene(bounds=(-1.4, 1.4, -1.4, 1.4), walls=([(math.cos(a), math.sin(a)) for a in angles],))
 
     def move(self, state: Tensor, action: Tensor, task: Tensor) -> Tensor:
         target = super().move(state, action, task)

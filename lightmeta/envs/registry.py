@@ -21,7 +21,7 @@ from lightmeta.errors import ConfigError
 def make_family(
     env: str, env_kwargs: Mapping[str, Any] | None = None, episode_steps: int | None = None
 ) -> TaskFamily:
-    """The family called ``env``: a built-in name, a Gymnasium id (``module:Env-v0`` too) or ``module:Class``."""
+    """The family for a built-in name, a Gymnasium id (``module:Env-v0`` too) or ``module:Class``."""
     kwargs = dict(env_kwargs or {})
     name = env.removeprefix("lightmeta/").removesuffix("-v0") if env.startswith("lightmeta/") else env
     try:

@@ -21,17 +21,22 @@ def discounted_sums(values: Tensor, discounts: Tensor) -> Tensor:
 
 
 def generalized_advantages(
-    reward: Tensor, value: Tensor, ended: Tensor, valid: Tensor, discount: float, gae_lambda: float
+    *,
+    reward: Tensor,
+    value: Tensor,
+    next_value: Tensor,
+    terminated: Tensor,
+    continues: Tensor,
+    discount: float,
+    gae_lambda: float,
 ) -> Tensor:
-    """GAE(γ, λ), ``[..., time]``, and 0 on padding.
+    """GAE(γ, λ), on ``[..., time]``. ``continues`` is 1 where the next step starts from this one's s′."""
+    errors = td_target(reward, terminated, next_value, discount) - value
+    return discounted_sums(errors, discount * gae_lambda * (1 - terminated) * continues)
 
-    Args:
-        reward: ``[..., time]``.
-        value: ``[..., time + 1]``; the entry after a row's last valid step is its bootstrap value.
-        ended: ``[..., time]``; 1 where nothing can be earned after the step.
-        valid: ``[..., time]``; 0 on padding.
-        discount: γ.
-        gae_lambda: λ.
-    """
-    errors = td_target(reward, ended, value[..., 1:], discount) - value[..., :-1]
-    return discounted_sums(errors * valid, discount * gae_lambda * (1 - ended))
+
+def clipped_surrogate(log_ratio: Tensor, advantage: Tensor, clip_range: float) -> Tensor:
+    """PPO's objective for each step, min(ρA, clip(ρ, 1 ± ε)·A)."""
+    # The cap keeps an unlikely action's ratio finite.
+    ratio = log_ratio.clamp(max=20).exp()
+    return torch.minimum(ratio * advantage, ratio.clamp(1 - clip_range, 1 + clip_range) * advantage)

@@ -23,3 +23,17 @@ def episode_clock(episode_start: Tensor) -> Tensor:
 def gather_steps(sequence: Tensor, time: Tensor) -> Tensor:
     """Pick steps ``time [trials, n]`` from ``sequence [trials, time, ...]``, giving ``[trials, n, ...]``."""
     return sequence[torch.arange(len(time), device=time.device).unsqueeze(1), time]
+
+
+def stratified_times(length: Tensor, longest: int, samples: int | None) -> tuple[Tensor, Tensor]:
+    """Times below each ``length [...]``, and weights under which they give an unbiased sum over all of them.
+
+    Both are ``[..., n]``, where n is ``samples``, or ``longest`` if that is fewer. Times are spread evenly.
+    """
+    length, count = length.unsqueeze(-1), min(samples or longest, longest)
+    slot = torch.arange(count, device=length.device)
+    stride = (length / count).clamp(min=1)
+    time = slot.expand(*length.shape[:-1], -1)
+    if count < longest:
+        time = ((slot + torch.rand(time.shape, device=length.device)) * stride).long().where(stride > 1, time)
+    return torch.minimum(time, (length - 1).clamp(min=0)), stride * (slot < length)

@@ -1,9 +1,32 @@
 """One LightningModule for each paper, and the bases that they share."""
 
-from lightmeta.methods.actor_critic import ActorCriticMethod, Transitions
+from lightmeta.methods.actor_critic import ActorCriticMethod
 from lightmeta.methods.base import Method
+from lightmeta.methods.dqn import DQN
 from lightmeta.methods.off_policy import OffPolicyMethod
+from lightmeta.methods.off_policy_varibad import OffPolicyVariBAD
+from lightmeta.methods.on_policy import OnPolicyMethod, Rollout
 from lightmeta.methods.pearl import PEARL
+from lightmeta.methods.ppo import PPO
+from lightmeta.methods.rl2 import RL2
 from lightmeta.methods.sac import SAC
+from lightmeta.methods.varibad import VariBAD
+from lightmeta.methods.varibad_vae import VariBADVAE
+from lightmeta.spec import Transitions
 
-__all__ = ["PEARL", "SAC", "ActorCriticMethod", "Method", "OffPolicyMethod", "Transitions"]
+__all__ = [
+    "DQN",
+    "PEARL",
+    "PPO",
+    "RL2",
+    "SAC",
+    "ActorCriticMethod",
+    "Method",
+    "OffPolicyMethod",
+    "OffPolicyVariBAD",
+    "OnPolicyMethod",
+    "Rollout",
+    "Transitions",
+    "VariBAD",
+    "VariBADVAE",
+]

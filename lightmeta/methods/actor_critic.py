@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,25 +21,7 @@ from lightmeta.nn import (
     frozen,
     polyak_update,
 )
-from lightmeta.spec import Spec, Steps
-
-
-class Transitions(NamedTuple):
-    """What the losses read, with any leading axes.
-
-    Attributes:
-        features: ``[..., feature_size]``: the observation, and what the method knows of the task.
-        action: ``[..., action_size]``.
-        reward: ``[...]``, raw.
-        next_features: ``[..., feature_size]``.
-        terminated: ``[...]``.
-    """
-
-    features: Tensor
-    action: Tensor
-    reward: Tensor
-    next_features: Tensor
-    terminated: Tensor
+from lightmeta.spec import Spec, Steps, Transitions
 
 
 class ActorCriticMethod(OffPolicyMethod):
@@ -83,6 +65,8 @@ class ActorCriticMethod(OffPolicyMethod):
         )
         checks.fraction(target_rate=target_rate)
         checks.finite(target_entropy=target_entropy)
+        checks.instance_of(Policy, policy=policy)
+        checks.instance_of(Critic, critic=critic)
         self.policy_learning_rate = policy_learning_rate
         self.target_rate, self.reward_scale = target_rate, reward_scale
         if target_entropy is None:

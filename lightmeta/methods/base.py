@@ -14,6 +14,7 @@ from lightmeta import checks
 from lightmeta.agents import Agent
 from lightmeta.errors import ConfigError, TrainingError
 from lightmeta.nn import Normalizer, Part
+from lightmeta.replay import Replay
 from lightmeta.spec import Spec, Steps
 from lightmeta.training.capture import CapturedUpdate
 from lightmeta.training.evaluated import EvaluatedModule
@@ -93,7 +94,7 @@ class Method(EvaluatedModule):
         """Create replay and the like, on ``self.device``. Attributes with a ``state_dict`` are resumed."""
 
     def take_in(self, trials: Steps, task_ids: Tensor) -> None:
-        """Receive this rank's fresh ``trials [trials, time]``; ``task_ids [trials]`` is -1 for a one-off task."""
+        """Receive this rank's fresh ``trials [trials, time]`` and ``task_ids [trials]``: -1 for a one-off."""
         raise NotImplementedError
 
     def plan_updates(self, new_steps: int, new_trials: int) -> dict[str, int]:
@@ -114,6 +115,14 @@ class Method(EvaluatedModule):
     def per_device(self, total: int) -> int:
         """This device's share of a batch size or a capacity, rounded up."""
         return math.ceil(total / self._ranks.count)
+
+    def sum_over_devices(self, values: Tensor) -> Tensor:
+        """Sum ``values`` over the devices, in place. Every device must make the same call."""
+        return self._ranks.sum(values)
+
+    def new_replay(self, capacity: int) -> Replay:
+        """This device's share of a replay of ``capacity`` steps."""
+        return Replay(self.spec, self.per_device(capacity), self.device, sharers=self.trainer.num_devices)
 
     def minimize(self, loss: Tensor) -> None:
         """One optimizer step on the weights that ``loss`` reaches, with gradients averaged over devices."""
@@ -202,7 +211,9 @@ class Method(EvaluatedModule):
         self.normalizer.update(steps, self._ranks.sum)
         if self.learning_rate_decay_steps:
             decay_rates(self.trainer.optimizers, self.env_steps / self.learning_rate_decay_steps)
-        self.take_in(steps, trials["task_id"][:, 0])
+        # As in collection, so that a policy's likelihoods here are those that it acted with.
+        with torch.autocast(self.device.type, enabled=False):
+            self.take_in(steps, trials["task_id"][:, 0])
         plan = self.plan_updates(new_steps, new_trials)
         self._progress.backlog = {name: count for name, count in plan.items() if count > 0}
 

@@ -42,19 +42,18 @@ class OffPolicyMethod(Method):
         return RandomAgent(self.spec) if self.env_steps < self.warmup_steps else self.agent()
 
     def create_stores(self) -> None:
-        capacity = self.per_device(self.replay_capacity)
-        self.replay = Replay(self.spec, capacity, self.device, sharers=self.trainer.num_devices)
+        self.replay = self.new_replay(self.replay_capacity)
 
     def take_in(self, trials: Steps, task_ids: Tensor) -> None:
         self.replay.add(trials, task_ids)
 
     def plan_updates(self, new_steps: int, new_trials: int) -> dict[str, int]:
-        return {"update": self.updates_due(new_steps, self.updates_per_step)}
+        return {"update": self.updates_due(new_steps, self.updates_per_step, after=self.warmup_steps)}
 
-    def updates_due(self, new_steps: int, per_step: float) -> int:
-        """The updates that the latest ``new_steps`` earn at the ratio ``per_step``, with no drift."""
+    def updates_due(self, new_steps: int, per_step: float, *, after: int = 0) -> int:
+        """The updates that the latest ``new_steps`` earn at ``per_step``, not counting the first ``after``."""
 
         def earned(env_steps: int) -> int:
-            return math.floor(per_step * max(0, env_steps - self.warmup_steps) + 1e-6)
+            return math.floor(per_step * max(0, env_steps - after) + 1e-6)
 
         return earned(self.env_steps) - earned(self.env_steps - new_steps)

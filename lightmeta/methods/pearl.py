@@ -9,11 +9,11 @@ from lightmeta import checks
 from lightmeta.agents import Agent, Experience
 from lightmeta.agents.posterior_sampling import PosteriorSamplingAgent
 from lightmeta.errors import ConfigError
-from lightmeta.functional import Gaussian, episode_index, gather_steps
-from lightmeta.methods.actor_critic import ActorCriticMethod, Transitions
+from lightmeta.functional import Gaussian, episode_index, gather_steps, stratified_times
+from lightmeta.methods.actor_critic import ActorCriticMethod
 from lightmeta.methods.base import Metrics
 from lightmeta.nn import MLP, ContextEncoder, ProductEncoder
-from lightmeta.spec import Spec, Steps
+from lightmeta.spec import Spec, Steps, Transitions
 
 
 class PEARL(ActorCriticMethod):
@@ -25,7 +25,7 @@ class PEARL(ActorCriticMethod):
         tasks_per_batch: The tasks in one update, summed over the devices.
         steps_per_task: The steps of each task that the actor and the critic learn from.
         context: Where a task's context comes from in training. ``trial`` takes the first episodes of one
-            stored trial, as the agent will see them. ``transitions`` draws independent steps, as in the paper.
+            stored trial, as the agent will see them. ``transitions`` draws single steps, as the paper does.
         context_size: The most steps in a context.
         context_trials: Context comes from this many of the task's latest trials.
         next_observation_in_context: Whether the encoder sees s′. Tasks that differ in dynamics need it.
@@ -63,6 +63,7 @@ class PEARL(ActorCriticMethod):
         )
         checks.non_negative(kl_weight=kl_weight, reward_prediction_weight=reward_prediction_weight)
         checks.one_of(["trial", "transitions"], context=context)
+        checks.instance_of(ContextEncoder, encoder=encoder)
         checks.one_of(["observed", "dense"], critic_reward=critic_reward)
         super().__init__(spec, feature_size=spec.observation_size + latent_size, **kwargs)
         if critic_reward == "dense" and not spec.has_dense_reward:
@@ -128,13 +129,11 @@ class PEARL(ActorCriticMethod):
 
     def describe(self, steps: Steps | Experience) -> Tensor:
         """Transitions as the encoder reads them, ``[..., transition_size]``, with the reward last."""
-        normalizer = self.normalizer
-        if self.next_observation_in_context:
-            change = normalizer.change(steps.observation, steps.next_observation)
-            states = [normalizer.observation(steps.next_observation), change]
-        else:
-            states = [normalizer.observation(steps.observation)]
-        return torch.cat([*states, steps.action, normalizer.reward_input(steps.reward)], -1)
+        seen = self.normalizer.evidence(steps)
+        states = (
+            [seen.next_observation, seen.change] if self.next_observation_in_context else [seen.observation]
+        )
+        return torch.cat([*states, seen.action, seen.reward], -1)
 
     def condition(self, steps: Steps, z: Tensor) -> Transitions:
         """Append the task's z ``[tasks, n, latent_size]`` to both observations of each step."""
@@ -157,14 +156,7 @@ class PEARL(ActorCriticMethod):
         most_episodes = max(1, self.spec.episodes_per_trial - 1)
         last_episode = torch.randint(most_episodes, (len(tasks), 1), device=tasks.device)
         seen = trials.valid * (episode_index(trials.episode_start * trials.valid) <= last_episode)
+        # A long context is thinned evenly, and weighted so that the posterior is as sharp as on all of it.
         longest = most_episodes * self.spec.episode_steps
-        if longest <= self.context_size:
-            return trials[:, :longest], seen[:, :longest]
-
-        # A longer context is thinned evenly, and weighted so that the posterior is as sharp as on all of it.
-        length = seen.sum(1, keepdim=True)
-        stride = (length / self.context_size).clamp(min=1)
-        slot = torch.arange(self.context_size, device=tasks.device)
-        time = ((slot + torch.rand(len(tasks), self.context_size, device=tasks.device)) * stride).long()
-        time = torch.minimum(time, length.long() - 1)
-        return trials.map(lambda sequence: gather_steps(sequence, time)), stride * (slot < length)
+        time, weight = stratified_times(seen.sum(1).long(), longest, self.context_size)
+        return trials.map(lambda sequence: gather_steps(sequence, time)), weight

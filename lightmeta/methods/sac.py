@@ -4,7 +4,7 @@ from typing import Any
 
 from lightmeta import checks
 from lightmeta.agents import Agent, ReactiveAgent
-from lightmeta.methods.actor_critic import ActorCriticMethod, Transitions
+from lightmeta.methods.actor_critic import ActorCriticMethod
 from lightmeta.methods.base import Metrics
 from lightmeta.spec import Spec
 
@@ -26,6 +26,4 @@ class SAC(ActorCriticMethod):
 
     def update(self) -> Metrics:
         steps = self.replay.sample_steps(self.per_device(self.batch_size))
-        state = self.normalizer.observation(steps.observation)
-        next_state = self.normalizer.observation(steps.next_observation)
-        return self.learn(Transitions(state, steps.action, steps.reward, next_state, steps.terminated))
+        return self.learn(self.normalizer.transitions(steps))

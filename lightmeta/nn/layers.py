@@ -38,8 +38,17 @@ class MLP(nn.Sequential):
         return super().forward(input).float()
 
 
+def orthogonal(network: MLP, *, output_gain: float) -> MLP:
+    """Give ``network`` orthogonal weights and zero biases."""
+    layers = [layer for layer in network if isinstance(layer, nn.Linear)]
+    for layer in layers:
+        nn.init.orthogonal_(layer.weight, output_gain if layer is layers[-1] else 2**0.5)
+        nn.init.zeros_(layer.bias)
+    return network
+
+
 class StackedLinear(nn.Module):
-    """Independent linear layers as one batched product: ``[members, rows, in]`` to ``[members, rows, out]``."""
+    """Linear layers as one batched product: ``[members, rows, in]`` to ``[members, rows, out]``."""
 
     def __init__(self, members: int, input_size: int, output_size: int) -> None:
         super().__init__()

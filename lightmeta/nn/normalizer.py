@@ -1,14 +1,30 @@
 """Running statistics of observations and rewards. They are buffers, so they travel with the weights."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from lightmeta.functional import discounted_sums
-from lightmeta.spec import Spec, Steps
+from lightmeta.spec import Experience, Spec, Steps, Transitions
 
 _CLIP = 10.0
+
+
+class Evidence(NamedTuple):
+    """What steps reveal about the task, each ``[..., size]`` and on the scale that networks read.
+
+    Attributes:
+        action: As the env applied it, clipped to [-1, 1].
+        change: s′ - s on its own scale, which is where a task's dynamics show.
+    """
+
+    observation: Tensor
+    action: Tensor
+    reward: Tensor
+    next_observation: Tensor
+    change: Tensor
 
 
 class RunningMoments(nn.Module):
@@ -80,22 +96,29 @@ class Normalizer(nn.Module):
         """``[..., observation_size]``, as a network should read it."""
         return self.observations(observation) if self.observations else observation
 
-    def change(self, observation: Tensor, next_observation: Tensor) -> Tensor:
-        """s′ - s on its own scale, which is where a task's dynamics show."""
-        change = next_observation - observation
-        return self.changes(change) if self.changes else change
+    def evidence(self, steps: Steps | Experience) -> Evidence:
+        """Raw steps as an encoder or a decoder should read them."""
+        change, reward = steps.next_observation - steps.observation, steps.reward.unsqueeze(-1)
+        return Evidence(
+            observation=self.observation(steps.observation),
+            action=steps.action.clamp(-1, 1),
+            reward=self.rewards(reward) if self.rewards else reward,
+            next_observation=self.observation(steps.next_observation),
+            change=self.changes(change) if self.changes else change,
+        )
 
-    def reward_input(self, reward: Tensor) -> Tensor:
-        """``reward [...]`` as evidence about the task, ``[..., 1]``."""
-        return self.rewards(reward.unsqueeze(-1)) if self.rewards else reward.unsqueeze(-1)
+    def transitions(self, steps: Steps) -> Transitions:
+        """Raw steps for a learner whose only features are the observation."""
+        before, after = self.observation(steps.observation), self.observation(steps.next_observation)
+        return Transitions(before, steps.action, steps.reward, after, steps.terminated)
 
     def raw_reward(self, reward_input: Tensor) -> Tensor:
-        """The inverse of ``reward_input``."""
+        """The raw reward ``[...]`` for the reward ``[..., 1]`` of an ``Evidence``."""
         raw = reward_input / self.rewards.scale + self.rewards.shift if self.rewards else reward_input
         return raw.squeeze(-1)
 
     def raw_change(self, change: Tensor) -> Tensor:
-        """The inverse of ``change``."""
+        """The raw s′ - s for the change of an ``Evidence``."""
         return change / self.changes.scale + self.changes.shift if self.changes else change
 
     def reward(self, reward: Tensor) -> Tensor:

@@ -53,13 +53,14 @@ class Policy(Part):
     def schedule(self, env_steps: int) -> None:
         """Set whatever follows a schedule. It must live in a tensor, or a captured update misses it."""
 
-    def require_actions(self, spec: Spec, *, discrete: bool) -> None:
-        if spec.discrete != discrete:
-            needed, found = ("Discrete", "Box") if discrete else ("Box", "Discrete")
-            raise ConfigError(
-                f"{type(self).__name__} needs {needed} actions, but this env has {found} actions. "
-                "Set policy to null to get one that fits."
-            )
+
+def require_actions(part: Part, spec: Spec, *, discrete: bool, setting: str = "policy") -> None:
+    if spec.discrete != discrete:
+        needed, found = ("Discrete", "Box") if discrete else ("Box", "Discrete")
+        raise ConfigError(
+            f"{setting} is a {type(part).__name__}, which needs {needed} actions, but this env has {found} "
+            f"actions. Set {setting} to null to get one that fits."
+        )
 
 
 class TanhGaussianPolicy(Policy):
@@ -81,7 +82,7 @@ class TanhGaussianPolicy(Policy):
         self.spread, self.std = spread, std
 
     def build(self, feature_size: int, spec: Spec, hidden_sizes: Sequence[int], critic: Critic) -> None:
-        self.require_actions(spec, discrete=False)
+        require_actions(self, spec, discrete=False)
         heads = 2 if self.spread == "learned" else 1
         self.network = MLP(feature_size, hidden_sizes, heads * spec.action_size, output_scale=0.01)
         initial = torch.full((spec.action_size,), math.log(self.std))
@@ -124,7 +125,7 @@ class CategoricalPolicy(Policy):
         super().__init__()
 
     def build(self, feature_size: int, spec: Spec, hidden_sizes: Sequence[int], critic: Critic) -> None:
-        self.require_actions(spec, discrete=True)
+        require_actions(self, spec, discrete=True)
         self.network = MLP(feature_size, hidden_sizes, spec.action_size, output_scale=0.01)
 
     def forward(self, features: Tensor) -> Choices:
@@ -154,7 +155,7 @@ class EpsilonGreedyPolicy(Policy):
         self.final_epsilon, self.decay_steps = final_epsilon, decay_steps
 
     def build(self, feature_size: int, spec: Spec, hidden_sizes: Sequence[int], critic: Critic) -> None:
-        self.require_actions(spec, discrete=True)
+        require_actions(self, spec, discrete=True)
         # The method owns the critic: holding only its function keeps it out of this module's weights.
         self.value = critic.value
         self.register_buffer("epsilon", torch.ones(()))

@@ -1,10 +1,14 @@
 """The part of every method that scores held-out trials and writes to the loggers."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from tensordict import TensorDict
+from torch import Tensor
 
-from lightmeta.spec import Spec
+from lightmeta.spec import Spec, Steps
+from lightmeta.training.randomness import separate_streams
+from lightmeta.training.ranks import Ranks
 from lightmeta.training.resumable import ResumableModule
 from lightmeta.training.scores import RunningMeans, Scores, TrialScores
 
@@ -13,20 +17,41 @@ class EvaluatedModule(ResumableModule):
     """Scores the trials that the DataModule collects for validation and testing.
 
     Attributes:
+        acts: False for a model that has no policy to score, such as a VAE. Its held-out losses stand in.
         scores: The latest ``Scores`` of the ``val`` and the ``test`` split.
+        losses: The latest means of ``held_out_losses`` on each of those.
     """
+
+    acts = True
 
     def __init__(self, spec: Spec) -> None:
         super().__init__(spec)
         self.scores: dict[str, Scores] = {}
+        self.losses: dict[str, dict[str, float]] = {}
         self._trial_scores = TrialScores()
+        self._batch_losses: list[tuple[int, dict[str, float]]] = []
         self._means = RunningMeans()
 
+    def held_out_losses(self, trials: Steps) -> Mapping[str, Tensor]:
+        """Losses to report on validation and test ``trials [trials, time]``, each a mean over the trials."""
+        return {}
+
+    def summary(self, split: str) -> dict[str, float]:
+        """The latest results on ``val`` or ``test``, under the names that the logs use."""
+        return (self.scores[split].summary() if self.acts else {}) | self.losses[split]
+
     def validation_step(self, trials: TensorDict, batch_idx: int) -> None:
-        self._trial_scores.update(trials)
+        self._evaluate(trials, batch_idx)
 
     def test_step(self, trials: TensorDict, batch_idx: int) -> None:
+        self._evaluate(trials, batch_idx)
+
+    def _evaluate(self, trials: TensorDict, batch_idx: int) -> None:
         self._trial_scores.update(trials)
+        if len(trials):
+            with separate_streams(batch_idx * self.trainer.world_size + self.global_rank, self.device):
+                losses = self.held_out_losses(Steps.from_trials(trials))
+            self._batch_losses.append((len(trials), {name: float(loss) for name, loss in losses.items()}))
 
     def on_validation_epoch_end(self) -> None:
         self._finish_evaluation("val")
@@ -35,16 +60,24 @@ class EvaluatedModule(ResumableModule):
         self._finish_evaluation("test")
 
     def _finish_evaluation(self, split: str) -> None:
-        scores = self._trial_scores.scores()
+        scores, losses = self._trial_scores.scores(), self._mean_losses()
         self._trial_scores.reset()
         if self.trainer.sanity_checking:
             return
-        self.scores[split] = scores
-        summary = {f"{split}/{name}": value for name, value in scores.summary().items()}
+        self.scores[split], self.losses[split] = scores, losses
+        summary = {f"{split}/{name}": value for name, value in self.summary(split).items()}
         # For callbacks that monitor a value. It is the same on every rank already.
         self.log_dict(summary, logger=False, sync_dist=self.trainer.world_size > 1)
         if split == "val":
             self._write_to_loggers(summary)
+
+    def _mean_losses(self) -> dict[str, float]:
+        """Each loss over every rank's batches, and their sum as ``loss``."""
+        shared = Ranks(self.trainer.world_size).share(self._batch_losses)
+        batches, self._batch_losses = [batch for rank in shared for batch in rank], []
+        total = sum(size for size, _ in batches)
+        means = {name: sum(size * each[name] for size, each in batches) / total for name in batches[0][1]}
+        return {"loss": sum(means.values()), **means} if means else {}
 
     def on_train_epoch_end(self) -> None:
         self._write_to_loggers({f"train/{name}": mean for name, mean in self._means.means().items()})

@@ -36,6 +36,13 @@ class Ranks:
         dist.gather_object(value, values if self.index == 0 else None, dst=0)
         return values
 
+    def share(self, value: Any) -> list[Any]:
+        """Every rank's ``value``, on every rank."""
+        values = [value] * self.count
+        if self.count > 1:
+            dist.all_gather_object(values, value)
+        return values
+
     def average_gradients(self, parameters: Sequence[Tensor]) -> None:
         """Give every rank the mean gradient, with one all-reduce."""
         if self.count == 1:

@@ -1,0 +1,99 @@
+"""Agents that update their memory at every step."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from lightmeta.agents.base import Agent, State
+from lightmeta.functional import episode_clock
+from lightmeta.nn import Actor, BeliefVAE, HistoryEncoder, Normalizer, Policy
+from lightmeta.spec import Experience, Spec, Steps, Transitions
+
+
+class RecurrentAgent(Agent):
+    """Acts on the observation, the time within the episode, and a summary of the trial so far.
+
+    It has no clock for the trial, so it keeps working past the episodes that it trained with.
+    """
+
+    def __init__(
+        self, spec: Spec, encoder: HistoryEncoder, policy: Policy | Actor, normalizer: Normalizer
+    ) -> None:
+        super().__init__()
+        self.spec, self.encoder, self.policy, self.normalizer = spec, encoder, policy, normalizer
+
+    @staticmethod
+    def feature_size(spec: Spec, knowledge_size: int) -> int:
+        return spec.observation_size + 2 + knowledge_size
+
+    def knowledge(self, summary: Tensor) -> Tensor:
+        """What the policy reads of the encoder's ``summary [..., size]``."""
+        return summary
+
+    def features(self, observation: Tensor, clock: Tensor, summary: Tensor) -> Tensor:
+        """The policy's input, for ``clock [..., 1]`` steps into an episode."""
+        elapsed = 2 * (clock / self.spec.episode_steps).clamp(max=1) - 1
+        starts = (clock == 0).float()
+        return torch.cat(
+            [self.normalizer.observation(observation), elapsed, starts, self.knowledge(summary)], -1
+        )
+
+    def initial_state(self, batch_size: int, device: torch.device) -> State:
+        clock = torch.zeros(batch_size, 1, device=device)
+        return {**self.encoder.empty_memory(batch_size, device), "clock": clock}
+
+    def start_episode(self, state: State, noise: Tensor) -> State:
+        return {**state, "clock": torch.zeros_like(state["clock"])}
+
+    def act(self, state: State, observation: Tensor, *, deterministic: bool) -> Tensor:
+        features = self.features(observation, state["clock"], state["summary"])
+        return self.policy.act(features, deterministic=deterministic)
+
+    def observe(self, state: State, experience: Experience) -> State:
+        memory = self.encoder.remember(state, self.normalizer.evidence(experience))
+        return {**memory, "clock": state["clock"] + 1}
+
+    def belief(self, state: State) -> dict[str, Tensor]:
+        return {"summary": state["summary"]}
+
+    def summaries(self, trials: Steps) -> Tensor:
+        """The summary before each step of ``trials`` and after the last, ``[trials, time + 1, size]``."""
+        return self.encoder(self.normalizer.evidence(trials))
+
+    def transitions(self, trials: Steps, summaries: Tensor) -> Transitions:
+        """``trials [trials, time]`` as this agent lives them: one long episode, across the inner resets."""
+        acts = pad(trials.valid, (0, 1)).bool().unsqueeze(-1)
+
+        def states(before_steps: Tensor, after_last: Tensor) -> Tensor:
+            return torch.where(acts, pad(before_steps, (0, 0, 0, 1)), pad(after_last, (0, 0, 1, 0)))
+
+        # After the last step the clock stands still: a later time has no trained value to bootstrap from.
+        clock = episode_clock(trials.episode_start).float().unsqueeze(-1)
+        observation = states(trials.observation, trials.next_observation)
+        features = self.features(observation, states(clock, clock), summaries)
+        terminated = trials.terminated * ~acts[:, 1:, 0]
+        return Transitions(features[:, :-1], trials.action, trials.reward, features[:, 1:], terminated)
+
+
+class BeliefAgent(RecurrentAgent):
+    """VariBAD's agent. Of the past it knows the belief's mean and log-variance, standardised."""
+
+    def __init__(self, spec: Spec, vae: BeliefVAE, policy: Policy | Actor, normalizer: Normalizer) -> None:
+        super().__init__(spec, vae.encoder, policy, normalizer)
+        self.vae = vae
+
+    def _statistics(self, summary: Tensor) -> Tensor:
+        belief = self.vae.belief(summary)
+        return torch.cat([belief.mean, belief.variance.log()], -1)
+
+    def knowledge(self, summary: Tensor) -> Tensor:
+        return self.vae.moments(self._statistics(summary))
+
+    def track(self, summaries: Tensor, sum_over_devices: Callable[[Tensor], Tensor]) -> None:
+        """Move the standardisation towards the beliefs of ``summaries [n, size]``."""
+        self.vae.moments.update(self._statistics(summaries), sum_over_devices)
+
+    def belief(self, state: State) -> dict[str, Tensor]:
+        return self.vae.belief(state["summary"])._asdict()

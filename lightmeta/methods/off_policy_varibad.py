@@ -1,0 +1,108 @@
+"""VariBAD with an off-policy learner, as in BOReL's online phase (Dorfman et al., 2021)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightmeta import checks
+from lightmeta.agents.recurrent import BeliefAgent
+from lightmeta.errors import ConfigError
+from lightmeta.functional import Gaussian
+from lightmeta.methods.actor_critic import ActorCriticMethod
+from lightmeta.methods.base import Metrics
+from lightmeta.nn import BeliefVAE, RewardDecoder
+from lightmeta.replay import WorkingSet
+from lightmeta.spec import Spec, Steps, Transitions
+
+
+class OffPolicyVariBAD(ActorCriticMethod):
+    """SAC, or DQN with an ``EpsilonGreedyPolicy``, on the observation and the belief q_t of a VAE.
+
+    Replay holds no beliefs. Each round draws trials from it, encodes them, makes the RL updates on those,
+    and only then moves the VAE, so every belief that an update reads is the current encoder's.
+
+    Args:
+        vae: By default a ``BeliefVAE``.
+        vae_learning_rate: The VAE's own rate.
+        vae_batch_size: The trials in one VAE update, summed over the devices.
+        vae_updates_per_step: VAE updates for each environment step, the warm-up's included.
+        batch_size: The steps in one RL update, summed over the devices.
+        encoded_trials: The trials that one round's RL updates draw from, summed over the devices.
+        belief_reward_samples: Above 0, the critic learns from the reward that q_t expects, averaged over
+            this many samples of z, in place of the reward that the step earned.
+    """
+
+    encoded: WorkingSet
+
+    def __init__(
+        self,
+        spec: Spec,
+        *,
+        vae: BeliefVAE | None = None,
+        vae_learning_rate: float | None = None,
+        vae_batch_size: int = 32,
+        vae_updates_per_step: float = 0.005,
+        batch_size: int = 256,
+        encoded_trials: int = 256,
+        belief_reward_samples: int = 0,
+        **kwargs: Any,
+    ) -> None:
+        checks.instance_of(BeliefVAE, vae=vae)
+        checks.positive(vae_learning_rate=vae_learning_rate, vae_batch_size=vae_batch_size)
+        checks.positive(batch_size=batch_size, encoded_trials=encoded_trials)
+        checks.non_negative(
+            vae_updates_per_step=vae_updates_per_step, belief_reward_samples=belief_reward_samples
+        )
+        vae = vae or BeliefVAE()
+        super().__init__(spec, feature_size=BeliefAgent.feature_size(spec, 2 * vae.latent_size), **kwargs)
+        self.vae = vae.built(spec)
+        if belief_reward_samples and not self.vae.decoder(RewardDecoder):
+            raise ConfigError("belief_reward_samples needs a reward decoder among the VAE's decoders.")
+        self.vae_learning_rate, self.vae_batch_size = vae_learning_rate, vae_batch_size
+        self.vae_updates_per_step, self.belief_reward_samples = vae_updates_per_step, belief_reward_samples
+        self.batch_size, self.encoded_trials = batch_size, encoded_trials
+
+    def agent(self) -> BeliefAgent:
+        return BeliefAgent(self.spec, self.vae, self.policy, self.normalizer)
+
+    def learning_rates(self) -> dict[str, float | None]:
+        return super().learning_rates() | {"vae": self.vae_learning_rate}
+
+    def create_stores(self) -> None:
+        super().create_stores()
+        self.encoded = WorkingSet(self.device)
+
+    def take_in(self, trials: Steps, task_ids: Tensor) -> None:
+        super().take_in(trials, task_ids)
+        if self.env_steps <= self.warmup_steps:
+            return
+        stored, agent = self.replay.sample_trials(self.per_device(self.encoded_trials)), self.agent()
+        summaries = agent.summaries(stored)
+        agent.track(summaries[:, :-1][stored.valid.bool()], self.sum_over_devices)
+        transitions = agent.transitions(stored, summaries)
+        if self.belief_reward_samples:
+            reward = self.belief_reward(stored, self.vae.belief(summaries[:, :-1]))
+            transitions = transitions._replace(reward=reward)
+        steps = {name: column.flatten(0, 1) for name, column in transitions._asdict().items()}
+        self.encoded.fill(steps, usable=stored.valid.flatten())
+
+    def belief_reward(self, trials: Steps, beliefs: Gaussian) -> Tensor:
+        """E_{z ~ q_t} R(step t | z), ``[trials, time]``, for the belief held before each step."""
+        decoder, count = self.vae.decoder(RewardDecoder), self.belief_reward_samples
+        assert decoder is not None
+        rewards = [decoder.expected_reward(beliefs.sample(), trials, self.normalizer) for _ in range(count)]
+        return torch.stack(rewards).mean(0)
+
+    def plan_updates(self, new_steps: int, new_trials: int) -> dict[str, int]:
+        vae_updates = self.updates_due(new_steps, self.vae_updates_per_step)
+        return super().plan_updates(new_steps, new_trials) | {"update_vae": vae_updates}
+
+    def update(self) -> Metrics:
+        return self.learn(Transitions(**self.encoded.deal(self.per_device(self.batch_size))))
+
+    def update_vae(self) -> Metrics:
+        trials = self.replay.sample_trials(self.per_device(self.vae_batch_size))
+        losses = self.vae.losses(trials, self.normalizer)
+        self.minimize(torch.stack(list(losses.values())).sum())
+        return losses

@@ -1,0 +1,148 @@
+"""The PPO losses, on whatever features a method supplies."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from lightmeta import checks
+from lightmeta.functional import clipped_surrogate, generalized_advantages, masked_mean
+from lightmeta.methods.base import Method, Metrics
+from lightmeta.nn import MLP, Actor, CategoricalActor, GaussianActor
+from lightmeta.nn.layers import orthogonal
+from lightmeta.replay import WorkingSet
+from lightmeta.spec import Spec, Transitions
+
+
+class Rollout(NamedTuple):
+    """What the losses read, with any leading axes.
+
+    Attributes:
+        features: ``[..., feature_size]``.
+        action: ``[..., action_size]``.
+        log_prob: ``[...]``, of the action under the policy that took it.
+        advantage: ``[...]``, standardised.
+        target: ``[...]``, the λ-return.
+        valid: ``[...]``; 0 on padding.
+    """
+
+    features: Tensor
+    action: Tensor
+    log_prob: Tensor
+    advantage: Tensor
+    target: Tensor
+    valid: Tensor
+
+
+class OnPolicyMethod(Method):
+    """An actor and a value function that learn from the latest trials, by PPO's clipped objective.
+
+    A subclass's ``take_in`` turns trials into transitions, and calls ``assess`` and ``keep``.
+
+    Args:
+        actor: By default a ``GaussianActor``, or a ``CategoricalActor`` for discrete actions.
+        hidden_sizes: The layer widths of the actor and the value function.
+        activation: Their non-linearity.
+        epochs: The passes over each batch of trials.
+        batch_size: The steps in one update, summed over the devices.
+        clip_range: ε; moving an action's probability by a larger share gains nothing.
+        gae_lambda: λ of the generalised advantages.
+        entropy_weight: The weight of the entropy bonus.
+        value_weight: The weight of the value loss.
+    """
+
+    rollout: WorkingSet
+
+    def __init__(
+        self,
+        spec: Spec,
+        feature_size: int,
+        *,
+        actor: Actor | None = None,
+        hidden_sizes: Sequence[int] = (64, 64),
+        activation: Literal["tanh", "relu"] = "tanh",
+        epochs: int = 4,
+        batch_size: int = 1024,
+        clip_range: float = 0.2,
+        gae_lambda: float = 0.95,
+        entropy_weight: float = 0.0,
+        value_weight: float = 0.5,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(spec, **kwargs)
+        checks.positive(hidden_sizes=hidden_sizes, epochs=epochs, batch_size=batch_size)
+        checks.positive(clip_range=clip_range, value_weight=value_weight)
+        checks.fraction(gae_lambda=gae_lambda)
+        checks.non_negative(entropy_weight=entropy_weight)
+        checks.one_of(["tanh", "relu"], activation=activation)
+        checks.instance_of(Actor, actor=actor)
+        self.epochs, self.batch_size = epochs, batch_size
+        self.clip_range, self.gae_lambda = clip_range, gae_lambda
+        self.entropy_weight, self.value_weight = entropy_weight, value_weight
+
+        layer = nn.Tanh if activation == "tanh" else nn.ReLU
+        actor = actor or (CategoricalActor() if spec.discrete else GaussianActor())
+        self.actor = actor.built(feature_size, spec, hidden_sizes, layer)
+        self.value_function = orthogonal(MLP(feature_size, hidden_sizes, 1, activation=layer), output_gain=1)
+
+    def create_stores(self) -> None:
+        self.rollout = WorkingSet(self.device)
+
+    def value(self, features: Tensor) -> Tensor:
+        return self.value_function(features).squeeze(-1)
+
+    @torch.no_grad()
+    def assess(self, batch: Transitions, valid: Tensor, restarts: Tensor | None = None) -> Rollout:
+        """Add advantages and targets to fresh transitions ``[trials, time]``.
+
+        Credit flows back along each trial's ``valid`` steps, but not from a step that ``restarts`` marks.
+        """
+        follows = valid if restarts is None else valid * (1 - restarts)
+        value = self.value(batch.features)
+        advantage = generalized_advantages(
+            reward=self.normalizer.reward(batch.reward),
+            value=value,
+            next_value=self.value(batch.next_features),
+            terminated=batch.terminated,
+            continues=pad(follows[:, 1:], (0, 1)),
+            discount=self.discount,
+            gae_lambda=self.gae_lambda,
+        )
+        powers = torch.stack([(valid * advantage.double() ** power).sum() for power in range(3)])
+        _, mean, square = (self.sum_over_devices(powers) / powers[0]).unbind()
+        standardised = (advantage - mean) / ((square - mean**2).clamp(min=0).sqrt() + 1e-8)
+        log_prob, _ = self.actor(batch.features, batch.action)
+        return Rollout(batch.features, batch.action, log_prob, standardised, advantage + value, valid)
+
+    def keep(self, rollout: Rollout) -> None:
+        """Hold the steps of ``rollout [trials, time]`` for the updates that follow."""
+        steps = {name: column.flatten(0, 1) for name, column in rollout._asdict().items()}
+        self.rollout.fill(steps, usable=steps["valid"], passes=self.epochs)
+
+    def plan_updates(self, new_steps: int, new_trials: int) -> dict[str, int]:
+        return {"update": self.epochs * math.ceil(new_steps / self.batch_size)}
+
+    def update(self) -> Metrics:
+        return self.learn(Rollout(**self.rollout.deal(self.per_device(self.batch_size))))
+
+    def actor_loss(self, batch: Rollout, log_prob: Tensor) -> Tensor:
+        """-mean min(ρA, clip(ρ, 1 ± ε)·A), where ρ compares ``log_prob`` with the collecting policy's."""
+        objective = clipped_surrogate(log_prob - batch.log_prob, batch.advantage, self.clip_range)
+        return -masked_mean(objective, batch.valid)
+
+    def value_loss(self, batch: Rollout) -> Tensor:
+        """The weighted mean of (V(s) - λ-return)²."""
+        return self.value_weight * masked_mean(
+            (self.value(batch.features) - batch.target).square(), batch.valid
+        )
+
+    def learn(self, batch: Rollout) -> dict[str, Tensor]:
+        """One step on both losses and the entropy bonus. Returns the metrics."""
+        log_prob, entropy = self.actor(batch.features, batch.action)
+        losses = {"actor_loss": self.actor_loss(batch, log_prob), "value_loss": self.value_loss(batch)}
+        entropy = masked_mean(entropy, batch.valid)
+        self.minimize(losses["actor_loss"] + losses["value_loss"] - self.entropy_weight * entropy)
+        return losses | {"entropy": entropy}

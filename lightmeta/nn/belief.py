@@ -1,0 +1,105 @@
+"""VariBAD's variational auto-encoder of trials (Zintgraf et al., 2020)."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, TypeVar
+
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from lightmeta import checks
+from lightmeta.errors import ConfigError
+from lightmeta.functional import Gaussian, gather_steps, stratified_times
+from lightmeta.nn.decoders import Decoder, default_decoders
+from lightmeta.nn.history import GRUEncoder, HistoryEncoder
+from lightmeta.nn.layers import MLP
+from lightmeta.nn.normalizer import Normalizer, RunningMoments
+from lightmeta.nn.part import Part
+from lightmeta.spec import Spec, Steps
+
+Kind = TypeVar("Kind", bound=Decoder)
+
+LOG_VARIANCE_RANGE = (-14.0, 6.0)
+
+
+class BeliefVAE(Part):
+    """Encodes each history into a belief q_t over the task, from which the whole trial is decoded.
+
+    The loss is a mean over trials and over t = 0…T of  Σ_j ℓ(step j | z_t) + β·KL(q_t ‖ q_{t-1}),
+    with z_t ~ q_t and q_{-1} = N(0, I).
+
+    Args:
+        latent_size: The size of z.
+        encoder: By default a ``GRUEncoder``.
+        decoders: By default those for whatever differs between the family's tasks.
+        kl_weight: β.
+        belief_samples: Estimate each trial's mean over t from this many beliefs; null takes them all.
+        decode: ``trial`` is the past and the future. ``past`` is the paper's ablation.
+        prior: What the KL is taken to: the ``previous`` belief, or the ``fixed`` N(0, I).
+    """
+
+    def __init__(
+        self,
+        *,
+        latent_size: int = 5,
+        encoder: HistoryEncoder | None = None,
+        decoders: Sequence[Decoder] | None = None,
+        kl_weight: float = 0.25,
+        belief_samples: int | None = 16,
+        decode: Literal["trial", "past"] = "trial",
+        prior: Literal["previous", "fixed"] = "previous",
+    ) -> None:
+        super().__init__()
+        checks.positive(latent_size=latent_size, belief_samples=belief_samples)
+        checks.non_negative(kl_weight=kl_weight)
+        checks.one_of(["trial", "past"], decode=decode)
+        checks.one_of(["previous", "fixed"], prior=prior)
+        targets = [decoder.target for decoder in decoders or ()]
+        if decoders is not None and not 0 < len(targets) == len(set(targets)):
+            raise ConfigError(f"decoders needs at least one, and one at most of a kind, but has {targets}.")
+        self.latent_size, self.kl_weight, self.belief_samples = latent_size, kl_weight, belief_samples
+        self.decode, self.prior = decode, prior
+        self._unbuilt = (encoder or GRUEncoder(), decoders)
+
+    def build(self, spec: Spec) -> None:
+        encoder, decoders = self._unbuilt
+        self.encoder = encoder.built(spec)
+        self.head = MLP(self.encoder.size, (), 2 * self.latent_size)
+        self.decoders: Any = nn.ModuleList(
+            decoder.built(spec, self.latent_size) for decoder in decoders or default_decoders(spec)
+        )
+        self.moments = RunningMoments(2 * self.latent_size)
+
+    def decoder(self, kind: type[Kind]) -> Kind | None:
+        """The decoder of that class, if there is one."""
+        return next((decoder for decoder in self.decoders if isinstance(decoder, kind)), None)
+
+    def belief(self, summary: Tensor) -> Gaussian:
+        """The belief for the encoder's ``summary [..., size]``."""
+        mean, log_variance = self.head(summary).chunk(2, -1)
+        return Gaussian(mean, log_variance.clamp(*LOG_VARIANCE_RANGE).exp())
+
+    def forward(self, trials: Steps, normalizer: Normalizer) -> Gaussian:
+        """q_0 to q_T, ``[trials, time + 1, latent_size]``; q_t has seen the steps before t."""
+        return self.belief(self.encoder(normalizer.evidence(trials)))
+
+    def losses(self, trials: Steps, normalizer: Normalizer) -> dict[str, Tensor]:
+        """The weighted terms of the negative ELBO of ``trials [trials, time]``."""
+        beliefs = self(trials, normalizer)
+        length = trials.valid.sum(1).long()
+        time, weight = stratified_times(length + 1, beliefs.mean.shape[1], self.belief_samples)
+        weight = weight / weight.sum(1, keepdim=True)
+        z = Gaussian(*(gather_steps(part, time) for part in beliefs)).sample()
+        decoded = time if self.decode == "past" else length.unsqueeze(1).expand_as(time)
+
+        losses = {}
+        for decoder in self.decoders:
+            error = decoder.loss(z, trials, normalizer, decoded)
+            losses[f"{decoder.target}_loss"] = decoder.weight * (weight * error).sum(1).mean()
+        return losses | {"kl_loss": self.kl_loss(beliefs, pad(trials.valid, (1, 0), value=1.0))}
+
+    def kl_loss(self, beliefs: Gaussian, valid: Tensor) -> Tensor:
+        """β·KL over the ``valid [trials, time + 1]`` beliefs. It is cheap, so it is never subsampled."""
+        mean, variance = (part[:, :-1] for part in beliefs)
+        previous = Gaussian(pad(mean, (0, 0, 1, 0)), pad(variance, (0, 0, 1, 0), value=1.0))
+        kl = beliefs.kl(previous if self.prior == "previous" else None)
+        return self.kl_weight * ((kl * valid).sum(1) / valid.sum(1)).mean()

@@ -1,0 +1,103 @@
+"""Encoders that read a trial one transition after another."""
+
+import torch
+from torch import Tensor, nn
+
+from lightmeta import checks
+from lightmeta.errors import ConfigError
+from lightmeta.nn.normalizer import Evidence
+from lightmeta.nn.part import Part
+from lightmeta.spec import Spec
+
+
+class HistoryEncoder(Part):
+    """Summarises all transitions so far. Reading step by step must equal reading the whole trial.
+
+    Attributes:
+        size: The length of a summary.
+    """
+
+    size: int
+
+    def build(self, spec: Spec) -> None:
+        """Create the layers."""
+        raise NotImplementedError
+
+    def forward(self, evidence: Evidence) -> Tensor:
+        """For ``evidence [trials, time]``, the summary after 0, 1, … steps: ``[trials, time + 1, size]``."""
+        raise NotImplementedError
+
+    def empty_memory(self, agents: int, device: torch.device) -> dict[str, Tensor]:
+        """The memory of agents that have seen nothing. Its entry ``summary`` is ``[agents, size]``."""
+        return {"summary": torch.zeros(agents, self.size, device=device)}
+
+    def remember(self, memory: dict[str, Tensor], evidence: Evidence) -> dict[str, Tensor]:
+        """The memory after ``evidence [agents]``."""
+        raise NotImplementedError
+
+
+class GRUEncoder(HistoryEncoder):
+    """Embeds the state, the action and the reward, each on its own, and feeds them to a GRU.
+
+    Args:
+        size: The GRU's width.
+        state_embedding: The width for s′ and s′ - s. For all three embeddings, 0 drops the input.
+        action_embedding: The width for the action.
+        reward_embedding: The width for the reward.
+        joint_embedding: The width of one more layer that mixes the three; 0 for none.
+        gradient_steps: Backpropagate through chunks of this many steps, not through the whole trial.
+    """
+
+    def __init__(
+        self,
+        *,
+        size: int = 64,
+        state_embedding: int = 32,
+        action_embedding: int = 16,
+        reward_embedding: int = 16,
+        joint_embedding: int = 0,
+        gradient_steps: int | None = None,
+    ) -> None:
+        super().__init__()
+        checks.positive(size=size, gradient_steps=gradient_steps)
+        checks.non_negative(
+            state_embedding=state_embedding,
+            action_embedding=action_embedding,
+            reward_embedding=reward_embedding,
+            joint_embedding=joint_embedding,
+        )
+        self.widths = {"state": state_embedding, "action": action_embedding, "reward": reward_embedding}
+        if not any(self.widths.values()):
+            raise ConfigError("state_embedding, action_embedding and reward_embedding cannot all be 0.")
+        self.size, self.joint_embedding, self.gradient_steps = size, joint_embedding, gradient_steps
+
+    def build(self, spec: Spec) -> None:
+        inputs = {"state": 2 * spec.observation_size, "action": spec.action_size, "reward": 1}
+        self.embeddings = nn.ModuleDict(
+            {name: nn.Linear(inputs[name], width) for name, width in self.widths.items() if width}
+        )
+        width = sum(self.widths.values())
+        self.joint = nn.Linear(width, self.joint_embedding) if self.joint_embedding else None
+        self.gru = nn.GRU(self.joint_embedding or width, self.size, batch_first=True)
+        for name, parameter in self.gru.named_parameters():
+            nn.init.orthogonal_(parameter) if "weight" in name else nn.init.zeros_(parameter)
+
+    def embed(self, evidence: Evidence) -> Tensor:
+        state = torch.cat([evidence.next_observation, evidence.change], -1)
+        inputs = {"state": state, "action": evidence.action, "reward": evidence.reward}
+        embedded = torch.cat([layer(inputs[name]) for name, layer in self.embeddings.items()], -1).relu()
+        return (self.joint(embedded).relu() if self.joint else embedded).float()
+
+    def forward(self, evidence: Evidence) -> Tensor:
+        embedded = self.embed(evidence)
+        summaries = [embedded.new_zeros(len(embedded), 1, self.size)]
+        # Rounding would add up over the steps, and the acting agent runs in float32.
+        with torch.autocast(embedded.device.type, enabled=False):
+            for chunk in embedded.split(self.gradient_steps or embedded.shape[1], 1):
+                carried = summaries[-1][:, -1].detach().unsqueeze(0).contiguous()
+                summaries.append(self.gru(chunk, carried)[0])
+        return torch.cat(summaries, 1)
+
+    def remember(self, memory: dict[str, Tensor], evidence: Evidence) -> dict[str, Tensor]:
+        weights: list[Tensor] = self.gru.all_weights[0]  # type: ignore[assignment]
+        return {"summary": torch.gru_cell(self.embed(evidence), memory["summary"], *weights)}
