@@ -45,6 +45,8 @@ class MetricsFile(Logger):
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        if any(name.startswith("test/") for name in metrics):
+            return  # Curves are for choosing settings, so the test tasks stay out of them.
         env_steps = self._env_steps()
         # A run that was killed logged past its checkpoint, and is now repeating those steps.
         while self._rows and self._rows[-1]["env_steps"] > env_steps:

@@ -77,8 +77,8 @@ class StepProgressBar(ProgressBar):
 def _share_done(trainer: Trainer, method: Any) -> float:
     """How close the nearest of the limits is, from 0 to 1."""
     callbacks = trainer.callbacks  # type: ignore[attr-defined]
-    limits = [(method.env_steps, each.total_steps) for each in callbacks if isinstance(each, StepBudget)]
-    limits.append((method.updates, trainer.max_steps))
+    limits: list[tuple[float, float]] = [(method.updates, trainer.max_steps)]
+    limits += [(method.env_steps, each.total_steps) for each in callbacks if isinstance(each, StepBudget)]
     if trainer.max_epochs and math.isfinite(trainer.num_training_batches):
         batches = trainer.fit_loop.epoch_loop.total_batch_idx + 1
         limits.append((batches, trainer.max_epochs * trainer.num_training_batches))

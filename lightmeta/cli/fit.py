@@ -52,7 +52,7 @@ def run(arguments: Sequence[str]) -> None:
 
     name = config_name(layers) or type(model).__name__.lower()
     with run_folder(settings, name, partial(_read_settings, parser)) as folder:
-        trainer._default_root_dir = str(folder)
+        trainer._default_root_dir = str(folder)  # type: ignore[attr-defined]
         metrics.open(folder / "metrics.csv")
         try:
             _train(trainer, model, built.data, folder)

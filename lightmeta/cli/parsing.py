@@ -34,7 +34,7 @@ def make_parser(command: str, description: str) -> LightningArgumentParser:
     # The spec is one linked value, not a group of options. And env_kwargs stay plain data.
     set_parsing_settings(subclasses_enabled=[Spec], instantiate_subclass_spec_in_any=False)
     parser = LightningArgumentParser(
-        prog=f"lightmeta {command}", description=description, exit_on_error=False
+        prog=f"lightmeta {command}", description=description, exit_on_error=False, allow_abbrev=False
     )
     parser.add_argument(
         "-c", "--config", action="config", help="A YAML file or a shipped config. Repeatable."
@@ -112,8 +112,8 @@ def _explain(message: str, parser: LightningArgumentParser) -> str:
         "Expected a <class 'None",
     )
     lines = [line for line in (line.strip(" -") for line in message.splitlines()) if line]
-    cause = " ".join(line for line in lines if not line.startswith(noise))
-    return f"{key}: {cause}" if key else cause
+    rest = " ".join(line for line in lines if not line.startswith(noise))
+    return f"{key}: {rest}" if key else rest
 
 
 def _arguments_of(class_path: str) -> list[str]:

@@ -61,7 +61,7 @@ def run_folder(settings: Settings, name: str, read: Callable[[Path], Settings]) 
                 yield folder
             finally:
                 if lock:
-                    lock.release()
+                    _release(folder, lock)
             return
     raise ConfigError(
         f"{folder} holds a run with other settings: {'; '.join(differences)}. "
@@ -88,9 +88,19 @@ def _claim(folder: Path, settings: Settings) -> FileLock:
     return lock
 
 
+def _release(folder: Path, lock: FileLock) -> None:
+    """Unlock the folder. A run that stopped before it had any result leaves nothing to block the next one."""
+    if not _results(folder):
+        (folder / "config.yaml").unlink(missing_ok=True)
+    lock.release()
+
+
+def _results(folder: Path) -> list[str]:
+    return [name for name in ("checkpoints", "metrics.csv", "result.json") if (folder / name).exists()]
+
+
 def _differences(folder: Path, settings: Settings, read: Callable[[Path], Settings]) -> list[str]:
-    config = folder / "config.yaml"
-    results = [name for name in ("checkpoints", "metrics.csv", "result.json") if (folder / name).exists()]
+    config, results = folder / "config.yaml", _results(folder)
     if not config.exists():
         return [f"it has {results[0]}, but no config.yaml"] if results else []
     try:

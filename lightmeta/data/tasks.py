@@ -183,7 +183,8 @@ class TaskDataModule(Rebuildable, LightningDataModule):
 
     def setup(self, stage: str) -> None:
         assert self.trainer is not None
-        self.spec.require_compatible(self.trainer.lightning_module.spec, training=stage == "fit")
+        method: Any = self.trainer.lightning_module
+        self.spec.require_compatible(method.spec, training=stage == "fit")
 
     def teardown(self, stage: str) -> None:
         for collector in self._collectors.values():

@@ -58,7 +58,7 @@ class Cheetah(HalfCheetahEnv):
         self._elapsed = 0
         return super().reset_model()
 
-    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, Any, bool, bool, dict[str, Any]]:
         observation, _, _, _, info = super().step(action)
         self._elapsed += 1
         velocity = info["x_velocity"]

@@ -42,7 +42,7 @@ class GridFamily(BatchedFamily):
         raise NotImplementedError
 
     def sample_task(self, rng: np.random.Generator) -> Task:
-        return {"goal": list(self.all_tasks[rng.integers(len(self.all_tasks))]["goal"])}
+        return {"goal": list(self.all_tasks[int(rng.integers(len(self.all_tasks)))]["goal"])}
 
     def check_task(self, task: Task) -> None:
         super().check_task(task)

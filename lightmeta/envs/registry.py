@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import gymnasium
 
@@ -52,7 +52,7 @@ def make_env(family: str, **kwargs: Any) -> gymnasium.Env:
     """Gymnasium's entry point for ``lightmeta/<family>-v0``."""
     cls = _built_in_class(family)
     if not issubclass(cls, BatchedFamily):
-        return cls(**kwargs)
+        return cast(gymnasium.Env, cls(**kwargs))
     if kwargs.pop("render_mode", None) is not None:
         raise ConfigError(f"{family} does not render.")
     return SingleEnv(cls(**kwargs))

@@ -44,7 +44,7 @@ def best_search(
         return total
 
     frontier: list[tuple[int, int, int, int, tuple[int, ...]]] = [(0, 0, 0, within[-1], ())]
-    seen = set()
+    seen: set[tuple[int, int, int]] = set()
     while len(seen) < MAX_STATES:
         _, _, regret, unvisited, route = heapq.heappop(frontier)
         time = len(route)

@@ -51,7 +51,7 @@ class OffPolicyMethod(Method):
         return {"update": self.updates_due(new_steps, self.updates_per_step, after=self.warmup_steps)}
 
     def updates_due(self, new_steps: int, per_step: float, *, after: int = 0) -> int:
-        """The updates that the latest ``new_steps`` earn at ``per_step``, not counting the first ``after``."""
+        """The updates that ``new_steps`` earn at ``per_step``. A run's first ``after`` steps earn none."""
 
         def earned(env_steps: int) -> int:
             return math.floor(per_step * max(0, env_steps - after) + 1e-6)

@@ -50,7 +50,9 @@ class OnPolicyMethod(Method):
         batch_size: The steps in one update, summed over the devices.
         clip_range: ε; moving an action's probability by a larger share gains nothing.
         gae_lambda: λ of the generalised advantages.
-        entropy_weight: The weight of the entropy bonus.
+        discrete_entropy_weight: The weight of the entropy bonus, if actions are discrete.
+        continuous_entropy_weight: The same for continuous actions. Their entropy has no upper bound, so a
+            weight that suits discrete actions would drown the policy in noise.
         value_weight: The weight of the value loss.
     """
 
@@ -68,7 +70,8 @@ class OnPolicyMethod(Method):
         batch_size: int = 1024,
         clip_range: float = 0.2,
         gae_lambda: float = 0.95,
-        entropy_weight: float = 0.0,
+        discrete_entropy_weight: float = 0.01,
+        continuous_entropy_weight: float = 0.0,
         value_weight: float = 0.5,
         **kwargs: Any,
     ) -> None:
@@ -76,12 +79,16 @@ class OnPolicyMethod(Method):
         checks.positive(hidden_sizes=hidden_sizes, epochs=epochs, batch_size=batch_size)
         checks.positive(clip_range=clip_range, value_weight=value_weight)
         checks.fraction(gae_lambda=gae_lambda)
-        checks.non_negative(entropy_weight=entropy_weight)
+        checks.non_negative(
+            discrete_entropy_weight=discrete_entropy_weight,
+            continuous_entropy_weight=continuous_entropy_weight,
+        )
         checks.one_of(["tanh", "relu"], activation=activation)
         checks.instance_of(Actor, actor=actor)
         self.epochs, self.batch_size = epochs, batch_size
         self.clip_range, self.gae_lambda = clip_range, gae_lambda
-        self.entropy_weight, self.value_weight = entropy_weight, value_weight
+        self.entropy_weight = discrete_entropy_weight if spec.discrete else continuous_entropy_weight
+        self.value_weight = value_weight
 
         layer = nn.Tanh if activation == "tanh" else nn.ReLU
         actor = actor or (CategoricalActor() if spec.discrete else GaussianActor())

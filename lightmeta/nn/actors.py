@@ -40,7 +40,7 @@ class GaussianActor(Actor):
         std: The initial σ.
     """
 
-    def __init__(self, *, std: float = 0.5) -> None:
+    def __init__(self, *, std: float = 1.0) -> None:
         super().__init__()
         checks.positive(std=std)
         self.std = std

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from lightning.pytorch.trainer.states import TrainerFn
 from tensordict import TensorDict
 from torch import Tensor
 
@@ -66,9 +67,10 @@ class EvaluatedModule(ResumableModule):
             return
         self.scores[split], self.losses[split] = scores, losses
         summary = {f"{split}/{name}": value for name, value in self.summary(split).items()}
-        # For callbacks that monitor a value. It is the same on every rank already.
-        self.log_dict(summary, logger=False, sync_dist=self.trainer.world_size > 1)
-        if split == "val":
+        # For callbacks that monitor a value, and for what Trainer.validate and Trainer.test return.
+        fitting = self.trainer.state.fn == TrainerFn.FITTING
+        self.log_dict(summary, logger=False if fitting else None, sync_dist=self.trainer.world_size > 1)
+        if fitting:
             self._write_to_loggers(summary)
 
     def _mean_losses(self) -> dict[str, float]:

@@ -1,0 +1,129 @@
+"""What several test files share."""
+
+import subprocess
+import sys
+
+import lightning
+import torch
+from lightning.pytorch.loggers.logger import DummyLogger
+
+import lightmeta
+from lightmeta import nn
+from lightmeta.callbacks import StepBudget
+
+SCALED = {"normalize_observations": True, "normalize_returns": True, "learning_rate_decay_steps": 500}
+SMALL = {"hidden_sizes": [16], "max_grad_norm": 1.0, **SCALED}
+REPLAY = {"warmup_steps": 30, "updates_per_step": 0.2, "replay_capacity": 100}
+VAE = nn.BeliefVAE(latent_size=3, encoder=nn.GRUEncoder(size=8), belief_samples=4)
+TASKS = {"tasks_per_batch": 4, "steps_per_task": 4, "context_size": 3}
+BELIEF = {"vae": VAE, "vae_batch_size": 4, "batch_size": 16}
+ENCODED = {"vae_updates_per_step": 0.05, "encoded_trials": 6, **BELIEF, **SMALL, **REPLAY}
+
+# Each method at a tiny size, with both kinds of action where it takes both.
+CASES = {
+    "sac": ("SAC", "toys:Wide", {"batch_size": 16, **SMALL, **REPLAY}),
+    "sac-discrete": ("SAC", "toys:Chain", {"batch_size": 16, **SMALL, **REPLAY}),
+    "dqn": ("DQN", "toys:Chain", {"batch_size": 16, "epsilon_decay_steps": 200, **SMALL, **REPLAY}),
+    "ppo": ("PPO", "toys:Wide", {"batch_size": 16, "epochs": 2, **SMALL}),
+    "pearl": ("PEARL", "toys:Wide", {"reward_prediction_weight": 1.0, **TASKS, **SMALL, **REPLAY}),
+    "pearl-discrete": ("PEARL", "GridNavi", {"context": "transitions", **TASKS, **SMALL, **REPLAY}),
+    "rl2": ("RL2", "toys:Wide", {"encoder": nn.GRUEncoder(size=8), "batch_size": 16, "epochs": 2, **SMALL}),
+    "varibad": (
+        "VariBAD",
+        "GridNavi",
+        {"vae_updates": 2, "epochs": 1, "replay_capacity": 100, **BELIEF, **SMALL},
+    ),
+    "varibad-sac": ("OffPolicyVariBAD", "toys:Wide", {"belief_reward_samples": 2, **ENCODED}),
+    "varibad-dqn": ("OffPolicyVariBAD", "GridNavi", {"policy": nn.EpsilonGreedyPolicy(), **ENCODED}),
+    "vae": ("VariBADVAE", "toys:Wide", {"vae": VAE, "batch_size": 4, **SCALED, **REPLAY}),
+}
+ACTING = [name for name in CASES if name != "vae"]
+
+
+def small_data(env, **settings):
+    defaults = {"num_envs": 4, "episode_steps": 4, "batches_per_epoch": 5, "val_trials": 4, "test_trials": 4}
+    return lightmeta.TaskDataModule(env, **defaults | settings)
+
+
+def make(case, seed=0, **overrides):
+    """A fresh model and DataModule for one of ``CASES``."""
+    name, env, settings = CASES[case]
+    lightning.seed_everything(seed, verbose=False)
+    data = small_data(env)
+    return getattr(lightmeta, name)(data.spec, **settings | overrides), data
+
+
+def trainer(steps=None, callbacks=(), **settings):
+    quiet = ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"]
+    defaults = {
+        "accelerator": "cpu",
+        "max_epochs": -1,
+        "num_sanity_val_steps": 0,
+        **dict.fromkeys(quiet, False),
+    }
+    budget = [StepBudget(steps)] if steps else []
+    return lightning.Trainer(callbacks=[*budget, *callbacks], **defaults | settings)
+
+
+class Rows(DummyLogger):
+    """A logger that keeps what it is given."""
+
+    def __init__(self):
+        super().__init__()
+        self.rows, self.images = [], {}
+
+    def log_metrics(self, metrics, step=None):
+        self.rows.append(metrics)
+
+    def log_image(self, key, images, step=None):
+        self.images[key] = images
+
+
+class SaveAt(lightning.Callback):
+    def __init__(self, updates):
+        self.updates = updates
+
+    def on_train_batch_end(self, trainer, model, *_):
+        if model.updates >= self.updates:
+            trainer.save_checkpoint("middle.ckpt")
+            self.updates = float("inf")
+
+
+def fit(model, data, steps, **settings):
+    (fitted := trainer(steps, limit_val_batches=0, **settings)).fit(model, data)
+    return fitted
+
+
+def returns_after(method, env, steps, data=None, precision="32-true", **settings):
+    """Train, and give the model and its mean test return in each episode."""
+    data = lightmeta.TaskDataModule(env, **{"num_envs": 16} | (data or {}))
+    model = method(data.spec, **settings)
+    fit(model, data, steps, precision=precision).test(model, data, verbose=False)
+    return model, model.scores["test"].returns.mean(0).tolist()
+
+
+def some_trials(model, data):
+    return lightmeta.Steps.from_trials(data.evaluation_trials(model.agent()))
+
+
+def steps_of(shape, observation_size=1, action_size=1, task_size=0, **columns):
+    """Valid steps that are zero but for ``columns``."""
+    sizes = {"observation": observation_size, "next_observation": observation_size}
+    sizes |= {"action": action_size, "task": task_size}
+    blank = {name: torch.zeros(*shape, size) for name, size in sizes.items()}
+    blank |= {name: torch.zeros(shape) for name in lightmeta.Steps.__dataclass_fields__ if name not in sizes}
+    given = {name: torch.as_tensor(value, dtype=torch.float32) for name, value in columns.items()}
+    return lightmeta.Steps(**blank | {"valid": torch.ones(shape)} | given)
+
+
+def same_weights(first, second):
+    ours, theirs = first.state_dict(), second.state_dict()
+    return ours.keys() == theirs.keys() and all(torch.equal(ours[name], theirs[name]) for name in ours)
+
+
+def python(*arguments, timeout=400):
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=timeout
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done

@@ -1,0 +1,103 @@
+import pytest
+import torch
+
+import lightmeta
+from lightmeta import PEARL, ConfigError, nn
+from lightmeta.functional import Gaussian
+from support import fit, make, returns_after, small_data, steps_of
+
+QUICK = {"hidden_sizes": [32, 32], "learning_rate": 5e-3, "discount": 0.7, "temperature": 0.05}
+QUICK |= {"warmup_steps": 500, "updates_per_step": 0.15, "steps_per_task": 8, "target_rate": 0.05}
+
+
+def test_the_kl_is_a_mean_over_tasks():
+    model, _ = make("pearl", kl_weight=0.1)
+    for tasks in (1, 16):
+        assert model.kl_loss(Gaussian(torch.ones(tasks, 4), torch.ones(tasks, 4))).item() == pytest.approx(
+            0.2
+        )
+
+
+def test_only_the_critic_trains_the_latent():
+    model, _ = make("pearl")
+    z = torch.randn(2, 3, 5, requires_grad=True)
+    batch = model.condition(steps_of((2, 3), 7, 4), z)
+    assert not batch.next_features.requires_grad
+    model.actor_loss(batch, model.policy(batch.features.detach())).backward()
+    assert z.grad is None
+    model.critic_loss(batch).backward()
+    assert z.grad.any()
+
+
+def counting(**settings):
+    data = small_data("toys:Counter", train_tasks=[{"length": 3}], episodes_per_trial=3)
+    model = PEARL(data.spec, warmup_steps=1000, **settings)
+    fit(model, data, 100)
+    return model.sample_context(model.replay.sample_tasks(100))
+
+
+def test_trial_context_is_the_first_episodes_of_one_trial():
+    context, weight = counting()
+    assert weight.sum(1).unique().tolist() == [3, 6]
+    assert (context.reward * weight).unique(dim=0).tolist() == [[1, 2, 3] + [0] * 5, [1, 2, 3] * 2 + [0] * 2]
+
+
+def test_a_thinned_context_keeps_its_weight():
+    context, weight = counting(context_size=2)
+    assert context.reward.shape == (100, 2)
+    assert weight.sum(1).unique().tolist() == [3, 6]
+
+
+def test_the_critic_may_see_dense_rewards_but_the_context_never_does():
+    spec = small_data("SparsePointRobot").spec
+    steps, z = steps_of((1, 1), 2, 2, reward=[[0.0]], dense_reward=[[-0.7]]), torch.zeros(1, 1, 5)
+    assert PEARL(spec).condition(steps, z).reward == 0
+    model = PEARL(spec, critic_reward="dense")
+    assert model.condition(steps, z).reward == -0.7
+    assert not model.describe(steps).any()
+    with pytest.raises(ConfigError, match="no dense reward"):
+        PEARL(small_data("PointRobot").spec, critic_reward="dense")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"context": "transitions", "context_size": 4},
+        {"encoder": nn.DeterministicEncoder()},
+        {"reward_prediction_weight": 1.0, "critic_trains_encoder": False},
+        {"precision": "bf16-mixed"},
+    ],
+    ids=str,
+)
+def test_it_adapts_to_a_hidden_sign(settings):
+    _, returns = returns_after(PEARL, "toys:TwoSides", 2500, **QUICK, **settings)
+    assert returns[1] > 3.2
+
+
+def test_without_context_it_cannot():
+    _, returns = returns_after(PEARL, "toys:TwoSides", 2500, encoder=nn.NoContext(), **QUICK)
+    assert returns[1] == pytest.approx(0, abs=1e-6)
+
+
+def test_it_adapts_with_discrete_actions():
+    _, returns = returns_after(PEARL, "toys:TwoArms", 2500, **QUICK)
+    assert returns[1] > 3.8 > 3 > returns[0]
+
+
+def test_it_adapts_to_dynamics_from_a_single_transition():
+    # One step shows the motor's sign only through s′. The policy sees the position, so it could probe
+    # within an episode; the first move of episode 2 shows what the context alone gave.
+    first_moves = {}
+    for sees in (True, False):
+        data = small_data("toys:Reversed", num_envs=16, episode_steps=2, test_trials=100)
+        settings = {"context": "transitions", "context_size": 4, "next_observation_in_context": sees}
+        model = PEARL(data.spec, **QUICK, **settings)
+        fit(model, data, 2500)
+        trials = lightmeta.Steps.from_trials(data.evaluation_trials(model.agent()))
+        first_steps = trials[:, :1]
+        posterior = model.encoder(model.describe(first_steps), first_steps.valid)
+        features = torch.cat([first_steps.observation[:, 0], posterior.mean], -1)
+        moves = model.policy.act(features, deterministic=True) * trials.task[:, 0]
+        first_moves[sees] = moves.mean().item()
+    assert first_moves[True] > 0.8 > 0.4 > first_moves[False]

@@ -1,0 +1,50 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from matplotlib.image import imread
+
+import lightmeta
+from lightmeta.callbacks import Pictures
+from lightmeta.callbacks.pictures import draw
+from support import Rows, small_data, trainer
+
+PATHS = ["return_by_episode", "trajectories"]
+REWARDS = ["latent_space", "predicted_rewards"]
+
+
+@pytest.mark.parametrize(
+    ("method", "env", "expected"),
+    [
+        ("VariBAD", "TwoRooms", [*PATHS, *REWARDS, "reward_belief"]),
+        ("OffPolicyVariBAD", "EscapeRoom", [*PATHS, "latent_space", "door_belief"]),
+        ("VariBADVAE", "toys:Wide", REWARDS),
+        ("PEARL", "PointRobot", [*PATHS, "latent_space"]),
+        ("SAC", "toys:Peak", ["return_by_episode"]),
+    ],
+)
+def test_pictures_reach_the_folder_and_the_logger(method, env, expected):
+    data, logger = small_data(env, test_tasks=3), Rows()
+    trainer(callbacks=[Pictures()], logger=logger).test(
+        getattr(lightmeta, method)(data.spec), data, verbose=False
+    )
+    assert (
+        sorted(path.stem for path in Path("pictures").iterdir()) == sorted(logger.images) == sorted(expected)
+    )
+    assert all(imread(path)[..., :3].std() > 0.05 for (path,) in logger.images.values())
+
+
+@torch.no_grad()
+def test_the_reward_map_lights_the_cell_that_the_decoder_names():
+    data = small_data("TwoRooms", test_tasks=[{"goal": [7, 1]}])
+    model = lightmeta.VariBAD(data.spec)
+    last = model.vae.decoders[0].network[-1]
+    last.weight.zero_()
+    last.bias.copy_(torch.where(torch.arange(50) == 7 * 5 + 1, 20, -20))
+    trainer().test(model, data, verbose=False)
+    axes = dict(draw(model, data))["reward_belief"].axes[0]
+    expected = np.full((5, 10), -0.1)
+    expected[1, 7] = 1
+    np.testing.assert_allclose(axes.images[0].get_array(), expected, atol=1e-5)
+    assert axes.images[0].origin == "lower" and axes.patches[0].center == (7, 1)

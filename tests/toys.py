@@ -1,0 +1,150 @@
+"""Small Gymnasium envs whose right answers are known. Like a user's, they do not import lightmeta."""
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+
+class Toy(gymnasium.Env):
+    observation_space = spaces.Box(-100, 100, (1,))
+    action_space = spaces.Box(-1, 1, (1,))
+    episode_steps = 4
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self.observe(), {}
+
+    def observe(self):
+        return np.zeros(1, dtype=np.float32)
+
+    def step(self, action):
+        self.time += 1
+        reward, terminated, info = self.apply(action)
+        return self.observe(), reward, terminated, False, info
+
+
+class HasTasks:
+    def set_task(self, task):
+        self.task = task
+
+
+class Counter(HasTasks, Toy):
+    """Observes (time, task), is paid the time, and terminates after the task's length unless the limit is first."""
+
+    observation_space = spaces.Box(0, 100, (2,))
+    episode_steps = 5
+
+    def sample_task(self, rng):
+        return {"length": int(rng.integers(1, 8))}
+
+    def observe(self):
+        return np.array([self.time, self.task["length"]], dtype=np.float32)
+
+    def apply(self, action):
+        return float(self.time), self.time == self.task["length"], {}
+
+
+class Flagged(HasTasks, Toy):
+    """Only the task 0 succeeds, and only on steps 3 to 5."""
+
+    episode_steps = 10
+
+    def sample_task(self, rng):
+        return {"id": int(rng.integers(20))}
+
+    def apply(self, action):
+        return 0.0, False, {"success": self.task["id"] == 0 and 3 <= self.time <= 5}
+
+
+class Constant(Toy):
+    """Always pays 1."""
+
+    def __init__(self, terminates=False, reward=1.0):
+        self.terminates, self.reward = terminates, reward
+
+    def apply(self, action):
+        return self.reward, self.terminates, {}
+
+
+class Peak(Toy):
+    """One step, paid -(a - 3)² within lopsided bounds."""
+
+    action_space = spaces.Box(1, 4, (1,))
+
+    def apply(self, action):
+        assert self.action_space.contains(action)
+        return -float((action[0] - 3) ** 2), True, {}
+
+
+class Chain(Toy):
+    """Action 6 moves on and action 5 gives up. The third move pays 1."""
+
+    observation_space = spaces.Discrete(4)
+    action_space = spaces.Discrete(2, start=5)
+
+    def observe(self):
+        return self.time
+
+    def apply(self, action):
+        return float(action == 6 and self.time == 3), action == 5 or self.time == 3, {}
+
+
+class TwoSides(HasTasks, Toy):
+    """Each step pays the action times a hidden sign."""
+
+    all_tasks = ({"sign": 1}, {"sign": -1})
+    dynamics_vary = False
+
+    def sample_task(self, rng):
+        return {"sign": int(rng.choice([1, -1]))}
+
+    def apply(self, action):
+        return float(self.task["sign"] * action[0]), False, {}
+
+
+class TwoArms(TwoSides):
+    """A hidden arm pays 1 and the other 0. With two episodes of 4 pulls, the best returns are 3.5 and 4."""
+
+    action_space = spaces.Discrete(2)
+
+    def apply(self, action):
+        return float(2 * action - 1 == self.task["sign"]), False, {}
+
+
+class Reversed(TwoSides):
+    """The hidden sign flips the motor. The only reward, the position, comes too late to be the clue."""
+
+    dynamics_vary, rewards_vary = True, False
+
+    def reset(self, **kwargs):
+        self.position = 0.0
+        return super().reset(**kwargs)
+
+    def observe(self):
+        return np.array([self.position], dtype=np.float32)
+
+    def apply(self, action):
+        reward = self.position
+        self.position += self.task["sign"] * float(action[0])
+        return reward, False, {}
+
+
+class Wide(HasTasks, Toy):
+    """A Dict observation of 7 numbers, 4 actions, a task of 3 numbers, and episodes of unequal length."""
+
+    observation_space = spaces.Dict(body=spaces.Box(-9, 9, (2, 2), np.float64), mode=spaces.Discrete(3))
+    action_space = spaces.Box(-2, 6, (4,))
+
+    def sample_task(self, rng):
+        return {"bias": rng.normal(size=3).tolist()}
+
+    def observe(self):
+        return {"body": self.np_random.uniform(size=(2, 2)), "mode": self.time % 3}
+
+    def apply(self, action):
+        return float(action[:3] @ self.task["bias"] > 0), self.np_random.random() < 0.3, {}
+
+
+class ManyButtons(Toy):
+    action_space = spaces.MultiDiscrete([2, 2])
