@@ -9,6 +9,7 @@ results go to benchmarks/results/ and the curves to docs/curves/. The exit statu
 import argparse
 import csv
 import json
+import math
 import shutil
 import statistics
 import subprocess
@@ -32,6 +33,7 @@ class Benchmark(NamedTuple):
     """``arguments`` of ``lightmeta fit``, and the mean over ``seeds`` that it must reach within ``minutes``.
 
     The score is the return of the ``trial``, of its ``last`` episode, or of that in the ``worst`` task.
+    For a model that does not act it is the ``elbo`` on the test trials.
     """
 
     arguments: str
@@ -52,6 +54,7 @@ BENCHMARKS = {
     "varibad": Benchmark("--config varibad.yaml", 35.5, 5),
     "varibad-wind": Benchmark("--config varibad.yaml --data.env=Wind", 45, 15, seeds=1),
     "varibad-off-policy": Benchmark("--config varibad-off-policy.yaml", 80, 30, seeds=1),
+    "varibad-vae": Benchmark("--config varibad-vae.yaml", -math.inf, 5, "elbo", seeds=1),
     "rl2": Benchmark("--config rl2.yaml", 28, 10, seeds=1),
     "rl2-point-robot": Benchmark("--config rl2.yaml --data.env=PointRobot", -7, 3, "last", seeds=1),
 }
@@ -93,23 +96,31 @@ def run(benchmark: Benchmark, seed: int, folder: Path) -> dict[str, Any]:
     )
     seconds = time.perf_counter() - start
 
-    returns, task_ids = play(folder, benchmark.trials)
-    scores = returns.sum(1) if benchmark.score == "trial" else returns[:, -1]
-    by_task = [scores[task_ids == task_id].mean() for task_id in np.unique(task_ids)]
-    column = "val/return" if benchmark.score == "trial" else f"val/return_episode_{returns.shape[1]}"
-    with (folder / "metrics.csv").open(newline="") as file:
-        rows = [row for row in csv.DictReader(file) if row[column]]
     result = json.loads((folder / "result.json").read_text())
-    references = result["references"].items()
-    return {
-        "seed": seed,
-        "score": round(min(by_task) if benchmark.score == "worst" else scores.mean(), 2),
+    summary = {"seed": seed, "seconds": round(seconds), "env_steps": result["env_steps"]}
+    if benchmark.score == "elbo":
+        curve = [(steps, -loss) for steps, loss in read_curve(folder, "val/loss")]
+        return summary | {"score": round(-result["losses"]["loss"], 2), "references": {}, "curve": curve}
+
+    returns, task_ids = play(folder, benchmark.trials)
+    whole = benchmark.score == "trial"
+    scores = returns.sum(1) if whole else returns[:, -1]
+    by_task = [scores[task_ids == task_id].mean() for task_id in np.unique(task_ids)]
+    return summary | {
+        "score": round(float(min(by_task) if benchmark.score == "worst" else scores.mean()), 2),
         "returns_by_episode": returns.mean(0).round(2).tolist(),
-        "seconds": round(seconds),
-        "env_steps": result["env_steps"],
-        "references": {k: round(sum(v) if benchmark.score == "trial" else v[-1], 2) for k, v in references},
-        "curve": [(int(row["env_steps"]), round(float(row[column]), 2)) for row in rows],
+        "references": {k: round(sum(v) if whole else v[-1], 2) for k, v in result["references"].items()},
+        "curve": read_curve(folder, "val/return" if whole else f"val/return_episode_{returns.shape[1]}"),
     }
+
+
+def read_curve(folder: Path, column: str) -> list[tuple[int, float]]:
+    with (folder / "metrics.csv").open(newline="") as file:
+        return [
+            (int(row["env_steps"]), round(float(row[column]), 2))
+            for row in csv.DictReader(file)
+            if row[column]
+        ]
 
 
 def draw(name: str, runs: list[dict[str, Any]]) -> None:
@@ -119,8 +130,8 @@ def draw(name: str, runs: list[dict[str, Any]]) -> None:
         axes.plot(*np.transpose(each["curve"]), label=f"seed {each['seed']}")
     for (label, level), style in zip(runs[0]["references"].items(), ["--", "-.", ":"], strict=False):
         axes.axhline(level, color="grey", linestyle=style, linewidth=1, label=label)
-    what = "trial" if benchmark.score == "trial" else "last episode"
-    axes.set(xlabel="environment steps", ylabel=f"validation return, {what}")
+    what = {"trial": "return", "elbo": "ELBO"}.get(benchmark.score, "return, last episode")
+    axes.set(xlabel="environment steps", ylabel=f"validation {what}")
     axes.set_title(benchmark.arguments.removeprefix("--config "), fontsize="medium")
     figure.legend(loc="outside right center", frameon=False)
     figure.savefig(ROOT / "docs" / "curves" / f"{name}.png", dpi=90)

@@ -1,6 +1,7 @@
 """A CUDA graph's rules, enforced on the CPU.
 
-A graph records kernels with the addresses of their tensors. Capturing changes nothing, and a replay runs no Python.
+A graph records kernels with the addresses of their tensors. Capturing changes nothing, and a replay runs
+no Python.
 """
 
 import contextlib

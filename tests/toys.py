@@ -30,7 +30,7 @@ class HasTasks:
 
 
 class Counter(HasTasks, Toy):
-    """Observes (time, task), is paid the time, and terminates after the task's length unless the limit is first."""
+    """Observes (time, task), is paid the time, and terminates after the task's length."""
 
     observation_space = spaces.Box(0, 100, (2,))
     episode_steps = 5

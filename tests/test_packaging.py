@@ -1,0 +1,49 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import lightmeta
+from support import python
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_every_public_name_exists():
+    for package in (
+        "",
+        ".agents",
+        ".callbacks",
+        ".data",
+        ".envs",
+        ".functional",
+        ".methods",
+        ".nn",
+        ".replay",
+    ):
+        module = __import__(f"lightmeta{package}", fromlist=["__all__"])
+        assert [name for name in module.__all__ if not hasattr(module, name)] == []
+    assert set(lightmeta.catalog.METHODS) < set(lightmeta.__all__)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_package_trains_from_an_empty_folder(source, tmp_path):
+    requirement = f"git+{ROOT.as_uri()}"
+    if source == "wheel":
+        python("-m", "pip", "wheel", "--no-deps", "--wheel-dir", "dist", ROOT)
+        (requirement,) = Path("dist").iterdir()
+    python("-m", "pip", "install", "--no-deps", "--target", "site", requirement)
+    assert Path("site/lightmeta/py.typed").exists()
+
+    (tmp_path / "empty").mkdir()
+    installed = {"cwd": "empty", "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}, "check": True}
+    where = "import lightmeta.catalog as c; print(c.shipped_configs()['pearl.yaml'])"
+    found = subprocess.run([sys.executable, "-c", where], capture_output=True, text=True, **installed).stdout
+    assert Path(found.strip()).is_relative_to(tmp_path / "site")
+    subprocess.run(
+        [tmp_path / "site/bin/lightmeta", "fit", "--config", "pearl.yaml", "--total_steps=1e4"], **installed
+    )
+    assert Path("empty/runs/pearl/seed-0/result.json").exists()
