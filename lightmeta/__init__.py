@@ -16,12 +16,16 @@ if TYPE_CHECKING:
     from lightmeta.loading import load
     from lightmeta.methods import (
         DQN,
+        IQN,
         PEARL,
         PPO,
         RL2,
+        RSSM,
         SAC,
         ActorCriticMethod,
+        Dreamer,
         Method,
+        ModelBasedMethod,
         OffPolicyMethod,
         OffPolicyVariBAD,
         OnPolicyMethod,
@@ -34,15 +38,19 @@ __version__ = "0.1.0"
 
 __all__ = [
     "DQN",
+    "IQN",
     "PEARL",
     "PPO",
     "RL2",
+    "RSSM",
     "SAC",
     "ActorCriticMethod",
     "CheckpointError",
     "ConfigError",
+    "Dreamer",
     "LightmetaError",
     "Method",
+    "ModelBasedMethod",
     "OffPolicyMethod",
     "OffPolicyVariBAD",
     "OnPolicyMethod",
@@ -58,7 +66,8 @@ __all__ = [
 _MODULES = {
     **{name: entry.module for name, entry in METHODS.items()},
     **dict.fromkeys(
-        ["Method", "OffPolicyMethod", "OnPolicyMethod", "ActorCriticMethod"], "lightmeta.methods"
+        ["Method", "OffPolicyMethod", "OnPolicyMethod", "ActorCriticMethod", "ModelBasedMethod"],
+        "lightmeta.methods",
     ),
     "Spec": "lightmeta.spec",
     "Steps": "lightmeta.spec",

@@ -15,11 +15,14 @@ METHODS = {
     "SAC": Entry("lightmeta.methods", "soft actor-critic, for one task"),
     "DQN": Entry("lightmeta.methods", "double Q-learning, for one task with discrete actions"),
     "PPO": Entry("lightmeta.methods", "proximal policy optimisation, for one task"),
+    "IQN": Entry("lightmeta.methods", "SAC with a quantile critic and a risk measure"),
     "PEARL": Entry("lightmeta.methods", "infers the task between episodes, and acts on a posterior sample"),
     "VariBAD": Entry("lightmeta.methods", "PPO on a belief that is updated at every step"),
     "OffPolicyVariBAD": Entry("lightmeta.methods", "SAC or DQN on VariBAD's belief"),
     "VariBADVAE": Entry("lightmeta.methods", "VariBAD's belief model alone; it does not act"),
     "RL2": Entry("lightmeta.methods", "PPO with a memory that lasts for the trial"),
+    "Dreamer": Entry("lightmeta.methods", "an actor and a critic that learn inside a world model"),
+    "RSSM": Entry("lightmeta.methods", "the world model alone; it acts only with a planner"),
 }
 
 FAMILIES = {
@@ -28,6 +31,10 @@ FAMILIES = {
     "SemiCircle": Entry("lightmeta.envs.point", "search a half circle, then return to the goal"),
     "Wind": Entry("lightmeta.envs.point", "hold a known goal against a hidden wind"),
     "EscapeRoom": Entry("lightmeta.envs.point", "find the door of a round room"),
+    "RiskyPoint": Entry("lightmeta.envs.point", "reach one of two goals, by safe moves or risky fast ones"),
+    "PixelPointRobot": Entry("lightmeta.envs.pixels", "PointRobot as an image, with the goal hidden"),
+    "PixelReach": Entry("lightmeta.envs.pixels", "PointRobot as an image, with the goal drawn"),
+    "HiddenArm": Entry("lightmeta.envs.bandit", "find which of two arms pays"),
     "GridNavi": Entry("lightmeta.envs.grid", "search a 5×5 grid for the goal cell"),
     "TwoRooms": Entry("lightmeta.envs.grid", "pass a door, and search the far room of a grid"),
     "CheetahDir": Entry("lightmeta.envs.cheetah", "run forwards or backwards (mujoco extra)"),

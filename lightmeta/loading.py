@@ -1,6 +1,7 @@
 """From a checkpoint to an agent."""
 
 from pathlib import Path
+from typing import Any
 
 from lightmeta.agents import DeployedAgent
 from lightmeta.errors import CheckpointError
@@ -8,7 +9,12 @@ from lightmeta.methods import Method
 
 
 def load(
-    path: str | Path, *, deterministic: bool = True, seed: int | None = None, num_envs: int | None = None
+    path: str | Path,
+    *,
+    deterministic: bool = True,
+    seed: int | None = None,
+    num_envs: int | None = None,
+    **overrides: Any,
 ) -> DeployedAgent:
     """Load a trained agent. It needs no Trainer, config or environment.
 
@@ -17,8 +23,9 @@ def load(
         deterministic: Take the policy's likeliest action. PEARL still samples a task for each episode.
         seed: Fixes the samples of latents and actions.
         num_envs: Serve this many environments in batched calls.
+        **overrides: Settings of the method that replace the saved ones, such as ``planner``.
     """
-    method = Method.load_from_checkpoint(path).eval()
+    method = Method.load_from_checkpoint(path, **overrides).eval()
     if not method.acts:
         name = type(method).__name__
         raise CheckpointError(f"{path} holds a {name}, which does not act. Use {name}.load_from_checkpoint.")

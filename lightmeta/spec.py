@@ -20,19 +20,37 @@ class Field:
 
     Attributes:
         name: Its key in a Dict observation, or ``None`` if it is the whole observation.
-        kind: A ``vector`` is flattened, and a ``discrete`` value becomes one-hot.
+        kind: A ``vector`` is flattened, a ``discrete`` value becomes one-hot, and an ``image`` of bytes is
+            flattened with its channels last.
         shape: The array's shape, or ``(classes,)`` for a discrete value.
         start: The smallest discrete value.
     """
 
     name: str | None = None
-    kind: Literal["vector", "discrete"] = "vector"
+    kind: Literal["vector", "discrete", "image"] = "vector"
     shape: tuple[int, ...]
     start: int = 0
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def _image_axes(self) -> tuple[int, ...]:
+        """An image's axes, with height and width first. Stacked frames count as channels."""
+        if len(self.shape) == 4:
+            return (1, 2, 0, 3)
+        return (
+            (1, 2, 0)
+            if self.shape[0] < self.shape[-1] and len(self.shape) == 3
+            else (0, 1, 2)[: len(self.shape)]
+        )
+
+    @property
+    def image_shape(self) -> tuple[int, int, int]:
+        """An image's height, width and channels."""
+        height, width, *channels = (self.shape[axis] for axis in self._image_axes)
+        return height, width, math.prod(channels)
 
     def flatten(self, values: Any) -> np.ndarray:
         """Turn a batch of raw values into float32 rows ``[batch, size]``."""
@@ -43,6 +61,8 @@ class Field:
             raise ConfigError(f"Each {name} must have shape {expected}, but has {values.shape[1:]}.")
         if self.kind == "discrete":
             values = values[:, None] == np.arange(self.start, self.start + self.size)
+        if self.kind == "image":
+            values = values.transpose(0, *(1 + axis for axis in self._image_axes))
         return values.reshape(len(values), self.size).astype(np.float32)
 
 
@@ -54,12 +74,13 @@ class Spec:
     discrete one is one-hot; both are converted only at the environment.
 
     Attributes:
-        observation_fields: The parts of an observation, in their flattened order.
+        observation_fields: The parts of an observation, in their flattened order. Images come last.
         action_shape: The shape of a continuous action, or ``(choices,)`` for a discrete one.
         action_bounds: The flattened lower and upper bounds, or ``None`` for discrete actions.
         action_start: The smallest discrete action.
         episode_steps: The time limit of an episode.
         episodes_per_trial: How many episodes of one task the agent's memory spans.
+        has_tasks: Whether the env is a family of several tasks.
         task_size: The length of a task's numeric description, or 0 if it has none.
         rewards_vary: Whether tasks may differ in their rewards.
         dynamics_vary: Whether tasks may differ in where actions lead.
@@ -74,6 +95,7 @@ class Spec:
     action_start: int = 0
     episode_steps: int
     episodes_per_trial: int = 1
+    has_tasks: bool = False
     task_size: int = 0
     rewards_vary: bool = True
     dynamics_vary: bool = True
@@ -84,6 +106,15 @@ class Spec:
     @property
     def observation_size(self) -> int:
         return sum(field.size for field in self.observation_fields)
+
+    @property
+    def image_fields(self) -> tuple[Field, ...]:
+        return tuple(field for field in self.observation_fields if field.kind == "image")
+
+    @property
+    def vector_size(self) -> int:
+        """How much of a flat observation comes before its pixels."""
+        return self.observation_size - sum(field.size for field in self.image_fields)
 
     @property
     def action_size(self) -> int:

@@ -18,6 +18,20 @@ VAE = nn.BeliefVAE(latent_size=3, encoder=nn.GRUEncoder(size=8), belief_samples=
 TASKS = {"tasks_per_batch": 4, "steps_per_task": 4, "context_size": 3}
 BELIEF = {"vae": VAE, "vae_batch_size": 4, "batch_size": 16}
 ENCODED = {"vae_updates_per_step": 0.05, "encoded_trials": 6, **BELIEF, **SMALL, **REPLAY}
+WARY = nn.QuantileCritic(fractions="iqn", quantiles=4, risk="wang", dropout=0.1, layer_norm=True)
+TQC = nn.QuantileCritic(quantiles=5, truncation=1)
+EYE = nn.ConvEncoder(channels=[4], size=3)
+WORLD = {
+    "memory_size": 6,
+    "width": 8,
+    "bins": 11,
+    "symlog_limit": 3.0,
+    "free_nats": 0.0,
+    "image_encoder": EYE,
+}
+CATEGORICAL = nn.WorldModel(latent=nn.CategoricalLatent(variables=2, classes=3), **WORLD)
+GAUSSIAN = nn.WorldModel(latent=nn.GaussianLatent(size=3), **WORLD)
+DREAMS = {"batch_size": 4, "horizon": 3, "imagined_starts": 8, **SMALL, **REPLAY}
 
 # Each method at a tiny size, with both kinds of action where it takes both.
 CASES = {
@@ -36,8 +50,26 @@ CASES = {
     "varibad-sac": ("OffPolicyVariBAD", "toys:Wide", {"belief_reward_samples": 2, **ENCODED}),
     "varibad-dqn": ("OffPolicyVariBAD", "GridNavi", {"policy": nn.EpsilonGreedyPolicy(), **ENCODED}),
     "vae": ("VariBADVAE", "toys:Wide", {"vae": VAE, "batch_size": 4, **SCALED, **REPLAY}),
+    "iqn": (
+        "IQN",
+        "toys:Wide",
+        {"critic": WARY, "policy": nn.MixturePolicy(components=3), "batch_size": 16, **SMALL, **REPLAY},
+    ),
+    "dqn-fqf": (
+        "DQN",
+        "toys:Chain",
+        {"critic": nn.QuantileCritic(fractions="fqf", quantiles=4), **SMALL, **REPLAY},
+    ),
+    "pearl-pixels": (
+        "PEARL",
+        "toys:Camera",
+        {"critic": TQC, "image_encoder": EYE, **TASKS, **SMALL, **REPLAY},
+    ),
+    "rssm": ("RSSM", "toys:Slide", {"world_model": CATEGORICAL, "window_steps": 3, **SCALED, **REPLAY}),
+    "dreamer": ("Dreamer", "toys:Camera", {"world_model": GAUSSIAN, "actor_gradient": "dynamics", **DREAMS}),
+    "dreamer-discrete": ("Dreamer", "toys:TwoArms", {"world_model": CATEGORICAL, **DREAMS}),
 }
-ACTING = [name for name in CASES if name != "vae"]
+ACTING = [name for name in CASES if name not in ("vae", "rssm")]
 
 
 def small_data(env, **settings):

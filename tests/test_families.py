@@ -69,6 +69,25 @@ def test_only_the_door_leads_out_of_the_escape_room():
     assert walk("EscapeRoom", {"door": math.pi / 2 + 0.19}, [[0, 0.9]] * 15)[1] == [0] * 11 + [1] * 4
 
 
+def test_a_risky_move_is_double_and_sometimes_costly():
+    positions, rewards = walk("RiskyPoint", {"goal": [1, 0]}, [[1, 0, 0], [1, -1, 0.01]])
+    np.testing.assert_allclose(positions, [[0.1, 0], [0.3, -0.2]], atol=1e-6)
+    for third, expected in [(1, {-1: 0.9, -3: 0.1}), (-1, {-1: 1})]:
+        rewards = walk("RiskyPoint", {"goal": [1, 0]}, [[0, 0, third]] * 2000, episode_steps=2000)[1]
+        assert {reward: rewards.count(reward) / 2000 for reward in rewards} == pytest.approx(
+            expected, abs=0.02
+        )
+
+
+def test_the_goal_is_drawn_only_where_it_is_not_hidden():
+    (hidden,), (drawn,) = (
+        walk(name, {"goal": [0.9, -0.9]}, [[0, 0]])[0] for name in ("PixelPointRobot", "PixelReach")
+    )
+    assert hidden.dtype == np.uint8 and not hidden[..., 1:].any()
+    assert np.array_equal(hidden[..., 0], drawn[..., 0])
+    assert np.unravel_index(drawn[..., 1].argmax(), (32, 32)) == (26, 26)
+
+
 def test_grid_moves_and_walls():
     positions, rewards = walk("GridNavi", {"goal": [2, 1]}, [4, 3, 2, 2, 1, 0, 3])
     assert positions.tolist() == [[0, 0], [0, 0], [1, 0], [2, 0], [2, 1], [2, 1], [2, 0]]
@@ -96,6 +115,9 @@ def test_cheetah_rewards():
         ("SparsePointRobot", {"oracle": 3 * 13.38}, 0.3),
         ("SemiCircle", {"oracle": 107.2}, 0.3),
         ("Wind", {"oracle": 62.2}, 1),
+        ("HiddenArm", {"oracle": 10, "Bayes-optimal": 9.5, "task-blind": 5}, 0),
+        ("RiskyPoint", {"oracle": 2 * -(2.1 + 0.8), "cautious oracle": 2 * -4.5}, 0.15),
+        ("PixelReach", {"oracle": -5.17, "task-blind": -15.9}, 0.5),
     ],
 )
 def test_reference_returns(name, expected, tolerance):

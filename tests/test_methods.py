@@ -2,7 +2,6 @@
 
 import copy
 
-import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -53,9 +52,15 @@ def test_the_loaded_agent_acts_as_in_evaluation(case):
     agent, spec = lightmeta.load("agent.ckpt"), data.spec
 
     def raw(flat):
-        if isinstance(data.family.observation_space, gymnasium.spaces.Box):
-            return flat.numpy()
-        return gymnasium.spaces.unflatten(data.family.observation_space, flat.numpy())
+        parts = dict(
+            zip(
+                spec.observation_fields,
+                flat.split([field.size for field in spec.observation_fields]),
+                strict=True,
+            )
+        )
+        values = {f.name: p.argmax() if f.kind == "discrete" else p.view(f.shape) for f, p in parts.items()}
+        return values.get(None, values)
 
     for trial in data.evaluation_trials(model.agent())[:3]:
         agent.reset()

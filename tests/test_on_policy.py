@@ -76,14 +76,14 @@ def test_training_sees_the_features_that_the_agent_acted_on(case):
         for time in range(length):
             step = trials[row : row + 1, time]
             state = agent.start_episodes(state, step.episode_start.bool())
-            features = agent.features(step.observation, state["clock"], state["summary"])
+            features = agent.features(state, step.observation)
             assert_close(features[0], batch.features[row, time])
             assert features[0, data.spec.observation_size + 1] == step.episode_start
             state = agent.observe(
                 state, Experience(step.observation, step.action, step.reward, step.next_observation)
             )
         # The bootstrap reads the true last observation, and a memory that includes the last transition.
-        last = agent.features(step.next_observation, state["clock"] - 1, state["summary"])
+        last = agent.features(state | {"clock": state["clock"] - 1}, step.next_observation)
         assert_close(last[0], batch.next_features[row, length - 1])
 
 

@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -48,10 +49,10 @@ def test_epsilon_greedy_flips_one_coin_for_each_row():
 
 def test_actors_agree_with_torch():
     features = torch.randn(6, 3)
-    actor = nn.GaussianActor(std=0.3).built(3, BOX, [8], torch.nn.Tanh)
+    actor = nn.GaussianActor(std=0.3).built(BOX, partial(nn.MLP, 3, [8]))
     action, theirs = actor.act(features, deterministic=False), Normal(actor.network(features), 0.3)
     assert_close(actor(features, action), (theirs.log_prob(action).sum(-1), theirs.entropy().sum(-1)))
-    actor = nn.CategoricalActor().built(3, DISCRETE, [8], torch.nn.Tanh)
+    actor = nn.CategoricalActor().built(DISCRETE, partial(nn.MLP, 3, [8]))
     action, theirs = actor.act(features, deterministic=False), Categorical(logits=actor.network(features))
     assert_close(actor(features, action), (theirs.log_prob(action.argmax(-1)), theirs.entropy()))
 
@@ -60,7 +61,7 @@ def test_a_policy_refuses_the_wrong_actions():
     with pytest.raises(ConfigError, match="needs Box actions"):
         nn.TanhGaussianPolicy().built(3, DISCRETE, [8], None)
     with pytest.raises(ConfigError, match="needs Discrete actions"):
-        nn.CategoricalActor().built(3, BOX, [8], torch.nn.Tanh)
+        nn.CategoricalActor().built(BOX, partial(nn.MLP, 3, [8]))
 
 
 def test_stacked_members_are_independent_networks():

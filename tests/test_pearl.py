@@ -18,10 +18,14 @@ def test_the_kl_is_a_mean_over_tasks():
         )
 
 
+def conditioned(model, steps, z):
+    return model.condition(steps, model.normalizer.evidence(steps), z)
+
+
 def test_only_the_critic_trains_the_latent():
     model, _ = make("pearl")
     z = torch.randn(2, 3, 5, requires_grad=True)
-    batch = model.condition(steps_of((2, 3), 7, 4), z)
+    batch = conditioned(model, steps_of((2, 3), 7, 4), z)
     assert not batch.next_features.requires_grad
     model.actor_loss(batch, model.policy(batch.features.detach())).backward()
     assert z.grad is None
@@ -51,9 +55,9 @@ def test_a_thinned_context_keeps_its_weight():
 def test_the_critic_may_see_dense_rewards_but_the_context_never_does():
     spec = small_data("SparsePointRobot").spec
     steps, z = steps_of((1, 1), 2, 2, reward=[[0.0]], dense_reward=[[-0.7]]), torch.zeros(1, 1, 5)
-    assert PEARL(spec).condition(steps, z).reward == 0
+    assert conditioned(PEARL(spec), steps, z).reward == 0
     model = PEARL(spec, critic_reward="dense")
-    assert model.condition(steps, z).reward == -0.7
+    assert conditioned(model, steps, z).reward == -0.7
     assert not model.describe(steps).any()
     with pytest.raises(ConfigError, match="no dense reward"):
         PEARL(small_data("PointRobot").spec, critic_reward="dense")

@@ -7,7 +7,7 @@ from matplotlib.image import imread
 
 import lightmeta
 from lightmeta.callbacks import Pictures
-from lightmeta.callbacks.pictures import draw
+from lightmeta.callbacks.pictures.drawing import draw
 from support import Rows, small_data, trainer
 
 PATHS = ["return_by_episode", "trajectories"]
@@ -22,6 +22,9 @@ REWARDS = ["latent_space", "predicted_rewards"]
         ("VariBADVAE", "toys:Wide", REWARDS),
         ("PEARL", "PointRobot", [*PATHS, "latent_space"]),
         ("SAC", "toys:Peak", ["return_by_episode"]),
+        ("IQN", "toys:Chain", ["return_by_episode", "return_distribution"]),
+        ("Dreamer", "PixelPointRobot", ["return_by_episode", "open_loop", "open_loop_images"]),
+        ("RSSM", "toys:Wide", ["open_loop"]),
     ],
 )
 def test_pictures_reach_the_folder_and_the_logger(method, env, expected):

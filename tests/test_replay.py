@@ -71,3 +71,11 @@ def test_working_set_deals_each_usable_row_once_in_each_pass():
     working.fill({"row": rows}, usable=rows % 2 == 0, passes=2)
     for _ in range(3):
         assert sorted(working.deal(3)["row"].tolist() + working.deal(1)["row"].tolist()) == [0, 2, 4, 6]
+
+
+def test_windows_stay_inside_one_trial_and_reach_both_ends():
+    windows = filled(23, 29).sample_windows(2000, 3)
+    assert (windows.reward == windows.reward[:, :1]).all()
+    assert torch.equal(windows.valid.sum(1), (1 + windows.reward[:, 0] % 6).clamp(max=3))
+    assert torch.equal(windows.observation[..., 0].diff(), windows.valid[:, 1:])
+    assert windows.observation[windows.reward[:, 0] == 28, 0].unique().tolist() == [0, 1, 2]

@@ -146,5 +146,84 @@ class Wide(HasTasks, Toy):
         return float(action[:3] @ self.task["bias"] > 0), self.np_random.random() < 0.3, {}
 
 
+class Camera(TwoSides):
+    """A small colour image, whose key sorts before that of the numbers."""
+
+    observation_space = spaces.Dict(
+        image=spaces.Box(0, 255, (6, 8, 3), np.uint8), joints=spaces.Box(-9, 9, (2,))
+    )
+
+    def observe(self):
+        image = self.np_random.integers(256, size=(6, 8, 3), dtype=np.uint8)
+        return {"image": image, "joints": np.float32([self.time, -1])}
+
+
+class Lamp(Toy):
+    """One step. A grey image is lit on the side to which the action should go."""
+
+    observation_space = spaces.Box(0, 255, (8, 12), np.uint8)
+
+    def __init__(self, visible=True):
+        self.visible = visible
+
+    def observe(self):
+        if self.time == 0:
+            self.side = self.np_random.choice([-1, 1])
+        return np.tile(np.uint8(255) * (self.visible * self.side * (np.arange(12) - 5.5) > 0), (8, 1))
+
+    def apply(self, action):
+        return float(self.side * action[0]), True, {}
+
+
+class Gamble(Toy):
+    """One step. Action 0 pays 1, and action 1 pays N(2, 3²)."""
+
+    action_space = spaces.Discrete(2)
+
+    def apply(self, action):
+        return self.np_random.normal(2, 3) if action else 1.0, True, {}
+
+
+class TwoPeaks(Toy):
+    """One step, paid for being near -0.6 or 0.6."""
+
+    def apply(self, action):
+        return -20 * float(abs(action[0]) - 0.6) ** 2, True, {}
+
+
+class Slide(Toy):
+    """A point on a line, from a random start, paid for being near 0."""
+
+    episode_steps = 20
+
+    def reset(self, **kwargs):
+        self.position = None
+        return super().reset(**kwargs)
+
+    def observe(self):
+        if self.position is None:
+            self.position = self.np_random.uniform(-1, 1)
+        return np.float32([self.position])
+
+    def apply(self, action):
+        self.position += 0.3 * float(action[0])
+        return -abs(self.position), False, {}
+
+
+class Cue(Toy):
+    """A cue shows in the first observation only, and says which action pays 10 steps later."""
+
+    action_space = spaces.Discrete(2)
+    episode_steps = 11
+
+    def observe(self):
+        if self.time == 0:
+            self.cue = int(self.np_random.integers(2))
+        return np.float32([(2 * self.cue - 1) * (self.time == 0)])
+
+    def apply(self, action):
+        return float(self.time == 11 and action == self.cue), self.time == 11, {}
+
+
 class ManyButtons(Toy):
     action_space = spaces.MultiDiscrete([2, 2])

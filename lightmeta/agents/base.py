@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from lightmeta.nn import Actor, Normalizer, Policy
+from lightmeta.nn import Actor, Normalizer, Perception, Policy
 from lightmeta.nn.policies import one_hot_argmax
 from lightmeta.spec import Experience, Spec
 
@@ -27,6 +27,10 @@ class Agent(nn.Module):
 
     def start_episode(self, state: State, noise: Tensor) -> State:
         """The memory at the start of an episode, given ``noise [batch, noise_size]``."""
+        return state
+
+    def see(self, state: State, observation: Tensor) -> State:
+        """The memory once it holds the observation that ``act`` is about to get."""
         return state
 
     def act(self, state: State, observation: Tensor, *, deterministic: bool) -> Tensor:
@@ -55,15 +59,34 @@ def select_rows(mask: Tensor, chosen: State, others: State) -> State:
     }
 
 
-class ReactiveAgent(Agent):
-    """Acts on the current observation alone."""
+class PolicyAgent(Agent):
+    """Acts by a policy, on features that a subclass computes."""
 
-    def __init__(self, policy: Policy | Actor, normalizer: Normalizer) -> None:
+    def __init__(
+        self, policy: Policy | Actor, normalizer: Normalizer, perception: Perception | None = None
+    ) -> None:
         super().__init__()
-        self.policy, self.normalizer = policy, normalizer
+        self.policy, self.normalizer, self.perception = policy, normalizer, perception
+
+    def perceive(self, observation: Tensor) -> Tensor:
+        """The features of the raw observation alone."""
+        if self.perception is None:
+            return self.normalizer.observation(observation)
+        return self.perception(observation, self.normalizer)
+
+    def features(self, state: State, observation: Tensor) -> Tensor:
+        """What the policy reads, ``[batch, feature_size]``."""
+        raise NotImplementedError
 
     def act(self, state: State, observation: Tensor, *, deterministic: bool) -> Tensor:
-        return self.policy.act(self.normalizer.observation(observation), deterministic=deterministic)
+        return self.policy.act(self.features(state, observation), deterministic=deterministic)
+
+
+class ReactiveAgent(PolicyAgent):
+    """Acts on the current observation alone."""
+
+    def features(self, state: State, observation: Tensor) -> Tensor:
+        return self.perceive(observation)
 
 
 class RandomAgent(Agent):

@@ -55,7 +55,9 @@ class DeployedAgent:
             if self._starts.any():
                 self._state = self._agent.start_episodes(self._state, self._starts)
                 self._starts = torch.zeros_like(self._starts)
-            action = self._agent.act(self._state, flat, deterministic=self._deterministic)
+            # Kept apart until observe(), so that asking twice does not count as two steps.
+            self._seen = self._agent.see(self._state, flat)
+            action = self._agent.act(self._seen, flat, deterministic=self._deterministic)
         self._acted, self._unobserved = (flat, action), torch.ones_like(self._starts)
         actions = self.spec.to_env_actions(action.numpy())
         return actions if self._batched else actions[0]
@@ -70,7 +72,7 @@ class DeployedAgent:
         # A row that was reset since it acted must not learn from its old task.
         with self._own_randomness():
             self._state = select_rows(
-                self._unobserved, self._agent.observe(self._state, experience), self._state
+                self._unobserved, self._agent.observe(self._seen, experience), self._state
             )
         self._starts, self._acted = self._starts | ended, None
 

@@ -5,12 +5,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from lightmeta.agents.base import Agent, Experience, State
-from lightmeta.nn import ContextEncoder, Normalizer, Policy
+from lightmeta.agents.base import Experience, PolicyAgent, State
+from lightmeta.nn import ContextEncoder, Normalizer, Perception, Policy
 from lightmeta.spec import Spec
 
 
-class PosteriorSamplingAgent(Agent):
+class PosteriorSamplingAgent(PolicyAgent):
     """Draws a task from its posterior before each episode, and acts as if that were the real one.
 
     Args:
@@ -23,13 +23,14 @@ class PosteriorSamplingAgent(Agent):
         encoder: ContextEncoder,
         policy: Policy,
         normalizer: Normalizer,
+        perception: Perception,
         *,
         describe: Callable[[Experience], Tensor],
         transition_size: int,
         latent_size: int,
     ) -> None:
-        super().__init__()
-        self.encoder, self.policy, self.normalizer, self.describe = encoder, policy, normalizer, describe
+        super().__init__(policy, normalizer, perception)
+        self.encoder, self.describe = encoder, describe
         self.context_shape = (spec.trial_steps, transition_size)
         self.latent_size = latent_size
         self.noise_size = latent_size if encoder.stochastic else 0
@@ -44,9 +45,8 @@ class PosteriorSamplingAgent(Agent):
         posterior = self.encoder.recall(state)
         return {**state, "latent": posterior.sample(noise) if self.encoder.stochastic else posterior.mean}
 
-    def act(self, state: State, observation: Tensor, *, deterministic: bool) -> Tensor:
-        features = torch.cat([self.normalizer.observation(observation), state["latent"]], -1)
-        return self.policy.act(features, deterministic=deterministic)
+    def features(self, state: State, observation: Tensor) -> Tensor:
+        return torch.cat([self.perceive(observation), state["latent"]], -1)
 
     def observe(self, state: State, experience: Experience) -> State:
         return {**state, **self.encoder.remember(state, self.describe(experience))}

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lightmeta.agents.base import Agent, State
-from lightmeta.functional import episode_clock
+from lightmeta.agents.base import PolicyAgent, State
+from lightmeta.functional import clock_features, episode_clock, with_final
 from lightmeta.nn import Actor, BeliefVAE, HistoryEncoder, Normalizer, Policy
 from lightmeta.spec import Experience, Spec, Steps, Transitions
 
 
-class RecurrentAgent(Agent):
+class RecurrentAgent(PolicyAgent):
     """Acts on the observation, the time within the episode, and a summary of the trial so far.
 
     It has no clock for the trial, so it keeps working past the episodes that it trained with.
@@ -21,24 +21,21 @@ class RecurrentAgent(Agent):
     def __init__(
         self, spec: Spec, encoder: HistoryEncoder, policy: Policy | Actor, normalizer: Normalizer
     ) -> None:
-        super().__init__()
-        self.spec, self.encoder, self.policy, self.normalizer = spec, encoder, policy, normalizer
+        super().__init__(policy, normalizer)
+        self.spec, self.encoder = spec, encoder
 
     @staticmethod
-    def feature_size(spec: Spec, knowledge_size: int) -> int:
-        return spec.observation_size + 2 + knowledge_size
+    def extra_features(knowledge_size: int) -> int:
+        """How many features follow the observation."""
+        return 2 + knowledge_size
 
     def knowledge(self, summary: Tensor) -> Tensor:
         """What the policy reads of the encoder's ``summary [..., size]``."""
         return summary
 
-    def features(self, observation: Tensor, clock: Tensor, summary: Tensor) -> Tensor:
-        """The policy's input, for ``clock [..., 1]`` steps into an episode."""
-        elapsed = 2 * (clock / self.spec.episode_steps).clamp(max=1) - 1
-        starts = (clock == 0).float()
-        return torch.cat(
-            [self.normalizer.observation(observation), elapsed, starts, self.knowledge(summary)], -1
-        )
+    def features(self, state: State, observation: Tensor) -> Tensor:
+        clock = clock_features(state["clock"].squeeze(-1), self.spec.episode_steps)
+        return torch.cat([self.perceive(observation), clock, self.knowledge(state["summary"])], -1)
 
     def initial_state(self, batch_size: int, device: torch.device) -> State:
         clock = torch.zeros(batch_size, 1, device=device)
@@ -46,10 +43,6 @@ class RecurrentAgent(Agent):
 
     def start_episode(self, state: State, noise: Tensor) -> State:
         return {**state, "clock": torch.zeros_like(state["clock"])}
-
-    def act(self, state: State, observation: Tensor, *, deterministic: bool) -> Tensor:
-        features = self.features(observation, state["clock"], state["summary"])
-        return self.policy.act(features, deterministic=deterministic)
 
     def observe(self, state: State, experience: Experience) -> State:
         memory = self.encoder.remember(state, self.normalizer.evidence(experience))
@@ -64,16 +57,13 @@ class RecurrentAgent(Agent):
 
     def transitions(self, trials: Steps, summaries: Tensor) -> Transitions:
         """``trials [trials, time]`` as this agent lives them: one long episode, across the inner resets."""
-        acts = pad(trials.valid, (0, 1)).bool().unsqueeze(-1)
-
-        def states(before_steps: Tensor, after_last: Tensor) -> Tensor:
-            return torch.where(acts, pad(before_steps, (0, 0, 0, 1)), pad(after_last, (0, 0, 1, 0)))
-
-        # After the last step the clock stands still: a later time has no trained value to bootstrap from.
         clock = episode_clock(trials.episode_start).float().unsqueeze(-1)
-        observation = states(trials.observation, trials.next_observation)
-        features = self.features(observation, states(clock, clock), summaries)
-        terminated = trials.terminated * ~acts[:, 1:, 0]
+        # After the last step the clock stands still: a later time has no trained value to bootstrap from.
+        states = {"clock": with_final(clock, clock, trials.valid), "summary": summaries}
+        features = self.features(
+            states, with_final(trials.observation, trials.next_observation, trials.valid)
+        )
+        terminated = trials.terminated * (1 - pad(trials.valid[:, 1:], (0, 1)))
         return Transitions(features[:, :-1], trials.action, trials.reward, features[:, 1:], terminated)
 
 

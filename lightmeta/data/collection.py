@@ -36,6 +36,7 @@ class _Driver:
                 self.state, torch.tensor(self.env.starts).to(self.env.device)
             )
         observation = step.get("observation")
+        self.state = self.agent.see(self.state, observation)
         action = self.agent.act(self.state, observation, deterministic=self.deterministic)
         self.acted = (observation, action)
         return step.set("action", action)

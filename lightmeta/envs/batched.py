@@ -13,9 +13,9 @@ from lightmeta.envs.family import Outcome, Simulator, Task, TaskFamily, task_num
 
 
 class BatchedFamily(TaskFamily):
-    """A fully observed family in torch, whose episodes end only by their time limit.
+    """A family in torch, whose episodes end only by their time limit.
 
-    States are ``[..., observation_size]``, and tasks are their vectors, ``[..., task_size]``.
+    States are ``[..., n]``, and tasks are their vectors, ``[..., task_size]``.
     """
 
     split_sizes: Mapping[str, int | None] = {"train": None, "val": 200, "test": 1000}
@@ -34,6 +34,14 @@ class BatchedFamily(TaskFamily):
     @abstractmethod
     def reward(self, state: Tensor, task: Tensor) -> Tensor:
         """The reward ``[...]`` for arriving in ``state``."""
+
+    def observe(self, state: Tensor, task: Tensor) -> Tensor:
+        """What the agent sees of ``state [envs, n]``, flat; all of it by default."""
+        return state
+
+    def cost(self, action: Tensor, generator: torch.Generator) -> Tensor | None:
+        """What ``action`` takes off the reward, if anything."""
+        return None
 
     def dense_reward(self, state: Tensor, task: Tensor) -> Tensor | None:
         """A sparse family's shaped reward."""
@@ -63,15 +71,17 @@ class BatchedSimulator(Simulator):
     def reset(self, rows: np.ndarray) -> Tensor:
         # Episodes all have one length, so every row that is still in use restarts at once.
         self.state = self.family.start(self.task, self.generator)
-        return self.state
+        return self.family.observe(self.state, self.task)
 
     def step(self, action: Tensor, rows: np.ndarray) -> Outcome:
         family, task = self.family, self.task
         self.state = state = family.move(self.state, action, task)
         reward = family.reward(state, task)
+        if (cost := family.cost(action, self.generator)) is not None:
+            reward = reward - cost
         dense, success = family.dense_reward(state, task), family.success(state, task)
         return Outcome(
-            observation=state,
+            observation=family.observe(state, task),
             reward=reward,
             dense_reward=reward if dense is None else dense,
             success=self._no_flag if success is None else success.float(),
@@ -101,7 +111,14 @@ class SingleEnv(gymnasium.Env):
         super().reset(seed=seed)
         self._elapsed = 0
         state = self._simulator.start([self.task], int(self.np_random.integers(2**31)))
-        return state[0].numpy().copy(), {}
+        return self._raw(state), {}
+
+    def _raw(self, observations: Tensor) -> np.ndarray:
+        return (
+            observations.numpy()
+            .astype(self.observation_space.dtype)
+            .reshape(self.observation_space.shape or ())
+        )
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         # A discrete action becomes one-hot, and a continuous one is in [-1, 1] already.
@@ -110,4 +127,4 @@ class SingleEnv(gymnasium.Env):
         self._elapsed += 1
         info = {} if outcome.success.isnan() else {"success": bool(outcome.success)}
         truncated = self._elapsed >= self.family.episode_steps
-        return outcome.observation[0].numpy().copy(), outcome.reward.item(), False, truncated, info
+        return self._raw(outcome.observation), outcome.reward.item(), False, truncated, info

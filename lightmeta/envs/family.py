@@ -112,6 +112,7 @@ class TaskFamily(ABC):
             **_action_fields(self.action_space),
             episode_steps=self.episode_steps,
             episodes_per_trial=self.episodes_per_trial,
+            has_tasks=self.all_tasks is None or len(self.all_tasks) > 1,
             task_size=len(task_numbers(self.example_task())),
             rewards_vary=self.rewards_vary,
             dynamics_vary=self.dynamics_vary,
@@ -142,13 +143,16 @@ def _observation_fields(space: gymnasium.Space) -> tuple[Field, ...]:
         if isinstance(part, spaces.Discrete):
             fields.append(Field(name=name, kind="discrete", shape=(int(part.n),), start=int(part.start)))
         elif isinstance(part, spaces.Box | spaces.MultiBinary | spaces.MultiDiscrete):
-            fields.append(Field(name=name, shape=tuple(map(int, part.shape))))
+            is_image = isinstance(part, spaces.Box) and part.dtype == np.uint8 and 2 <= len(part.shape) <= 4
+            fields.append(
+                Field(name=name, kind="image" if is_image else "vector", shape=tuple(map(int, part.shape)))
+            )
         else:
             raise ConfigError(
                 f"The env's observations hold a {type(part).__name__} space, but must be Box, Discrete or a "
                 "Dict of those. Wrap it in gymnasium.wrappers.FlattenObservation."
             )
-    return tuple(fields)
+    return tuple(sorted(fields, key=lambda field: field.kind == "image"))
 
 
 def _action_fields(space: gymnasium.Space) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
@@ -231,3 +232,45 @@ class EscapeRoom(PointFamily):
             return direction / direction.abs().amax(-1, keepdim=True)
 
         return {"oracle": lambda position, door, _: through(door)}
+
+
+class RiskyPoint(PointFamily):
+    """From the origin to (1, 0) or (-1, 0), paid minus the distance.
+
+    A third action above 0 doubles the move, and then costs 2 with probability 0.1.
+    """
+
+    episodes_per_trial = 2
+    all_tasks: Sequence[Task] = ({"goal": [1, 0]}, {"goal": [-1, 0]})
+    ACCIDENT_CHANCE, ACCIDENT_COST = 0.1, 2.0
+
+    def __init__(self, *, episode_steps: int = 20) -> None:
+        super().__init__(episode_steps)
+        self.action_space = spaces.Box(-1, 1, (3,))
+
+    def sample_task(self, rng: np.random.Generator) -> Task:
+        return {"goal": [int(rng.choice([1, -1])), 0]}
+
+    def move(self, state: Tensor, action: Tensor, task: Tensor) -> Tensor:
+        return state + STEP * action[..., :2].clamp(-1, 1) * (1 + (action[..., 2:] > 0))
+
+    def reward(self, state: Tensor, task: Tensor) -> Tensor:
+        return -distance(state, task)
+
+    def cost(self, action: Tensor, generator: torch.Generator) -> Tensor:
+        accident = torch.empty_like(action[..., 2]).uniform_(generator=generator) < self.ACCIDENT_CHANCE
+        return self.ACCIDENT_COST * (accident & (action[..., 2] > 0))
+
+    def scene(self, task: Task) -> Scene:
+        return Scene(bounds=(-1.4, 1.4, -0.7, 0.7), goal=tuple(task["goal"]), goal_radius=0.06)
+
+    def reference_controllers(self, spec: Spec) -> dict[str, Controller]:
+        def driver(doubles_beyond: float) -> Controller:
+            def act(position: Tensor, goal: Tensor, step: int) -> Tensor:
+                doubles = distance(position, goal).unsqueeze(-1) > doubles_beyond
+                return torch.cat([head_for(position, goal), 2.0 * doubles - 1], -1)
+
+            return act
+
+        # Nearer than 0.35, a double move saves no more than the 0.2 that it costs on average.
+        return {"oracle": driver(0.35), "cautious oracle": driver(math.inf)}

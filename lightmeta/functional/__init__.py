@@ -1,26 +1,48 @@
 """Mathematics on tensors, without state."""
 
 from lightmeta.functional.gaussians import Gaussian, product_of_gaussians, tanh_gaussian_log_prob
-from lightmeta.functional.returns import clipped_surrogate, discounted_sums, generalized_advantages, td_target
+from lightmeta.functional.images import random_shift
+from lightmeta.functional.quantiles import midpoints, quantile_loss, risk_value
+from lightmeta.functional.returns import (
+    clipped_surrogate,
+    discounted_sums,
+    generalized_advantages,
+    lambda_returns,
+    td_target,
+)
 from lightmeta.functional.sequences import (
+    clock_features,
     episode_clock,
     episode_index,
     gather_steps,
     masked_mean,
     stratified_times,
+    with_final,
 )
+from lightmeta.functional.two_hot import symexp, symlog, two_hot_loss, two_hot_mean
 
 __all__ = [
     "Gaussian",
     "clipped_surrogate",
+    "clock_features",
     "discounted_sums",
     "episode_clock",
     "episode_index",
     "gather_steps",
     "generalized_advantages",
+    "lambda_returns",
     "masked_mean",
+    "midpoints",
     "product_of_gaussians",
+    "quantile_loss",
+    "random_shift",
+    "risk_value",
     "stratified_times",
+    "symexp",
+    "symlog",
     "tanh_gaussian_log_prob",
     "td_target",
+    "two_hot_loss",
+    "two_hot_mean",
+    "with_final",
 ]

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
@@ -37,3 +38,15 @@ def stratified_times(length: Tensor, longest: int, samples: int | None) -> tuple
     if count < longest:
         time = ((slot + torch.rand(time.shape, device=length.device)) * stride).long().where(stride > 1, time)
     return torch.minimum(time, (length - 1).clamp(min=0)), stride * (slot < length)
+
+
+def clock_features(clock: Tensor, episode_steps: int) -> Tensor:
+    """For ``clock [...]`` steps into an episode: the time on [-1, 1] and a flag for its start, ``[..., 2]``."""
+    return torch.stack([2 * (clock / episode_steps).clamp(max=1) - 1, (clock == 0).float()], -1)
+
+
+def with_final(before: Tensor, after: Tensor, valid: Tensor) -> Tensor:
+    """What held ``before`` each valid step and ``after`` the last: ``[trials, time + 1, size]``."""
+    return torch.where(
+        pad(valid, (0, 1)).bool().unsqueeze(-1), pad(before, (0, 0, 0, 1)), pad(after, (0, 0, 1, 0))
+    )

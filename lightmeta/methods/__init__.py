@@ -3,12 +3,16 @@
 from lightmeta.methods.actor_critic import ActorCriticMethod
 from lightmeta.methods.base import Method
 from lightmeta.methods.dqn import DQN
+from lightmeta.methods.dreamer import Dream, Dreamer
+from lightmeta.methods.iqn import IQN
+from lightmeta.methods.model_based import ModelBasedMethod
 from lightmeta.methods.off_policy import OffPolicyMethod
 from lightmeta.methods.off_policy_varibad import OffPolicyVariBAD
 from lightmeta.methods.on_policy import OnPolicyMethod, Rollout
 from lightmeta.methods.pearl import PEARL
 from lightmeta.methods.ppo import PPO
 from lightmeta.methods.rl2 import RL2
+from lightmeta.methods.rssm import RSSM
 from lightmeta.methods.sac import SAC
 from lightmeta.methods.varibad import VariBAD
 from lightmeta.methods.varibad_vae import VariBADVAE
@@ -16,12 +20,17 @@ from lightmeta.spec import Transitions
 
 __all__ = [
     "DQN",
+    "IQN",
     "PEARL",
     "PPO",
     "RL2",
+    "RSSM",
     "SAC",
     "ActorCriticMethod",
+    "Dream",
+    "Dreamer",
     "Method",
+    "ModelBasedMethod",
     "OffPolicyMethod",
     "OffPolicyVariBAD",
     "OnPolicyMethod",

@@ -15,6 +15,8 @@ from lightmeta.nn import (
     CategoricalPolicy,
     Choices,
     Critic,
+    ImageEncoder,
+    Perception,
     Policy,
     QCritic,
     TanhGaussianPolicy,
@@ -28,8 +30,10 @@ class ActorCriticMethod(OffPolicyMethod):
     """A policy, a critic with a target copy, and a temperature, with one loss for each.
 
     Args:
+        extra_features: How many features a subclass appends to those of ``self.perception``.
         policy: By default a ``TanhGaussianPolicy``, or a ``CategoricalPolicy`` for discrete actions.
         critic: By default a ``QCritic`` with two members.
+        image_encoder: For each image in the observation; by default a ``ConvEncoder``. The critic trains it.
         hidden_sizes: The layer widths of the policy and the critic.
         policy_learning_rate: The policy's own rate.
         target_rate: How far each update moves the target critic towards the critic.
@@ -42,10 +46,11 @@ class ActorCriticMethod(OffPolicyMethod):
     def __init__(
         self,
         spec: Spec,
-        feature_size: int,
+        extra_features: int = 0,
         *,
         policy: Policy | None = None,
         critic: Critic | None = None,
+        image_encoder: ImageEncoder | None = None,
         hidden_sizes: Sequence[int] = (64, 64),
         policy_learning_rate: float | None = None,
         target_rate: float = 0.005,
@@ -73,6 +78,8 @@ class ActorCriticMethod(OffPolicyMethod):
             target_entropy = 0.3 * math.log(spec.action_size) if spec.discrete else -spec.action_size
         self.target_entropy = target_entropy
 
+        self.perception = Perception(spec, image_encoder)
+        feature_size = self.perception.size + extra_features
         self.critic = (critic or QCritic()).built(feature_size, spec, hidden_sizes)
         self.target_critic = copy.deepcopy(self.critic).requires_grad_(False)
         policy = policy or (CategoricalPolicy() if spec.discrete else TanhGaussianPolicy())

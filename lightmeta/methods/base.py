@@ -137,7 +137,11 @@ class Method(EvaluatedModule):
         self._ranks.average_gradients(self._trained)
 
     def configure_optimizers(self) -> Any:
-        return make_adam(self, self.learning_rate, self.learning_rates())
+        parts = [(path, part) for path, part in self.named_modules() if isinstance(part, Part)]
+        rates = {
+            f"{path}.{name}": rate for path, part in parts for name, rate in part.learning_rates().items()
+        }
+        return make_adam(self, self.learning_rate, rates | self.learning_rates())
 
     @property
     def wants_trials(self) -> bool:

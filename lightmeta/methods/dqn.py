@@ -38,7 +38,7 @@ class DQN(ActorCriticMethod):
         checks.positive(batch_size=batch_size, epsilon_decay_steps=epsilon_decay_steps)
         super().__init__(
             spec,
-            feature_size=spec.observation_size,
+            extra_features=0,
             critic=critic or QCritic(members=1, error="huber"),
             policy=EpsilonGreedyPolicy(final_epsilon=final_epsilon, decay_steps=epsilon_decay_steps),
             policy_learning_rate=None,
@@ -50,8 +50,10 @@ class DQN(ActorCriticMethod):
         self.batch_size = batch_size
 
     def agent(self) -> Agent:
-        return ReactiveAgent(self.policy, self.normalizer)
+        return ReactiveAgent(self.policy, self.normalizer, self.perception)
 
     def update(self) -> Metrics:
         steps = self.replay.sample_steps(self.per_device(self.batch_size))
-        return self.learn(self.normalizer.transitions(steps)) | {"epsilon": self.policy.get_buffer("epsilon")}
+        return self.learn(self.perception.transitions(steps, self.normalizer)) | {
+            "epsilon": self.policy.get_buffer("epsilon")
+        }

@@ -11,7 +11,7 @@ from lightmeta.errors import ConfigError
 from lightmeta.functional import Gaussian
 from lightmeta.methods.actor_critic import ActorCriticMethod
 from lightmeta.methods.base import Metrics
-from lightmeta.nn import BeliefVAE, RewardDecoder
+from lightmeta.nn import BeliefVAE, FlatPixels, RewardDecoder
 from lightmeta.replay import WorkingSet
 from lightmeta.spec import Spec, Steps, Transitions
 
@@ -55,7 +55,8 @@ class OffPolicyVariBAD(ActorCriticMethod):
             vae_updates_per_step=vae_updates_per_step, belief_reward_samples=belief_reward_samples
         )
         vae = vae or BeliefVAE()
-        super().__init__(spec, feature_size=BeliefAgent.feature_size(spec, 2 * vae.latent_size), **kwargs)
+        extra_features = BeliefAgent.extra_features(2 * vae.latent_size)
+        super().__init__(spec, extra_features=extra_features, image_encoder=FlatPixels(), **kwargs)
         self.vae = vae.built(spec)
         if belief_reward_samples and not self.vae.decoder(RewardDecoder):
             raise ConfigError("belief_reward_samples needs a reward decoder among the VAE's decoders.")

@@ -43,6 +43,7 @@ class OnPolicyMethod(Method):
     A subclass's ``take_in`` turns trials into transitions, and calls ``assess`` and ``keep``.
 
     Args:
+        extra_features: How many features a subclass appends to the observation.
         actor: By default a ``GaussianActor``, or a ``CategoricalActor`` for discrete actions.
         hidden_sizes: The layer widths of the actor and the value function.
         activation: Their non-linearity.
@@ -61,7 +62,7 @@ class OnPolicyMethod(Method):
     def __init__(
         self,
         spec: Spec,
-        feature_size: int,
+        extra_features: int = 0,
         *,
         actor: Actor | None = None,
         hidden_sizes: Sequence[int] = (64, 64),
@@ -90,10 +91,16 @@ class OnPolicyMethod(Method):
         self.entropy_weight = discrete_entropy_weight if spec.discrete else continuous_entropy_weight
         self.value_weight = value_weight
 
-        layer = nn.Tanh if activation == "tanh" else nn.ReLU
-        actor = actor or (CategoricalActor() if spec.discrete else GaussianActor())
-        self.actor = actor.built(feature_size, spec, hidden_sizes, layer)
-        self.value_function = orthogonal(MLP(feature_size, hidden_sizes, 1, activation=layer), output_gain=1)
+        feature_size = spec.observation_size + extra_features
+
+        def new_network(outputs: int, gain: float = 0.01) -> nn.Module:
+            layer = nn.Tanh if activation == "tanh" else nn.ReLU
+            return orthogonal(MLP(feature_size, hidden_sizes, outputs, activation=layer), output_gain=gain)
+
+        self.actor = (actor or (CategoricalActor() if spec.discrete else GaussianActor())).built(
+            spec, new_network
+        )
+        self.value_function = new_network(1, gain=1)
 
     def create_stores(self) -> None:
         self.rollout = WorkingSet(self.device)

@@ -12,7 +12,7 @@ from lightmeta.errors import ConfigError
 from lightmeta.functional import Gaussian, episode_index, gather_steps, stratified_times
 from lightmeta.methods.actor_critic import ActorCriticMethod
 from lightmeta.methods.base import Metrics
-from lightmeta.nn import MLP, ContextEncoder, ProductEncoder
+from lightmeta.nn import MLP, ContextEncoder, Evidence, ProductEncoder
 from lightmeta.spec import Spec, Steps, Transitions
 
 
@@ -65,7 +65,7 @@ class PEARL(ActorCriticMethod):
         checks.one_of(["trial", "transitions"], context=context)
         checks.instance_of(ContextEncoder, encoder=encoder)
         checks.one_of(["observed", "dense"], critic_reward=critic_reward)
-        super().__init__(spec, feature_size=spec.observation_size + latent_size, **kwargs)
+        super().__init__(spec, extra_features=latent_size, **kwargs)
         if critic_reward == "dense" and not spec.has_dense_reward:
             raise ConfigError("critic_reward is dense, but this env has no dense reward. Set it to observed.")
         if not (critic_trains_encoder or reward_prediction_weight):
@@ -82,9 +82,7 @@ class PEARL(ActorCriticMethod):
         self.kl_weight, self.reward_prediction_weight = kl_weight, reward_prediction_weight
         self.critic_trains_encoder, self.critic_reward = critic_trains_encoder, critic_reward
 
-        self.transition_size = (
-            (1 + next_observation_in_context) * spec.observation_size + spec.action_size + 1
-        )
+        self.transition_size = (1 + next_observation_in_context) * self.perception.size + spec.action_size + 1
         self.encoder = (encoder or ProductEncoder()).built(self.transition_size, latent_size)
         if reward_prediction_weight:
             self.reward_predictor = MLP(self.transition_size - 1 + latent_size, (64, 64), 1)
@@ -95,6 +93,7 @@ class PEARL(ActorCriticMethod):
             self.encoder,
             self.policy,
             self.normalizer,
+            self.perception,
             describe=self.describe,
             transition_size=self.transition_size,
             latent_size=self.latent_size,
@@ -104,6 +103,7 @@ class PEARL(ActorCriticMethod):
         tasks = self.replay.sample_tasks(self.per_device(self.tasks_per_batch))
         context, weight = self.sample_context(tasks)
         steps = self.replay.sample_task_steps(tasks, self.steps_per_task)
+        seen = self.perception.evidence(steps, self.normalizer, augment=True)
 
         posterior = self.encoder(self.describe(context), weight)
         z = posterior.sample() if self.encoder.stochastic else posterior.mean
@@ -113,35 +113,40 @@ class PEARL(ActorCriticMethod):
         if self.encoder.stochastic:
             losses["kl_loss"] = self.kl_loss(posterior)
         if self.reward_prediction_weight:
-            losses["reward_loss"] = self.reward_loss(steps, z)
-        metrics = self.learn(self.condition(steps, z if self.critic_trains_encoder else z.detach()), **losses)
+            losses["reward_loss"] = self.reward_loss(seen, z)
+        metrics = self.learn(
+            self.condition(steps, seen, z if self.critic_trains_encoder else z.detach()), **losses
+        )
         return metrics | {"posterior_mean": posterior.mean.abs(), "posterior_variance": posterior.variance}
 
     def kl_loss(self, posterior: Gaussian) -> Tensor:
         """The information bottleneck, β·KL(q(z|c) ‖ N(0, I)), as a mean over tasks."""
         return self.kl_weight * posterior.kl().mean()
 
-    def reward_loss(self, steps: Steps, z: Tensor) -> Tensor:
+    def reward_loss(self, seen: Evidence, z: Tensor) -> Tensor:
         """The weighted squared error of rewards ``[tasks, n]`` predicted from the rest of each step and z."""
-        transition = self.describe(steps)
+        transition = self._join(seen)
         predicted = self.reward_predictor(torch.cat([transition[..., :-1], z], -1))
         return self.reward_prediction_weight * (predicted - transition[..., -1:]).square().mean()
 
+    @torch.no_grad()
     def describe(self, steps: Steps | Experience) -> Tensor:
         """Transitions as the encoder reads them, ``[..., transition_size]``, with the reward last."""
-        seen = self.normalizer.evidence(steps)
+        return self._join(self.perception.evidence(steps, self.normalizer))
+
+    def _join(self, seen: Evidence) -> Tensor:
         states = (
             [seen.next_observation, seen.change] if self.next_observation_in_context else [seen.observation]
         )
         return torch.cat([*states, seen.action, seen.reward], -1)
 
-    def condition(self, steps: Steps, z: Tensor) -> Transitions:
-        """Append the task's z ``[tasks, n, latent_size]`` to both observations of each step."""
+    def condition(self, steps: Steps, seen: Evidence, z: Tensor) -> Transitions:
+        """Append the task's z ``[tasks, n, latent_size]`` to the features of both observations of each step."""
         return Transitions(
-            features=torch.cat([self.normalizer.observation(steps.observation), z], -1),
+            features=torch.cat([seen.observation, z], -1),
             action=steps.action,
             reward=steps.dense_reward if self.critic_reward == "dense" else steps.reward,
-            next_features=torch.cat([self.normalizer.observation(steps.next_observation), z.detach()], -1),
+            next_features=torch.cat([seen.next_observation, z], -1).detach(),
             terminated=steps.terminated,
         )
 

@@ -13,7 +13,7 @@ class PPO(OnPolicyMethod):
     """Improves a policy without memory on its latest episodes. The losses are ``OnPolicyMethod``'s."""
 
     def __init__(self, spec: Spec, **kwargs: Any) -> None:
-        super().__init__(spec, feature_size=spec.observation_size, **kwargs)
+        super().__init__(spec, extra_features=0, **kwargs)
 
     def agent(self) -> Agent:
         return ReactiveAgent(self.actor, self.normalizer)

@@ -25,7 +25,7 @@ class RL2(OnPolicyMethod):
     def __init__(self, spec: Spec, *, encoder: HistoryEncoder | None = None, **kwargs: Any) -> None:
         checks.instance_of(HistoryEncoder, encoder=encoder)
         encoder = (encoder or GRUEncoder()).built(spec)
-        super().__init__(spec, feature_size=RecurrentAgent.feature_size(spec, encoder.size), **kwargs)
+        super().__init__(spec, extra_features=RecurrentAgent.extra_features(encoder.size), **kwargs)
         self.encoder = encoder
         self.trials_per_batch = math.ceil(self.batch_size / spec.trial_steps)
 

@@ -17,13 +17,13 @@ class SAC(ActorCriticMethod):
     """
 
     def __init__(self, spec: Spec, *, batch_size: int = 256, **kwargs: Any) -> None:
-        super().__init__(spec, feature_size=spec.observation_size, **kwargs)
+        super().__init__(spec, extra_features=0, **kwargs)
         checks.positive(batch_size=batch_size)
         self.batch_size = batch_size
 
     def agent(self) -> Agent:
-        return ReactiveAgent(self.policy, self.normalizer)
+        return ReactiveAgent(self.policy, self.normalizer, self.perception)
 
     def update(self) -> Metrics:
         steps = self.replay.sample_steps(self.per_device(self.batch_size))
-        return self.learn(self.normalizer.transitions(steps))
+        return self.learn(self.perception.transitions(steps, self.normalizer))

@@ -48,7 +48,7 @@ class VariBAD(OnPolicyMethod):
         )
         checks.non_negative(vae_updates=vae_updates, warmup_steps=warmup_steps)
         vae = vae or BeliefVAE()
-        super().__init__(spec, feature_size=BeliefAgent.feature_size(spec, 2 * vae.latent_size), **kwargs)
+        super().__init__(spec, extra_features=BeliefAgent.extra_features(2 * vae.latent_size), **kwargs)
         self.vae = vae.built(spec)
         self.vae_learning_rate, self.vae_batch_size = vae_learning_rate, vae_batch_size
         self.vae_updates, self.replay_capacity, self.warmup_steps = vae_updates, replay_capacity, warmup_steps

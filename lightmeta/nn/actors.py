@@ -1,28 +1,24 @@
-"""Policies that learn from the likelihood of their own actions, as in PPO."""
+"""Policies that learn from the likelihood of their own actions, as in PPO and Dreamer."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
 from lightmeta import checks
 from lightmeta.functional import Gaussian
-from lightmeta.nn.layers import MLP, orthogonal
 from lightmeta.nn.part import Part
 from lightmeta.nn.policies import LOG_STD_RANGE, choose, require_actions
 from lightmeta.spec import Spec
 
 
 class Actor(Part):
-    """What an on-policy method needs of its policy. ``features`` are ``[..., feature_size]``."""
+    """What PPO and Dreamer need of a policy. ``features`` are ``[..., feature_size]``."""
 
-    def build(
-        self, feature_size: int, spec: Spec, hidden_sizes: Sequence[int], activation: type[nn.Module]
-    ) -> None:
-        """Create the layers."""
-        network = MLP(feature_size, hidden_sizes, spec.action_size, activation=activation)
-        self.network = orthogonal(network, output_gain=0.01)
+    def build(self, spec: Spec, new_network: Callable[[int], nn.Module]) -> None:
+        """Create the layers. ``new_network(n)`` makes the method's kind of network, from features to n outputs."""
+        raise NotImplementedError
 
     def forward(self, features: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
         """log π(action | features) and the policy's entropy, each ``[...]``."""
@@ -45,11 +41,9 @@ class GaussianActor(Actor):
         checks.positive(std=std)
         self.std = std
 
-    def build(
-        self, feature_size: int, spec: Spec, hidden_sizes: Sequence[int], activation: type[nn.Module]
-    ) -> None:
+    def build(self, spec: Spec, new_network: Callable[[int], nn.Module]) -> None:
         require_actions(self, spec, discrete=False, setting="actor")
-        super().build(feature_size, spec, hidden_sizes, activation)
+        self.network = new_network(spec.action_size)
         self.log_std = nn.Parameter(torch.full((spec.action_size,), math.log(self.std)))
 
     def distribution(self, features: Tensor) -> Gaussian:
@@ -61,7 +55,31 @@ class GaussianActor(Actor):
         return log_prob, distribution.entropy().expand_as(log_prob)
 
     def act(self, features: Tensor, *, deterministic: bool) -> Tensor:
-        return self.network(features) if deterministic else self.distribution(features).sample()
+        return self.distribution(features).mean if deterministic else self.distribution(features).sample()
+
+
+class BoundedGaussianActor(GaussianActor):
+    """DreamerV3's Gaussian: its mean lies in [-1, 1], and its spread depends on the features.
+
+    Args:
+        min_std: The least σ.
+        max_std: The greatest σ, near which it starts.
+    """
+
+    def __init__(self, *, min_std: float = 0.1, max_std: float = 1.0) -> None:
+        checks.positive(min_std=min_std, max_std=max_std)
+        super().__init__(std=max_std)
+        self.min_std = min_std
+
+    def build(self, spec: Spec, new_network: Callable[[int], nn.Module]) -> None:
+        require_actions(self, spec, discrete=False, setting="actor")
+        self.network = new_network(2 * spec.action_size)
+
+    def distribution(self, features: Tensor) -> Gaussian:
+        mean, spread = self.network(features).chunk(2, -1)
+        return Gaussian(
+            mean.tanh(), (self.min_std + (self.std - self.min_std) * (spread + 2).sigmoid()).square()
+        )
 
 
 class CategoricalActor(Actor):
@@ -70,11 +88,9 @@ class CategoricalActor(Actor):
     def __init__(self) -> None:
         super().__init__()
 
-    def build(
-        self, feature_size: int, spec: Spec, hidden_sizes: Sequence[int], activation: type[nn.Module]
-    ) -> None:
+    def build(self, spec: Spec, new_network: Callable[[int], nn.Module]) -> None:
         require_actions(self, spec, discrete=True, setting="actor")
-        super().build(feature_size, spec, hidden_sizes, activation)
+        self.network = new_network(spec.action_size)
 
     def forward(self, features: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
         log_probs = self.network(features).log_softmax(-1)

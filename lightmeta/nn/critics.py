@@ -44,23 +44,35 @@ class QCritic(Critic):
     Args:
         members: How many Q-functions there are.
         layer_norm: Normalise each hidden layer, which steadies learning at many updates per step.
+        dropout: The share of hidden units dropped in every update, targets included, as in DroQ.
         error: The regression loss.
     """
 
     def __init__(
-        self, *, members: int = 2, layer_norm: bool = False, error: Literal["squared", "huber"] = "squared"
+        self,
+        *,
+        members: int = 2,
+        layer_norm: bool = False,
+        dropout: float = 0.0,
+        error: Literal["squared", "huber"] = "squared",
     ) -> None:
         super().__init__()
         checks.positive(members=members)
         checks.one_of(["squared", "huber"], error=error)
-        self.members, self.layer_norm = members, layer_norm
+        checks.fraction(dropout=dropout)
+        self.members, self.layer_norm, self.dropout = members, layer_norm, dropout
         self.error = mse_loss if error == "squared" else huber_loss
 
     def build(self, feature_size: int, spec: Spec, hidden_sizes: Sequence[int]) -> None:
         self.discrete = spec.discrete
         inputs, outputs = (0, spec.action_size) if spec.discrete else (spec.action_size, 1)
         self.network = StackedMLP(
-            self.members, feature_size + inputs, hidden_sizes, outputs, layer_norm=self.layer_norm
+            self.members,
+            feature_size + inputs,
+            hidden_sizes,
+            outputs,
+            layer_norm=self.layer_norm,
+            dropout=self.dropout,
         )
 
     def forward(self, features: Tensor, actions: Tensor | None) -> Tensor:

@@ -14,6 +14,7 @@ class MLP(nn.Sequential):
     Distributions, targets and losses are silently wrong in half precision, so outputs leave it here.
 
     Args:
+        layer_norm: Normalise each hidden layer before its activation.
         output_scale: Multiplies the last layer's initial weights and biases.
     """
 
@@ -24,10 +25,13 @@ class MLP(nn.Sequential):
         output_size: int,
         *,
         activation: type[nn.Module] = nn.ReLU,
+        layer_norm: bool = False,
         output_scale: float = 1.0,
     ) -> None:
         sizes = [input_size, *hidden_sizes]
-        hidden = [layer for pair in pairwise(sizes) for layer in (nn.Linear(*pair), activation())]
+        hidden: list[nn.Module] = []
+        for before, after in pairwise(sizes):
+            hidden += [nn.Linear(before, after), *[nn.LayerNorm(after)] * layer_norm, activation()]
         output = nn.Linear(sizes[-1], output_size)
         with torch.no_grad():
             output.weight.mul_(output_scale)
@@ -38,11 +42,21 @@ class MLP(nn.Sequential):
         return super().forward(input).float()
 
 
-def orthogonal(network: MLP, *, output_gain: float) -> MLP:
+def normalized_mlp(
+    input_size: int, hidden_sizes: Sequence[int], output_size: int, *, output_scale: float = 1.0
+) -> MLP:
+    """An MLP of Dreamer's layers: linear, normalised, SiLU."""
+    return MLP(
+        input_size, hidden_sizes, output_size, activation=nn.SiLU, layer_norm=True, output_scale=output_scale
+    )
+
+
+def orthogonal(network: nn.Sequential, *, output_gain: float) -> nn.Sequential:
     """Give ``network`` orthogonal weights and zero biases."""
-    layers = [layer for layer in network if isinstance(layer, nn.Linear)]
+    layers = [layer for layer in network if isinstance(layer, nn.Linear | nn.Conv2d)]
     for layer in layers:
         nn.init.orthogonal_(layer.weight, output_gain if layer is layers[-1] else 2**0.5)
+        assert layer.bias is not None
         nn.init.zeros_(layer.bias)
     return network
 
@@ -71,6 +85,7 @@ class StackedMLP(nn.Module):
         output_size: int,
         *,
         layer_norm: bool = False,
+        dropout: float = 0.0,
     ) -> None:
         super().__init__()
         self.members = members
@@ -78,6 +93,8 @@ class StackedMLP(nn.Module):
         layers: list[nn.Module] = []
         for before, after in pairwise(sizes):
             layers.append(StackedLinear(members, before, after))
+            if dropout:
+                layers.append(nn.Dropout(dropout))
             if layer_norm:
                 # A learned gain would be shared between members, and the next layer can stand in for it.
                 layers.append(nn.LayerNorm(after, elementwise_affine=False))
@@ -87,6 +104,10 @@ class StackedMLP(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         rows = inputs.reshape(1, -1, inputs.shape[-1]).expand(self.members, -1, -1)
         return self.layers(rows).float().view(self.members, *inputs.shape[:-1], -1)
+
+    def each(self, inputs: Tensor) -> Tensor:
+        """The same, for ``inputs [members, ..., input_size]`` that differ between the members."""
+        return self.layers(inputs.flatten(1, -2)).float().view(*inputs.shape[:-1], -1)
 
 
 @contextmanager

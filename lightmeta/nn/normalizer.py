@@ -12,6 +12,11 @@ from lightmeta.spec import Experience, Spec, Steps, Transitions
 _CLIP = 10.0
 
 
+def scale_pixels(pixels: Tensor) -> Tensor:
+    """From [0, 255] to [-1, 1]."""
+    return pixels / 127.5 - 1
+
+
 class Evidence(NamedTuple):
     """What steps reveal about the task, each ``[..., size]`` and on the scale that networks read.
 
@@ -62,9 +67,14 @@ class RunningMoments(nn.Module):
         """Standardise ``[..., size]``, and clip at ten standard deviations."""
         return ((values - self.shift) * self.scale).clamp(-_CLIP, _CLIP)
 
+    def inverse(self, standardised: Tensor) -> Tensor:
+        return standardised / self.scale + self.shift
+
 
 class Normalizer(nn.Module):
     """Turns raw steps into network inputs and learning rewards. What is switched off passes unchanged.
+
+    Pixels have no statistics, and always go to [-1, 1].
 
     Args:
         inputs: Standardise what networks read: observations, their changes, and rewards as evidence.
@@ -73,9 +83,9 @@ class Normalizer(nn.Module):
 
     def __init__(self, spec: Spec, *, inputs: bool, returns: bool, discount: float) -> None:
         super().__init__()
-        self.discount = discount
-        self.observations = RunningMoments(spec.observation_size) if inputs else None
-        self.changes = RunningMoments(spec.observation_size) if inputs else None
+        self.discount, self.vector_size = discount, spec.vector_size
+        self.observations = RunningMoments(spec.vector_size) if inputs else None
+        self.changes = RunningMoments(spec.vector_size) if inputs else None
         self.rewards = RunningMoments(1) if inputs else None
         self.returns = RunningMoments(1) if returns else None
 
@@ -83,8 +93,11 @@ class Normalizer(nn.Module):
         """Take in the valid steps of ``trials [trials, time]``."""
         valid = trials.valid.bool()
         if self.observations and self.changes and self.rewards:
-            self.observations.update(trials.observation[valid], sum_over_ranks)
-            self.changes.update((trials.next_observation - trials.observation)[valid], sum_over_ranks)
+            before, after = (
+                each[..., : self.vector_size][valid] for each in (trials.observation, trials.next_observation)
+            )
+            self.observations.update(before, sum_over_ranks)
+            self.changes.update(after - before, sum_over_ranks)
             self.rewards.update(trials.reward[valid].unsqueeze(-1), sum_over_ranks)
         if self.returns:
             # G ← r + γG runs forwards in time, and restarts with each episode.
@@ -92,19 +105,31 @@ class Normalizer(nn.Module):
             returns = discounted_sums(trials.reward.flip(-1), carried.flip(-1)).flip(-1)
             self.returns.update(returns[valid].unsqueeze(-1), sum_over_ranks)
 
+    def _scaled(
+        self, values: Tensor, moments: RunningMoments | None, pixels: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        if values.shape[-1] == self.vector_size:
+            return moments(values) if moments else values
+        numbers, rest = values.tensor_split([self.vector_size], -1)
+        return torch.cat([self._scaled(numbers, moments, pixels), pixels(rest)], -1)
+
     def observation(self, observation: Tensor) -> Tensor:
-        """``[..., observation_size]``, as a network should read it."""
-        return self.observations(observation) if self.observations else observation
+        """``[..., observation_size]``, or its part before the pixels, as a network should read it."""
+        return self._scaled(observation, self.observations, scale_pixels)
+
+    def reward_input(self, reward: Tensor) -> Tensor:
+        """``reward [...]`` as evidence about the task, ``[..., 1]``."""
+        return self.rewards(reward.unsqueeze(-1)) if self.rewards else reward.unsqueeze(-1)
 
     def evidence(self, steps: Steps | Experience) -> Evidence:
         """Raw steps as an encoder or a decoder should read them."""
-        change, reward = steps.next_observation - steps.observation, steps.reward.unsqueeze(-1)
+        change = steps.next_observation - steps.observation
         return Evidence(
             observation=self.observation(steps.observation),
             action=steps.action.clamp(-1, 1),
-            reward=self.rewards(reward) if self.rewards else reward,
+            reward=self.reward_input(steps.reward),
             next_observation=self.observation(steps.next_observation),
-            change=self.changes(change) if self.changes else change,
+            change=self._scaled(change, self.changes, lambda pixels: pixels / 127.5),
         )
 
     def transitions(self, steps: Steps) -> Transitions:
@@ -112,14 +137,17 @@ class Normalizer(nn.Module):
         before, after = self.observation(steps.observation), self.observation(steps.next_observation)
         return Transitions(before, steps.action, steps.reward, after, steps.terminated)
 
-    def raw_reward(self, reward_input: Tensor) -> Tensor:
-        """The raw reward ``[...]`` for the reward ``[..., 1]`` of an ``Evidence``."""
-        raw = reward_input / self.rewards.scale + self.rewards.shift if self.rewards else reward_input
-        return raw.squeeze(-1)
+    def raw_observation(self, numbers: Tensor) -> Tensor:
+        """The inverse of ``observation``, for the part before the pixels."""
+        return self.observations.inverse(numbers) if self.observations else numbers
 
     def raw_change(self, change: Tensor) -> Tensor:
-        """The raw s′ - s for the change of an ``Evidence``."""
-        return change / self.changes.scale + self.changes.shift if self.changes else change
+        """The raw s′ - s for the change of an ``Evidence``, before the pixels."""
+        return self.changes.inverse(change) if self.changes else change
+
+    def raw_reward(self, reward_input: Tensor) -> Tensor:
+        """The inverse of ``reward_input``."""
+        return (self.rewards.inverse(reward_input) if self.rewards else reward_input).squeeze(-1)
 
     def reward(self, reward: Tensor) -> Tensor:
         """``reward [...]`` as a value should learn from it. No mean is taken off: that changes the task."""

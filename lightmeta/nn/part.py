@@ -22,3 +22,7 @@ class Part(Rebuildable, nn.Module):
         part = copy.deepcopy(self)
         part.build(*args, **kwargs)
         return part
+
+    def learning_rates(self) -> dict[str, float | None]:
+        """The rates of those attributes that should not learn at the method's rate."""
+        return {}

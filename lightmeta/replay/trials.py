@@ -11,6 +11,7 @@ from lightmeta.errors import ConfigError
 from lightmeta.spec import Spec, Steps
 
 _BEYOND = 2**62
+_OBSERVATIONS = ("observation", "next_observation")
 
 
 def _random_below(bound: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -21,8 +22,9 @@ def _random_below(bound: Tensor, shape: tuple[int, ...]) -> Tensor:
 class Replay:
     """Keeps the valid steps of the latest trials, raw, and samples steps, tasks or trials.
 
-    Steps are rows of one ring, so a sample is a single gather. An index lists the live trials, sorted by
-    task and then by age. It is rebuilt on the host when trials arrive, and read on the device.
+    Steps are rows of one ring, so a sample is a single gather; pixels have a ring of bytes beside it. An
+    index lists the live trials, sorted by task and then by age.
+    It is rebuilt on the host when trials arrive, and read on the device.
 
     Args:
         capacity: The most steps that it holds.
@@ -37,15 +39,17 @@ class Replay:
             )
         self.capacity, self.trial_steps = capacity, spec.trial_steps
         self._vectors = {
-            "observation": spec.observation_size,
+            "observation": spec.vector_size,
             "action": spec.action_size,
-            "next_observation": spec.observation_size,
+            "next_observation": spec.vector_size,
             "task": spec.task_size,
         }
         self._scalars = ["reward", "terminated", "truncated", "episode_start", "dense_reward"]
         width = sum(self._vectors.values()) + len(self._scalars)
-        _require_memory(capacity * (4 * width + 3 * 8), device, sharers)
+        pixels = spec.observation_size - spec.vector_size
+        _require_memory(capacity * (4 * width + 2 * pixels + 3 * 8), device, sharers)
         self._rows = torch.empty(capacity, width, device=device)
+        self._pixels = torch.empty(capacity, 2, pixels, dtype=torch.uint8, device=device)
         self._written = 0
         # One row for each live trial, oldest first: where it starts in the stream, its length, its task.
         self._trials = np.zeros((0, 3), dtype=np.int64)
@@ -63,7 +67,7 @@ class Replay:
 
     def add(self, trials: Steps, task_ids: Tensor) -> None:
         """Store ``trials [trials, time]``. A negative entry of ``task_ids [trials]`` is a task of its own."""
-        columns = [getattr(trials, name) for name in self._vectors]
+        columns = [getattr(trials, name)[..., :size] for name, size in self._vectors.items()]
         columns += [getattr(trials, name).unsqueeze(-1) for name in self._scalars]
         rows = torch.cat(columns, -1)[trials.valid.bool()]
         lengths = trials.valid.sum(1).long().cpu().numpy()
@@ -74,6 +78,10 @@ class Replay:
         rows = rows[-self.capacity :]
         positions = torch.arange(self._written - len(rows), self._written, device=rows.device)
         self._rows[positions % self.capacity] = rows
+        images = [getattr(trials, name)[..., self._vectors[name] :].byte() for name in _OBSERVATIONS]
+        self._pixels[positions % self.capacity] = torch.stack(images, 2)[trials.valid.bool()][
+            -self.capacity :
+        ]
         added = np.stack([starts, lengths, np.where(ids < 0, -1 - starts, ids)], 1)
         everything = np.concatenate([self._trials, added])
         self._trials = everything[everything[:, 0] >= self._written - self.capacity]
@@ -113,6 +121,16 @@ class Replay:
         """``[count, trial_steps]`` whole trials, padded."""
         return self._read_trials(_random_below(self._trial_count, (count,)))
 
+    def sample_windows(self, count: int, length: int) -> Steps:
+        """``[count, length]`` consecutive steps, each within one trial, and padded if that is shorter."""
+        places = _random_below(self._step_count, (count, 1))
+        trials = torch.searchsorted(self._steps_before, places, right=True) - 1
+        # A window that would stick out is pushed back in, so a trial's ends are not rarer than its middle.
+        starts = torch.minimum(
+            places - torch.randint_like(places, length), self._steps_before[trials + 1] - length
+        )
+        return self._read_runs(trials, torch.maximum(starts, self._steps_before[trials]), length)
+
     def sample_task_trials(self, tasks: Tensor, *, latest_trials: int | None = None) -> Steps:
         """``[tasks, trial_steps]``: one whole trial of each task, padded."""
         end = self._first_of_task[tasks + 1]
@@ -127,7 +145,10 @@ class Replay:
 
     def _read_trials(self, trials: Tensor) -> Steps:
         trials = trials.unsqueeze(1)
-        places = self._steps_before[trials] + torch.arange(self.trial_steps, device=trials.device)
+        return self._read_runs(trials, self._steps_before[trials], self.trial_steps)
+
+    def _read_runs(self, trials: Tensor, starts: Tensor, length: int) -> Steps:
+        places = starts + torch.arange(length, device=trials.device)
         last = self._steps_before[trials + 1] - 1
         # Padding repeats the last step, so that it is finite and belongs to the same task.
         return self._read(torch.minimum(places, last) + self._row_offset[trials], (places <= last).float())
@@ -136,12 +157,26 @@ class Replay:
         rows = torch.nn.functional.embedding(positions % self.capacity, self._rows)
         *vectors, scalars = rows.split([*self._vectors.values(), len(self._scalars)], -1)
         names = [*self._vectors, *self._scalars]
-        return Steps(**dict(zip(names, [*vectors, *scalars.unbind(-1)], strict=True)), valid=valid)
+        columns = dict(zip(names, [*vectors, *scalars.unbind(-1)], strict=True))
+        if self._pixels.shape[-1]:
+            images = torch.nn.functional.embedding(positions % self.capacity, self._pixels.flatten(1)).chunk(
+                2, -1
+            )
+            for name, pixels in zip(_OBSERVATIONS, images, strict=True):
+                columns[name] = (
+                    torch.cat([columns[name], pixels.float()], -1) if self._vectors[name] else pixels.float()
+                )
+        return Steps(**columns, valid=valid)
 
     def state_dict(self) -> dict[str, Any]:
         # A copy, because saving a slice would save the whole ring.
-        rows = self._rows[: self._written].to("cpu", copy=True)
-        return {"rows": rows, "written": self._written, "trials": torch.from_numpy(self._trials)}
+        rows, pixels = (ring[: self._written].to("cpu", copy=True) for ring in (self._rows, self._pixels))
+        return {
+            "rows": rows,
+            "pixels": pixels,
+            "written": self._written,
+            "trials": torch.from_numpy(self._trials),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         rows, written = state["rows"], state["written"]
@@ -149,7 +184,7 @@ class Replay:
             raise ConfigError(
                 f"replay_capacity differs from the checkpoint's, which holds {len(rows)} steps."
             )
-        self._rows[: len(rows)] = rows
+        self._rows[: len(rows)], self._pixels[: len(rows)] = rows, state["pixels"]
         self._written, self._trials = written, state["trials"].cpu().numpy()
         self._rebuild_index()
 

@@ -23,7 +23,7 @@ class Trial(NamedTuple):
     episode: np.ndarray
 
 
-def _panels(rows: int, columns: int, width: float, height: float, title: str) -> tuple[Figure, np.ndarray]:
+def panels_of(rows: int, columns: int, width: float, height: float, title: str) -> tuple[Figure, np.ndarray]:
     figure = Figure(figsize=(max(5.5, columns * width + 0.6), rows * height + 0.7), layout="constrained")
     figure.suptitle(title)
     return figure, figure.subplots(rows, columns, squeeze=False)
@@ -31,7 +31,7 @@ def _panels(rows: int, columns: int, width: float, height: float, title: str) ->
 
 def _planes(rows: int, columns: int, scene: Scene, title: str) -> tuple[Figure, np.ndarray]:
     left, right, bottom, top = scene.bounds
-    return _panels(rows, columns, 1.9 * (right - left) / (top - bottom) + 0.15, 2.05, title)
+    return panels_of(rows, columns, 1.9 * (right - left) / (top - bottom) + 0.15, 2.05, title)
 
 
 def _draw_scene(axes: Axes, scene: Scene, wall_colour: str) -> None:
@@ -53,7 +53,7 @@ def _draw_path(axes: Axes, trial: Trial, steps: np.ndarray, colour: str, alpha: 
 
 def return_by_episode(returns: np.ndarray, references: Mapping[str, np.ndarray]) -> Figure:
     """The mean and the middle half of ``returns [trials, episodes]``, beside the references' means."""
-    figure, ((axes,),) = _panels(1, 1, 5, 3, "Return by episode")
+    figure, ((axes,),) = panels_of(1, 1, 5, 3, "Return by episode")
     episodes = np.arange(1, returns.shape[1] + 1)
     quartiles = np.quantile(returns, [0.25, 0.75], axis=0)
     axes.vlines(episodes, *quartiles, color=AGENT, alpha=0.25, linewidth=10, label="middle half of trials")
@@ -98,28 +98,12 @@ def belief_maps(trials: Sequence[Trial], times: Sequence[int], maps: np.ndarray,
     return figure
 
 
-def predicted_rewards(real: np.ndarray, predicted: np.ndarray, episode_start: np.ndarray) -> Figure:
-    """``real [trials, time]`` rewards, NaN on padding, and their ``predicted [samples, trials, time]``."""
-    figure, panels = _panels(len(real), 1, 7, 1.4, "Rewards, as predicted from the belief before each step")
-    steps = np.arange(1, real.shape[1] + 1)
-    for row, (axes,) in enumerate(panels):
-        samples = predicted[:, row] + 0 * real[row]
-        axes.plot(steps, real[row], color="black", marker=".", linestyle="", label="real")
-        axes.plot(steps, samples.mean(0), color=AGENT, label="predicted")
-        axes.fill_between(steps, *np.quantile(samples, [0.1, 0.9], axis=0), color=AGENT, alpha=0.2, lw=0)
-        for step in steps[episode_start[row]][1:]:
-            axes.axvline(step - 0.5, color="grey", linewidth=0.5)
-    panels[-1, 0].set_xlabel("step of the trial")
-    figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside right center", frameon=False)
-    return figure
-
-
 def latent_space(means: np.ndarray, tasks: np.ndarray) -> Figure:
     """Final belief ``means [trials, latent]`` on their principal axes, coloured by ``tasks [trials, n]``."""
     centred = np.pad(means - means.mean(0), ((0, 0), (0, 1)))
     points = centred @ np.linalg.eigh(centred.T @ centred).eigenvectors[:, :-3:-1]
     colours = tasks.T[:3]
-    figure, (row,) = _panels(1, len(colours), 3.6, 2.9, "The belief's mean at the end of each trial")
+    figure, (row,) = panels_of(1, len(colours), 3.6, 2.9, "The belief's mean at the end of each trial")
     for number, (axes, colour) in enumerate(zip(row, colours, strict=True), 1):
         figure.colorbar(axes.scatter(*points.T, c=colour, s=14), label=f"the task's number {number}")
         axes.set(xlabel="first principal axis", ylabel="second principal axis")

@@ -22,11 +22,12 @@ def require_precision(precision: str) -> None:
 
 
 def make_adam(model: nn.Module, rate: float, special_rates: Mapping[str, float | None]) -> Optimizer:
-    """One fused Adam, with a parameter group for each attribute of ``model`` that has weights to train."""
+    """One fused Adam, with a group for each attribute of ``model`` and each path in ``special_rates``."""
     groups: dict[str, list[Tensor]] = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
-            groups.setdefault(name.partition(".")[0], []).append(parameter)
+            owners = [path for path in special_rates if name.startswith(f"{path}.")]
+            groups.setdefault(max(owners, key=len, default=name.partition(".")[0]), []).append(parameter)
     peaks = {name: special_rates.get(name) or rate for name in groups}
     return torch.optim.Adam(
         [{"params": groups[name], "name": name, "lr": peak, "peak_lr": peak} for name, peak in peaks.items()],

@@ -1,0 +1,109 @@
+"""Agents that act on a world model's state."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from lightmeta.agents.base import Agent, State
+from lightmeta.agents.planners import Planner
+from lightmeta.nn import Actor, Normalizer, WorldModel
+from lightmeta.nn.policies import choose
+from lightmeta.spec import Experience
+
+
+class FilteringAgent(Agent):
+    """Keeps the model's likeliest state for the whole trial. A subclass acts on it."""
+
+    def __init__(self, model: WorldModel, normalizer: Normalizer) -> None:
+        super().__init__()
+        self.model, self.normalizer = model, normalizer
+
+    def initial_state(self, batch_size: int, device: torch.device) -> State:
+        shapes = {
+            "state": [self.model.size],
+            "action": [self.model.spec.action_size],
+            "reward": [],
+            "clock": [],
+        }
+        return {name: torch.zeros(batch_size, *shape, device=device) for name, shape in shapes.items()}
+
+    def start_episode(self, state: State, noise: Tensor) -> State:
+        # A model that trained on single episodes has never seen a reset, so it starts afresh.
+        if self.model.spec.episodes_per_trial == 1:
+            return {name: torch.zeros_like(value) for name, value in state.items()}
+        return {**state, "clock": torch.zeros_like(state["clock"])}
+
+    def see(self, state: State, observation: Tensor) -> State:
+        embedding = self.model.embed(observation, state["clock"], state["reward"], self.normalizer)
+        return {
+            **state,
+            "state": self.model.dynamics.filter(state["state"], state["action"], embedding, mode=True)[0],
+        }
+
+    def observe(self, state: State, experience: Experience) -> State:
+        step = {"action": experience.action.clamp(-1, 1), "reward": experience.reward}
+        return {**state, **step, "clock": state["clock"] + 1}
+
+    def belief(self, state: State) -> dict[str, Tensor]:
+        return {"state": state["state"]}
+
+
+class ActorAgent(FilteringAgent):
+    """Dreamer's agent."""
+
+    def __init__(self, model: WorldModel, normalizer: Normalizer, actor: Actor) -> None:
+        super().__init__(model, normalizer)
+        self.actor = actor
+
+    def act(self, state: State, observation: Tensor, *, deterministic: bool) -> Tensor:
+        return self.actor.act(state["state"], deterministic=deterministic)
+
+
+class PlanningAgent(FilteringAgent):
+    """Plans anew at every step, from the rest of its last plan.
+
+    Args:
+        value: What a plan's last state is worth. Without it, a plan is worth only its rewards.
+    """
+
+    def __init__(
+        self,
+        model: WorldModel,
+        normalizer: Normalizer,
+        planner: Planner,
+        value: Callable[[Tensor], Tensor] | None,
+    ) -> None:
+        super().__init__(model, normalizer)
+        self.planner, self.value, self.discrete = planner, value, model.spec.discrete
+
+    def initial_state(self, batch_size: int, device: torch.device) -> State:
+        plan = torch.zeros(batch_size, self.planner.horizon, self.model.spec.action_size, device=device)
+        return {**super().initial_state(batch_size, device), "plan": plan}
+
+    def start_episode(self, state: State, noise: Tensor) -> State:
+        return {**super().start_episode(state, noise), "plan": torch.zeros_like(state["plan"])}
+
+    def see(self, state: State, observation: Tensor) -> State:
+        state = super().see(state, observation)
+        start = self.planner.shifted(state["plan"])
+        return {
+            **state,
+            "plan": self.planner(partial(self.score, state["state"]), start, discrete=self.discrete),
+        }
+
+    def score(self, start: Tensor, actions: Tensor) -> Tensor:
+        """J = Σ_t (Π_{i<t} ĉ_i)·r̂_t + (Π_i ĉ_i)·v, for ``actions [envs, candidates, horizon, action_size]``."""
+        state = start.unsqueeze(1).expand(-1, actions.shape[1], -1)
+        total, alive = torch.zeros_like(state[..., 0]), torch.ones_like(state[..., 0])
+        for action in actions.unbind(2):
+            state = self.model.dynamics.imagine(state, action, mode=True)
+            total, alive = total + alive * self.model.reward(state), alive * self.model.continuation(state)
+        return total + alive * self.value(state) if self.value else total
+
+    def act(self, state: State, observation: Tensor, *, deterministic: bool) -> Tensor:
+        first = state["plan"][:, 0]
+        if self.discrete:
+            return choose((first + self.planner.min_std).log(), deterministic=deterministic)
+        return first if deterministic else first + self.planner.min_std * torch.randn_like(first)

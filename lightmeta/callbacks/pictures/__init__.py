@@ -1,0 +1,37 @@
+"""Pictures of a trained method, for the run folder and the loggers."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.loggers import TensorBoardLogger
+
+from lightmeta.data import TaskDataModule
+from lightmeta.files import replacing
+from lightmeta.training.randomness import separate_streams
+
+
+class Pictures(Callback):
+    """After a test, draws what suits the method and the family into ``pictures/`` of the Trainer's folder.
+
+    TensorBoard gets them too, as does any logger with a ``log_image`` method.
+    """
+
+    def on_test_end(self, trainer: Trainer, method: Any) -> None:
+        # Matplotlib takes a while to import, and a mistake in a config should not wait for it.
+        from lightmeta.callbacks.pictures.drawing import draw
+
+        data = trainer.datamodule  # type: ignore[attr-defined]
+        if not (trainer.is_global_zero and isinstance(data, TaskDataModule) and "test" in method.scores):
+            return
+        with torch.no_grad(), separate_streams(0, method.device):
+            for name, figure in draw(method, data):
+                path = Path(trainer.default_root_dir, "pictures", f"{name}.png")
+                with replacing(path, binary=True) as file:
+                    figure.savefig(file, format="png", dpi=100)
+                for logger in trainer.loggers:
+                    if isinstance(logger, TensorBoardLogger):
+                        logger.experiment.add_figure(name, figure, method.env_steps, close=False)
+                    elif hasattr(logger, "log_image"):
+                        logger.log_image(name, [str(path)], step=method.env_steps)

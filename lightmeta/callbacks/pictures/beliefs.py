@@ -1,0 +1,64 @@
+"""Pictures of what a VAE believes."""
+
+import dataclasses
+
+import torch
+
+from lightmeta.callbacks.pictures.sample import Figures, Sample, array, on_valid
+from lightmeta.functional import Gaussian, gather_steps
+from lightmeta.nn import BeliefVAE, Normalizer, RewardDecoder, StateDecoder
+from lightmeta.report import pictures, predictions
+from lightmeta.spec import Scene, Spec, Steps
+
+LATENT_SAMPLES = 32
+MAP_POINTS = 48
+
+
+def belief_pictures(vae: BeliefVAE, normalizer: Normalizer, spec: Spec, sample: Sample) -> Figures:
+    if spec.task_size:
+        ends = sample.trials.valid.sum(1, keepdim=True).long()
+        means = gather_steps(vae(sample.trials, normalizer).mean, ends).squeeze(1)
+        yield "latent_space", pictures.latent_space(array(means), array(sample.trials.task[:, 0]))
+
+    trials, paths = sample.shown, sample.paths
+    z = Gaussian(*(part.expand(LATENT_SAMPLES, *part.shape) for part in vae(trials, normalizer))).sample()
+    rewards, states = vae.decoder(RewardDecoder), vae.decoder(StateDecoder)
+    if rewards:
+        predicted = array(rewards.expected_reward(z[:, :, :-1], trials, normalizer))
+        starts = array(trials.episode_start) > 0
+        yield (
+            "predicted_rewards",
+            predictions.predicted_rewards(on_valid(trials.reward, trials), predicted, starts),
+        )
+    if not paths:
+        return
+
+    steps = spec.episode_steps
+    times = sorted({0, steps // 6, steps // 3, 2 * steps // 3, steps, spec.trial_steps})
+    probes, latents = _probes(paths[0].scene, spec, trials), z[:, :, times, None, None]
+    if rewards:
+        maps = torch.stack([rewards.expected_reward(each, probes, normalizer) for each in latents]).mean(0)
+        yield (
+            "reward_belief",
+            pictures.belief_maps(paths, times, array(maps), "The reward that the belief expects"),
+        )
+    if states and paths[0].scene.walls and not spec.discrete:
+        change = torch.stack([states.expected_change(each, probes, normalizer) for each in latents]).mean(0)
+        title = "How far the belief expects an outward step to get: the wall is dark, the door a gap"
+        yield (
+            "door_belief",
+            pictures.belief_maps(paths, times, array((change * probes.action).sum(-1)), title),
+        )
+
+
+def _probes(scene: Scene, spec: Spec, like: Steps) -> Steps:
+    """Steps ``[y, x]`` that cover the scene: each stays in its place, while pushing away from the origin."""
+    left, right, bottom, top = scene.bounds
+    columns, rows = spec.grid_shape or (MAP_POINTS, MAP_POINTS)
+    x = left + (right - left) * (torch.arange(columns) + 0.5) / columns
+    y = bottom + (top - bottom) * (torch.arange(rows) + 0.5) / rows
+    points = torch.stack(torch.meshgrid(x, y, indexing="xy"), -1).to(like.valid.device)
+    blank = like.map(lambda value: value.new_zeros(rows, columns, *value.shape[2:]))
+    if not spec.discrete:
+        blank.action[..., :2] = torch.nn.functional.normalize(points, dim=-1)
+    return dataclasses.replace(blank, observation=points, next_observation=points)

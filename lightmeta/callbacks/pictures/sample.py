@@ -1,0 +1,71 @@
+"""The test trials that pictures are drawn from."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from lightmeta.agents import Agent, Experience, State
+from lightmeta.agents.base import select_rows
+from lightmeta.data import TaskDataModule
+from lightmeta.functional import episode_index
+from lightmeta.methods import Method
+from lightmeta.report.pictures import Trial
+from lightmeta.spec import Steps
+
+Figures = Iterator[tuple[str, Figure]]
+
+SHOWN_TRIALS = 4
+
+
+class Sample:
+    """One batch of test trials.
+
+    Attributes:
+        trials: All of them, ``[trials, time]``.
+        shown: A few with unlike tasks, chosen without a look at how the agent did.
+        paths: Those on their scenes, if the family has any.
+    """
+
+    def __init__(self, method: Method, data: TaskDataModule) -> None:
+        batch = data.evaluation_trials(method.agent(), "test", device=method.device)
+        self.trials = Steps.from_trials(batch)
+        keys = (
+            self.trials.task[:, 0]
+            if data.spec.has_tasks and data.spec.task_size
+            else self.trials.reward[:, :1]
+        )
+        _, distinct = np.unique(array(keys), axis=0, return_index=True)
+        count = min(SHOWN_TRIALS, len(distinct))
+        rows = distinct[((np.arange(count) + 0.5) * len(distinct) / count).astype(int)].tolist()
+        self.shown = self.trials[rows]
+        scenes = [data.family.scene(data.tasks["test"][index]) for index in batch["task_id"][rows, 0]]
+        self.paths = [Trial(scene, *_path(self.shown[row])) for row, scene in enumerate(scenes) if scene]
+
+
+def array(values: Any) -> np.ndarray:
+    return values.float().cpu().numpy()
+
+
+def on_valid(values: Tensor, trials: Steps) -> np.ndarray:
+    """``values [trials, time]``, with NaN on the padding."""
+    return array(values.where(trials.valid.bool(), float("nan")))
+
+
+def relive(agent: Agent, trials: Steps) -> list[State]:
+    """The agent's memory at each step of ``trials``, and after the last."""
+    states = [agent.initial_state(len(trials.valid), trials.valid.device)]
+    for time in range(trials.valid.shape[1]):
+        step = trials[:, time]
+        states[-1] = agent.start_episodes(states[-1], step.episode_start.bool())
+        experience = Experience(step.observation, step.action, step.reward, step.next_observation)
+        following = agent.observe(agent.see(states[-1], step.observation), experience)
+        states.append(select_rows(step.valid.bool(), following, states[-1]))
+    return states
+
+
+def _path(trial: Steps) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    trial = trial[trial.valid.bool()]
+    return array(trial.observation), array(trial.next_observation), array(episode_index(trial.episode_start))

@@ -1,0 +1,170 @@
+"""Dreamer: an actor and a critic that learn inside a world model (DreamerV3; Hafner et al., 2023)."""
+
+import copy
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from lightmeta import checks
+from lightmeta.agents import Agent
+from lightmeta.agents.world_model import ActorAgent, PlanningAgent
+from lightmeta.functional import lambda_returns
+from lightmeta.methods.base import Metrics
+from lightmeta.methods.model_based import ModelBasedMethod
+from lightmeta.nn import Actor, Arrivals, BoundedGaussianActor, CategoricalActor, frozen, polyak_update
+from lightmeta.nn.layers import normalized_mlp
+from lightmeta.spec import Spec
+
+
+class Dream(NamedTuple):
+    """Imagined steps, ``[starts, horizon]``.
+
+    Attributes:
+        state: ``[..., size]``, without gradient.
+        action: ``[..., action_size]``, without gradient.
+        value: The critic's, of the state.
+        target: The λ-return from the state.
+        weight: The discounted chance that the trial lasts until the state.
+    """
+
+    state: Tensor
+    action: Tensor
+    value: Tensor
+    target: Tensor
+    weight: Tensor
+
+
+class Dreamer(ModelBasedMethod):
+    """Learns a world model from replay, and an actor and a critic from rollouts in that model.
+
+    On a task family it is a meta-learner: the model reads rewards, and its state lasts for the trial.
+
+    Args:
+        actor: By default a ``BoundedGaussianActor``, or a ``CategoricalActor`` for discrete actions.
+        hidden_sizes: The layer widths of the actor and the critic.
+        actor_learning_rate: The actor's own rate.
+        horizon: The steps of each imagined rollout.
+        imagined_starts: How many states of the batch start a rollout, summed over the devices; null for all.
+        return_lambda: λ of the returns.
+        entropy_weight: The weight of the entropy bonus.
+        actor_gradient: ``reinforce`` is the recipe's. ``dynamics`` backpropagates the return through the
+            model, which has less noise. Discrete actions always use the first.
+        replay_value_weight: The weight of the critic's loss on the replayed states.
+    """
+
+    return_range: Tensor
+
+    def __init__(
+        self,
+        spec: Spec,
+        *,
+        actor: Actor | None = None,
+        hidden_sizes: Sequence[int] = (64, 64),
+        actor_learning_rate: float | None = None,
+        horizon: int = 15,
+        imagined_starts: int | None = 256,
+        return_lambda: float = 0.95,
+        entropy_weight: float = 3e-4,
+        actor_gradient: Literal["reinforce", "dynamics"] = "reinforce",
+        replay_value_weight: float = 0.3,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(spec, **kwargs)
+        checks.instance_of(Actor, actor=actor)
+        checks.positive(hidden_sizes=hidden_sizes, actor_learning_rate=actor_learning_rate)
+        checks.positive(horizon=horizon, imagined_starts=imagined_starts)
+        checks.fraction(return_lambda=return_lambda)
+        checks.non_negative(entropy_weight=entropy_weight, replay_value_weight=replay_value_weight)
+        checks.one_of(["reinforce", "dynamics"], actor_gradient=actor_gradient)
+        self.actor_learning_rate, self.horizon, self.imagined_starts = (
+            actor_learning_rate,
+            horizon,
+            imagined_starts,
+        )
+        self.return_lambda, self.entropy_weight = return_lambda, entropy_weight
+        self.replay_value_weight = replay_value_weight
+        self.through_dynamics = actor_gradient == "dynamics" and not spec.discrete
+
+        actor = actor or (CategoricalActor() if spec.discrete else BoundedGaussianActor())
+        self.actor = actor.built(
+            spec, partial(normalized_mlp, self.world_model.size, hidden_sizes, output_scale=0.01)
+        )
+        self.critic = self.world_model.new_head(hidden_sizes)
+        self.slow_critic = copy.deepcopy(self.critic).requires_grad_(False)
+        self.register_buffer("return_range", torch.zeros(2))
+
+    def agent(self) -> Agent:
+        if self.planner is None:
+            return ActorAgent(self.world_model, self.normalizer, self.actor)
+        return PlanningAgent(self.world_model, self.normalizer, self.planner, value=self.critic)
+
+    def learning_rates(self) -> dict[str, float | None]:
+        return {"actor": self.actor_learning_rate}
+
+    def update(self) -> Metrics:
+        arrivals = self.sample_arrivals()
+        losses, states = self.world_model.losses(arrivals, self.normalizer)
+        dream = self.imagine(*self.choose_starts(states.detach(), arrivals))
+        log_prob, entropy = self.actor(dream.state, dream.action)
+        losses["actor_loss"] = self.actor_loss(dream, log_prob, entropy)
+        losses["critic_loss"] = self.critic_loss(dream.state, dream.target.detach(), dream.weight)
+        if self.replay_value_weight:
+            losses["replay_value_loss"] = self.replay_value_loss(states, arrivals)
+        self.minimize(torch.stack(list(losses.values())).sum())
+        polyak_update(self.slow_critic, self.critic, 0.02)
+        return losses | {"entropy": entropy, "imagined_return": dream.target[:, 0]}
+
+    def choose_starts(self, states: Tensor, arrivals: Arrivals) -> tuple[Tensor, Tensor]:
+        """Posterior states ``[starts, size]``, and whether anything can follow each."""
+        states, alive = states.flatten(0, 1), (arrivals.valid * (1 - arrivals.terminal)).flatten()
+        count = min(
+            len(states), self.per_device(self.imagined_starts) if self.imagined_starts else len(states)
+        )
+        rows = (alive + torch.rand_like(alive)).topk(count).indices
+        return states[rows], alive[rows]
+
+    def imagine(self, start: Tensor, alive: Tensor) -> Dream:
+        """Run the actor through the prior."""
+        model, states, actions = self.world_model, [start], []
+        with torch.set_grad_enabled(self.through_dynamics), frozen(model), frozen(self.critic):
+            for _ in range(self.horizon):
+                actions.append(self.actor.act(states[-1].detach(), deterministic=False))
+                states.append(model.dynamics.imagine(states[-1], actions[-1]))
+            state = torch.stack(states, 1)
+            value, goes_on = self.critic(state), model.continuation(state[:, 1:])
+            target = lambda_returns(model.reward(state[:, 1:]), value[:, 1:], goes_on, self.return_lambda)
+        weight = torch.cat([alive.unsqueeze(1), goes_on[:, :-1].detach()], 1).cumprod(1)
+        return Dream(
+            state[:, :-1].detach(), torch.stack(actions, 1).detach(), value[:, :-1].detach(), target, weight
+        )
+
+    @torch.no_grad()
+    def return_scale(self, target: Tensor) -> Tensor:
+        """S = max(1, the running span between the returns' 5th and 95th percentiles)."""
+        ordered = target.flatten().sort().values
+        ends = torch.stack([ordered[round(share * (len(ordered) - 1))] for share in (0.05, 0.95)])
+        self.return_range.lerp_(self.sum_over_devices(ends) / self.trainer.world_size, 0.01)
+        return (self.return_range[1] - self.return_range[0]).clamp(min=1)
+
+    def actor_loss(self, dream: Dream, log_prob: Tensor, entropy: Tensor) -> Tensor:
+        """-mean w·[log π(a|s)·(R - v)/S + η·entropy], or with the gradient of R itself."""
+        advantage = (dream.target - dream.value) / self.return_scale(dream.target)
+        objective = advantage if self.through_dynamics else log_prob * advantage
+        return -(dream.weight * (objective + self.entropy_weight * entropy)).mean()
+
+    def critic_loss(self, state: Tensor, target: Tensor, weight: Tensor) -> Tensor:
+        """mean w·[CE(v, R) + CE(v, the slow critic's v)]."""
+        return (weight * self.critic.loss(state, target, self.slow_critic(state.detach()))).mean()
+
+    def replay_value_loss(self, states: Tensor, arrivals: Arrivals) -> Tensor:
+        """The critic's loss on real steps. Its gradient also reaches the world model."""
+        with torch.no_grad():
+            reward, goes_on = self.normalizer.reward(arrivals.reward), self.discount * (1 - arrivals.terminal)
+            # A return stops at the last valid arrival, and bootstraps there.
+            trace = self.return_lambda * pad(arrivals.valid[:, 2:], (0, 1))
+            target = lambda_returns(reward[:, 1:], self.critic(states[:, 1:]), goes_on[:, 1:], trace)
+        return self.replay_value_weight * self.critic_loss(states[:, :-1], target, arrivals.valid[:, 1:])

@@ -1,0 +1,50 @@
+"""The base of methods that learn a world model."""
+
+from typing import Any
+
+from lightmeta import checks
+from lightmeta.agents.planners import Planner
+from lightmeta.methods.base import Metrics
+from lightmeta.methods.off_policy import OffPolicyMethod
+from lightmeta.nn import Arrivals, WorldModel
+from lightmeta.spec import Spec, Steps
+
+
+class ModelBasedMethod(OffPolicyMethod):
+    """Holds a world model, and draws the sequences that it learns from.
+
+    Args:
+        world_model: By default a ``WorldModel``.
+        planner: Act by planning through the model, with ``CEM`` or ``MPPI``.
+        batch_size: The sequences in one update, summed over the devices.
+        window_steps: The length of a sequence on a single task. On a task family, sequences are whole
+            trials, because the state must hold all that the trial has shown.
+        updates_per_step: Updates for each environment step, however many envs run in parallel.
+    """
+
+    def __init__(
+        self,
+        spec: Spec,
+        *,
+        world_model: WorldModel | None = None,
+        planner: Planner | None = None,
+        batch_size: int = 16,
+        window_steps: int = 32,
+        updates_per_step: float = 0.1,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(spec, updates_per_step=updates_per_step, **kwargs)
+        checks.instance_of(WorldModel, world_model=world_model)
+        checks.instance_of(Planner, planner=planner)
+        checks.positive(batch_size=batch_size, window_steps=window_steps)
+        self.world_model = (world_model or WorldModel()).built(spec, self.discount)
+        self.planner, self.batch_size, self.window_steps = planner, batch_size, window_steps
+
+    def sample_arrivals(self) -> Arrivals:
+        count, spec = self.per_device(self.batch_size), self.spec
+        if spec.has_tasks or spec.episodes_per_trial > 1 or spec.trial_steps <= self.window_steps:
+            return Arrivals.along(self.replay.sample_trials(count))
+        return Arrivals.along(self.replay.sample_windows(count, self.window_steps))
+
+    def held_out_losses(self, trials: Steps) -> Metrics:
+        return {} if self.acts else self.world_model.losses(Arrivals.along(trials), self.normalizer)[0]

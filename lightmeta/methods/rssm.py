@@ -1,0 +1,29 @@
+"""The RSSM world model on its own. With a planner it is PlaNet (Hafner et al., 2019)."""
+
+from typing import Any
+
+import torch
+
+from lightmeta.agents import Agent, RandomAgent
+from lightmeta.agents.world_model import PlanningAgent
+from lightmeta.methods.base import Metrics
+from lightmeta.methods.model_based import ModelBasedMethod
+from lightmeta.spec import Spec
+
+
+class RSSM(ModelBasedMethod):
+    """Learns to predict observations, rewards and endings: from random actions, or from its planner's."""
+
+    def __init__(self, spec: Spec, **kwargs: Any) -> None:
+        super().__init__(spec, **kwargs)
+        self.acts = self.planner is not None
+
+    def agent(self) -> Agent:
+        if self.planner is None:
+            return RandomAgent(self.spec)
+        return PlanningAgent(self.world_model, self.normalizer, self.planner, value=None)
+
+    def update(self) -> Metrics:
+        losses, _ = self.world_model.losses(self.sample_arrivals(), self.normalizer)
+        self.minimize(torch.stack(list(losses.values())).sum())
+        return losses

@@ -1,0 +1,148 @@
+"""Networks on images, and the reading of observations that hold some."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from lightmeta import checks
+from lightmeta.functional import random_shift
+from lightmeta.nn.layers import orthogonal
+from lightmeta.nn.normalizer import Evidence, Normalizer, scale_pixels
+from lightmeta.nn.part import Part
+from lightmeta.spec import Experience, Field, Spec, Steps, Transitions
+
+
+class ImageEncoder(Part):
+    """Maps images ``[n, height, width, channels]`` in [-1, 1] to features ``[n, size]``.
+
+    Attributes:
+        size: The number of features.
+        max_shift: Training moves each image by up to this many pixels.
+    """
+
+    size: int
+    max_shift = 0
+
+    def build(self, height: int, width: int, channels: int) -> None:
+        """Create the layers."""
+        raise NotImplementedError
+
+
+class ConvEncoder(ImageEncoder):
+    """Convolutions that each halve the image, then a normalised linear layer, as in DrQ.
+
+    Args:
+        channels: The width of each convolution.
+        size: The number of features.
+        max_shift: Actor-critic methods move each training image by up to this many pixels.
+    """
+
+    def __init__(self, *, channels: Sequence[int] = (16, 32, 32), size: int = 32, max_shift: int = 1) -> None:
+        super().__init__()
+        checks.positive(channels=channels, size=size)
+        checks.non_negative(max_shift=max_shift)
+        self.channels, self.size, self.max_shift = channels, size, max_shift
+
+    def build(self, height: int, width: int, channels: int) -> None:
+        sizes, shrink = [channels, *self.channels], 2 ** len(self.channels)
+        layers = [layer for pair in pairwise(sizes) for layer in (nn.Conv2d(*pair, 3, 2, 1), nn.ReLU())]
+        flat = sizes[-1] * math.ceil(height / shrink) * math.ceil(width / shrink)
+        self.network = orthogonal(
+            nn.Sequential(*layers, nn.Flatten(), nn.Linear(flat, self.size)), output_gain=1
+        )
+        self.norm = nn.LayerNorm(self.size)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.norm(self.network(images.permute(0, 3, 1, 2)).float()).tanh()
+
+
+class FlatPixels(ImageEncoder):
+    """No encoder: every pixel is a feature."""
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def build(self, height: int, width: int, channels: int) -> None:
+        self.size = height * width * channels
+
+    def forward(self, images: Tensor) -> Tensor:
+        return images.flatten(1)
+
+
+class ConvDecoder(nn.Module):
+    """Maps ``[..., feature_size]`` to the flat pixels of one image field, in about [-1, 1]."""
+
+    def __init__(self, feature_size: int, field: Field, widths: Sequence[int]) -> None:
+        super().__init__()
+        self.shape = height, width, channels = field.image_shape
+        grid = (widths[0], *(math.ceil(side / 2 ** len(widths)) for side in (height, width)))
+        layers: list[nn.Module] = [nn.Linear(feature_size, math.prod(grid)), nn.Unflatten(-1, grid)]
+        for before, after in pairwise([*widths, channels]):
+            layers += [nn.SiLU(), nn.ConvTranspose2d(before, after, 4, 2, 1)]
+        self.network = nn.Sequential(*layers)
+
+    def forward(self, features: Tensor) -> Tensor:
+        images = self.network(features.flatten(0, -2)).float()[:, :, : self.shape[0], : self.shape[1]]
+        return images.permute(0, 2, 3, 1).reshape(*features.shape[:-1], -1)
+
+
+class Perception(nn.Module):
+    """Turns raw observations into features: the numbers as they are normalised, then each image's encoding.
+
+    Attributes:
+        size: The number of features.
+    """
+
+    def __init__(self, spec: Spec, encoder: ImageEncoder | None) -> None:
+        super().__init__()
+        checks.instance_of(ImageEncoder, image_encoder=encoder)
+        self.fields, self.vector_size = spec.image_fields, spec.vector_size
+        encoders = [(encoder or ConvEncoder()).built(*field.image_shape) for field in self.fields]
+        self.encoders = nn.ModuleList(encoders)
+        self.size = spec.vector_size + sum(each.size for each in encoders)
+
+    def images(self, observation: Tensor, *, augment: bool = False) -> list[Tensor]:
+        """The features ``[..., size]`` of each image in a raw ``observation [..., observation_size]``."""
+        features, start = [], self.vector_size
+        for field, encoder in zip(self.fields, self.encoders, strict=True):
+            assert isinstance(encoder, ImageEncoder)
+            images = scale_pixels(observation[..., start : start + field.size]).reshape(
+                -1, *field.image_shape
+            )
+            if augment and encoder.max_shift:
+                images = random_shift(images, encoder.max_shift)
+            features.append(encoder(images).view(*observation.shape[:-1], -1))
+            start += field.size
+        return features
+
+    def forward(self, observation: Tensor, normalizer: Normalizer, *, augment: bool = False) -> Tensor:
+        if not self.fields:
+            return normalizer.observation(observation)
+        numbers = normalizer.observation(observation[..., : self.vector_size])
+        return torch.cat([numbers, *self.images(observation, augment=augment)], -1)
+
+    def transitions(self, steps: Steps, normalizer: Normalizer) -> Transitions:
+        """Raw steps for a learner whose only features are these. Images are augmented."""
+        with torch.no_grad():
+            after = self(steps.next_observation, normalizer, augment=True)
+        before = self(steps.observation, normalizer, augment=True)
+        return Transitions(before, steps.action, steps.reward, after, steps.terminated)
+
+    def evidence(
+        self, steps: Steps | Experience, normalizer: Normalizer, *, augment: bool = False
+    ) -> Evidence:
+        """``Normalizer.evidence``, with features in place of images."""
+        if not self.fields:
+            return normalizer.evidence(steps)
+        pair = steps.observation, steps.next_observation
+        first, last = (observation[..., : self.vector_size] for observation in pair)
+        numbers = normalizer.evidence(Experience(first, steps.action, steps.reward, last))
+        before, after = (torch.cat(self.images(observation, augment=augment), -1) for observation in pair)
+        return numbers._replace(
+            observation=torch.cat([numbers.observation, before], -1),
+            next_observation=torch.cat([numbers.next_observation, after], -1),
+            change=torch.cat([numbers.change, after - before], -1),
+        )
