@@ -15,16 +15,14 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import gymnasium
 import numpy as np
-import yaml
 from matplotlib.figure import Figure
 
-import lightmeta
-from lightmeta.catalog import FAMILIES
+from measures import Played, model_quality, play, risk_taking
 
 ROOT = Path(__file__).parents[1]
 
@@ -33,7 +31,8 @@ class Benchmark(NamedTuple):
     """``arguments`` of ``lightmeta fit``, and the mean over ``seeds`` that it must reach within ``minutes``.
 
     The score is the return of the ``trial``, of its ``last`` episode, or of that in the ``worst`` task.
-    For a model that does not act it is the ``elbo`` on the test trials.
+    For a model that does not act it is the ``elbo`` on the test trials. ``measure`` adds figures, of which those
+    named in ``bounds`` must lie between the two numbers there, in every seed.
     """
 
     arguments: str
@@ -42,7 +41,13 @@ class Benchmark(NamedTuple):
     score: str = "trial"
     seeds: int = 3
     trials: int = 420
+    measure: Callable[[Path, Played], dict[str, float]] | None = None
+    bounds: tuple[tuple[str, float, float], ...] = ()
 
+
+NEAR = ("final_distance", 0, 0.2)
+GOOD_MODEL = (("open_loop_error", 0, 0.25), ("CEM", -400, 0), ("MPPI", -400, 0))
+ARM = "--config dreamer-meta.yaml --data.env=HiddenArm --total_steps=6e4"
 
 BENCHMARKS = {
     "sac": Benchmark("--config sac.yaml", -200, 3, trials=100),
@@ -57,34 +62,32 @@ BENCHMARKS = {
     "varibad-vae": Benchmark("--config varibad-vae.yaml", -math.inf, 5, "elbo", seeds=1),
     "rl2": Benchmark("--config rl2.yaml", 28, 10, seeds=1),
     "rl2-point-robot": Benchmark("--config rl2.yaml --data.env=PointRobot", -7, 3, "last", seeds=1),
+    "iqn": Benchmark("--config iqn.yaml", -200, 10, trials=100),
+    "pearl-cvar": Benchmark(
+        "--config pearl-risk.yaml",
+        -math.inf,
+        10,
+        "last",
+        measure=risk_taking,
+        bounds=(("double_moves", 0, 0.2), NEAR),
+    ),
+    "pearl-neutral": Benchmark(
+        "--config pearl-risk.yaml --model.critic.risk=neutral",
+        -math.inf,
+        10,
+        "last",
+        measure=risk_taking,
+        bounds=(("double_moves", 0.8, 1), NEAR),
+    ),
+    "dreamer": Benchmark(
+        "--config rssm.yaml", -250, 20, trials=100, measure=model_quality, bounds=GOOD_MODEL
+    ),
+    "dreamer-arm": Benchmark(ARM, 0.9 * 9.5, 20),
+    "dreamer-arm-blind": Benchmark(f"{ARM} --model.world_model.reads_reward=false", -math.inf, 20, seeds=1),
+    "dreamer-point-robot": Benchmark("--config dreamer-meta.yaml", -9, 20, "last"),
+    "sac-pixels": Benchmark("--config sac-pixels.yaml", -8, 20),
+    "pearl-pixels": Benchmark("--config pearl-pixels.yaml", -11, 20, "last", seeds=1),
 }
-
-
-def play(folder: Path, trials: int) -> tuple[np.ndarray, np.ndarray]:
-    """The returns ``[trials, episodes]`` of a run's last weights, and a number for each trial's task."""
-    data = yaml.safe_load((folder / "config.yaml").read_text())["data"]["init_args"]
-    name = f"lightmeta/{data['env']}-v0" if data["env"] in FAMILIES else data["env"]
-    envs = [gymnasium.make(name, **data["env_kwargs"] or {}) for _ in range(trials)]
-    # A small finite family is covered evenly.
-    finite = lightmeta.TaskDataModule(data["env"]).family.all_tasks
-    rng, task_ids = np.random.default_rng(20_260_101), np.arange(trials) % len(finite or envs)
-    for env, task_id in zip(envs, task_ids, strict=True):
-        if env.has_wrapper_attr("set_task"):
-            env.unwrapped.set_task(finite[task_id] if finite else env.unwrapped.sample_task(rng))
-
-    agent = lightmeta.load(folder / "checkpoints/last.ckpt", seed=0, num_envs=trials)
-    returns = np.zeros((trials, agent.spec.episodes_per_trial))
-    for episode in returns.T:
-        observations = [env.reset(seed=int(rng.integers(2**31)))[0] for env in envs]
-        ended = np.zeros(trials, dtype=bool)
-        while not ended.all():
-            actions, rewards = agent.act(observations), np.zeros(trials)
-            for row in np.flatnonzero(~ended):
-                observations[row], rewards[row], terminated, truncated, _ = envs[row].step(actions[row])
-                ended[row] = terminated or truncated
-            agent.observe(rewards, observations, np.zeros(trials), ended)
-            episode += rewards
-    return returns, task_ids
 
 
 def run(benchmark: Benchmark, seed: int, folder: Path) -> dict[str, Any]:
@@ -102,12 +105,15 @@ def run(benchmark: Benchmark, seed: int, folder: Path) -> dict[str, Any]:
         curve = [(steps, -loss) for steps, loss in read_curve(folder, "val/loss")]
         return summary | {"score": round(-result["losses"]["loss"], 2), "references": {}, "curve": curve}
 
-    returns, task_ids = play(folder, benchmark.trials)
+    played = play(folder, benchmark.trials)
+    returns, task_ids = played.returns, played.task_ids
+    measures = benchmark.measure(folder, played) if benchmark.measure else {}
     whole = benchmark.score == "trial"
     scores = returns.sum(1) if whole else returns[:, -1]
     by_task = [scores[task_ids == task_id].mean() for task_id in np.unique(task_ids)]
     return summary | {
         "score": round(float(min(by_task) if benchmark.score == "worst" else scores.mean()), 2),
+        "measures": {name: round(float(value), 3) for name, value in measures.items()},
         "returns_by_episode": returns.mean(0).round(2).tolist(),
         "references": {k: round(sum(v) if whole else v[-1], 2) for k, v in result["references"].items()},
         "curve": read_curve(folder, "val/return" if whole else f"val/return_episode_{returns.shape[1]}"),
@@ -156,10 +162,14 @@ def main() -> None:
         draw(name, runs)
         scores, slowest = [each["score"] for each in runs], max(each["seconds"] for each in runs)
         met = statistics.mean(scores) >= benchmark.target and slowest <= 60 * benchmark.minutes
+        met &= all(
+            low <= each["measures"][key] <= high for each in runs for key, low, high in benchmark.bounds
+        )
         missed |= not met
         print(
             f"{name}: {statistics.mean(scores):.2f} {scores} in at most {slowest} s; "
             f"{'meets' if met else 'MISSES'} {benchmark.target} in {benchmark.minutes} minutes",
+            *(each["measures"] for each in runs if benchmark.measure),
             flush=True,
         )
     sys.exit(missed)

@@ -13,6 +13,7 @@ from lightmeta.errors import CheckpointError, ConfigError, LightmetaError, Train
 
 if TYPE_CHECKING:
     from lightmeta.data import TaskDataModule
+    from lightmeta.exporting import export
     from lightmeta.loading import load
     from lightmeta.methods import (
         DQN,
@@ -60,6 +61,7 @@ __all__ = [
     "TrainingError",
     "VariBAD",
     "VariBADVAE",
+    "export",
     "load",
 ]
 
@@ -72,6 +74,7 @@ _MODULES = {
     "Spec": "lightmeta.spec",
     "Steps": "lightmeta.spec",
     "TaskDataModule": "lightmeta.data",
+    "export": "lightmeta.exporting",
     "load": "lightmeta.loading",
 }
 

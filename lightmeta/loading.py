@@ -25,10 +25,16 @@ def load(
         num_envs: Serve this many environments in batched calls.
         **overrides: Settings of the method that replace the saved ones, such as ``planner``.
     """
+    method = load_acting(path, **overrides)
+    return DeployedAgent(
+        method.agent(), method.spec, deterministic=deterministic, seed=seed, num_envs=num_envs
+    )
+
+
+def load_acting(path: str | Path, **overrides: Any) -> Method:
+    """The saved method in evaluation mode, if it can act."""
     method = Method.load_from_checkpoint(path, **overrides).eval()
     if not method.acts:
         name = type(method).__name__
         raise CheckpointError(f"{path} holds a {name}, which does not act. Use {name}.load_from_checkpoint.")
-    return DeployedAgent(
-        method.agent(), method.spec, deterministic=deterministic, seed=seed, num_envs=num_envs
-    )
+    return method

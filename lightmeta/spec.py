@@ -36,7 +36,7 @@ class Field:
         return math.prod(self.shape)
 
     @property
-    def _image_axes(self) -> tuple[int, ...]:
+    def image_axes(self) -> tuple[int, ...]:
         """An image's axes, with height and width first. Stacked frames count as channels."""
         if len(self.shape) == 4:
             return (1, 2, 0, 3)
@@ -49,7 +49,7 @@ class Field:
     @property
     def image_shape(self) -> tuple[int, int, int]:
         """An image's height, width and channels."""
-        height, width, *channels = (self.shape[axis] for axis in self._image_axes)
+        height, width, *channels = (self.shape[axis] for axis in self.image_axes)
         return height, width, math.prod(channels)
 
     def flatten(self, values: Any) -> np.ndarray:
@@ -62,7 +62,7 @@ class Field:
         if self.kind == "discrete":
             values = values[:, None] == np.arange(self.start, self.start + self.size)
         if self.kind == "image":
-            values = values.transpose(0, *(1 + axis for axis in self._image_axes))
+            values = values.transpose(0, *(1 + axis for axis in self.image_axes))
         return values.reshape(len(values), self.size).astype(np.float32)
 
 

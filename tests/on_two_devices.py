@@ -61,7 +61,7 @@ except lightmeta.TrainingError as error:
 
 if ACCELERATOR == "cpu":
     capture_on_cpu(setattr)
-    for case in ("pearl", "varibad"):
+    for case in ("pearl", "varibad", "dreamer"):
         RecordingGraph.replays = 0
         model, data = make(case)
         run(f"{case} recorded", model, data)

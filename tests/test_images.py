@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 import torch
-from support import fit, make, returns_after, small_data
 from torch.testing import assert_close
 
 from lightmeta import SAC, nn
 from lightmeta.functional import random_shift
 from lightmeta.spec import Field
+from support import fit, make, returns_after, small_data
 
 
 def test_a_shift_is_a_crop_of_the_padded_image():

@@ -6,10 +6,10 @@ from torch.testing import assert_close
 from lightmeta import ConfigError
 from lightmeta.agents import CEM, MPPI
 
-SEARCH = {"horizon": 4, "candidates": 400, "elites": 40, "iterations": 12, "min_std": 0.005}
+SEARCH = {"horizon": 4, "candidates": 2000, "elites": 200, "iterations": 12, "min_std": 0.005}
 
 
-@pytest.mark.parametrize("planner", [CEM(**SEARCH), MPPI(sharpness=5, **SEARCH)], ids=["cem", "mppi"])
+@pytest.mark.parametrize("planner", [CEM(**SEARCH), MPPI(sharpness=2, **SEARCH)], ids=["cem", "mppi"])
 def test_the_first_action_matches_lqr_in_every_env(planner):
     # x′ = 1.1·x + a, and each step costs x′² + 2a².
     starts, cost_to_go = tensor([0.8, -0.5, 0.0]), 0.0

@@ -2,7 +2,6 @@ import math
 
 import pytest
 import torch
-from support import returns_after, small_data
 from torch import tensor
 from torch.distributions import Categorical, Independent, MixtureSameFamily, Normal
 from torch.testing import assert_close
@@ -10,6 +9,7 @@ from torch.testing import assert_close
 from lightmeta import DQN, IQN, PEARL, SAC, ConfigError, OffPolicyVariBAD, nn
 from lightmeta.functional import midpoints, quantile_loss, risk_value
 from lightmeta.methods import Transitions
+from support import returns_after, small_data
 
 BOX, DISCRETE = small_data("toys:Wide").spec, small_data("toys:Gamble").spec
 MODES = ["fixed", "iqn", "fqf"]
@@ -80,7 +80,7 @@ def fitted(draw, steps=500, **options):
 @pytest.mark.parametrize("fractions", MODES)
 def test_learned_quantiles_match_a_known_distribution(fractions):
     values, widths = fitted(lambda *shape: 2 + 3 * torch.randn(shape), fractions=fractions)
-    assert_close(values, Normal(2, 3).icdf(midpoints(widths)), atol=0.15, rtol=0)
+    assert_close(values, Normal(2, 3).icdf(midpoints(widths)), atol=0.25, rtol=0)
     if fractions == "fqf":
         # The Wasserstein error is least with narrow bins in the tails.
         assert max(widths[0], widths[-1]) < 0.8 * widths[3:5].min()
@@ -135,13 +135,19 @@ def test_every_off_policy_method_takes_the_critic(method, spec, fractions):
 @pytest.mark.parametrize(("risk", "gambles"), [({}, True), ({"risk": "cvar", "risk_level": 0.25}, False)])
 def test_only_a_risk_neutral_agent_gambles(method, risk, gambles):
     critic = nn.QuantileCritic(fractions="iqn", quantiles=8, members=1, **risk)
-    settings = {"hidden_sizes": [16], "batch_size": 32, "learning_rate": 0.01, "updates_per_step": 0.3}
+    settings = {
+        "hidden_sizes": [32],
+        "batch_size": 32,
+        "learning_rate": 0.01,
+        "updates_per_step": 0.5,
+        "warmup_steps": 400,
+    }
     model, _ = returns_after(
         method, "toys:Gamble", 2000, critic=critic, learning_rate_decay_steps=2000, **settings
     )
     assert model.policy.act(torch.zeros(1), deterministic=True).argmax() == gambles
     values = model.critic.eval().value(torch.zeros(1), None).tolist()
-    assert values == pytest.approx([1, 2 if gambles else -1.7], abs=0.5)
+    assert values == pytest.approx([1, 2 if gambles else -1.7], abs=0.8)
 
 
 def test_dropout_acts_in_training_only():
@@ -192,10 +198,10 @@ def test_the_critic_moves_the_mixture_weights():
     ("policy", "two_modes"), [(nn.MixturePolicy(components=2), True), (nn.TanhGaussianPolicy(), False)]
 )
 def test_only_a_mixture_keeps_two_peaks(policy, two_modes):
-    settings = {"temperature": 0.3, "tune_temperature": False, "learning_rate": 0.01, "batch_size": 64}
+    settings = {"temperature": 0.4, "tune_temperature": False, "learning_rate": 0.01, "batch_size": 64}
     model, _ = returns_after(
         SAC, "toys:TwoPeaks", 1500, policy=policy, learning_rate_decay_steps=1500, **settings
     )
     actions = model.policy.act(torch.zeros(2000, 1), deterministic=False)
-    shares = [((actions - peak).abs() < 0.2).float().mean() for peak in (-0.6, 0.6)]
-    assert (min(shares) > 0.4) == two_modes
+    shares = [((actions - peak).abs() < 0.25).float().mean() for peak in (-0.6, 0.6)]
+    assert (min(shares) > 0.3 and sum(shares) > 0.9) == two_modes

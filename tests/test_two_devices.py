@@ -30,7 +30,9 @@ def test_ranks_collect_different_data_and_end_with_identical_weights(ranks):
 
 def test_a_resumed_run_equals_an_undisturbed_one(ranks):
     for case in CASES:
-        assert_close(ranks[1][f"{case} resumed"]["weights"], ranks[0][case]["weights"], msg=case)
+        assert_close(
+            ranks[1][f"{case} resumed"]["weights"], ranks[0][case]["weights"], rtol=0, atol=0, msg=case
+        )
 
 
 def test_the_documented_method_learns(ranks):
@@ -40,7 +42,7 @@ def test_the_documented_method_learns(ranks):
 def test_an_update_can_be_captured_in_pieces(ranks):
     if "pearl recorded" not in ranks[0]:
         pytest.skip("real graphs ran in place of recorded ones")
-    for case in ("pearl", "varibad"):
+    for case in ("pearl", "varibad", "dreamer"):
         for rank in ranks:
             assert_close(rank[f"{case} recorded"]["weights"], rank[case]["weights"], atol=1e-4, rtol=1e-4)
 

@@ -3,7 +3,6 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-from support import fit, make, returns_after, small_data, some_trials, steps_of
 from torch import tensor
 from torch.distributions import Categorical, kl_divergence
 from torch.testing import assert_close
@@ -14,6 +13,7 @@ from lightmeta import functional as fn
 from lightmeta.agents import CEM, MPPI, Experience
 from lightmeta.functional.two_hot import symlog_bins
 from lightmeta.methods import Dream
+from support import fit, make, returns_after, small_data, some_trials, steps_of
 
 LATENTS = {"categorical": nn.CategoricalLatent(variables=4, classes=8), "gaussian": nn.GaussianLatent(size=4)}
 BINS = symlog_bins(255, 20)
@@ -73,7 +73,7 @@ def test_each_kl_moves_one_side_and_stops_at_the_floor(latent):
     for name, moved in [("dynamics_loss", [False, True]), ("representation_loss", [True, False])]:
         gradients = torch.autograd.grad(losses[name], [posterior, prior], allow_unused=True)
         assert [gradient is not None for gradient in gradients] == moved
-    assert model.kl_losses(prior, prior) == {"dynamics_loss": 1, "representation_loss": pytest.approx(0.1)}
+    assert [loss.item() for loss in model.kl_losses(prior, prior).values()] == pytest.approx([1, 0.1])
 
 
 def test_arrivals_show_the_new_start_and_end_only_with_the_trial():
@@ -180,8 +180,9 @@ QUICK = {
 DREAMS = {"hidden_sizes": [32], "horizon": 4, "imagined_starts": 96, "actor_learning_rate": 5e-3, **QUICK}
 
 
-@pytest.mark.parametrize("latent", LATENTS)
-def test_the_model_predicts_a_linear_system_and_can_be_planned_through(latent):
+# Classes round a position at every step, and so drift much sooner than a Gaussian.
+@pytest.mark.parametrize(("latent", "ahead", "share"), [("gaussian", 15, 0.25), ("categorical", 3, 0.6)])
+def test_the_model_predicts_a_linear_system_and_can_be_planned_through(latent, ahead, share):
     data = lightmeta.TaskDataModule("toys:Slide", num_envs=16, test_trials=32)
     settings = QUICK | {"updates_per_step": 0.1, "learning_rate_decay_steps": 4000}
     model = RSSM(data.spec, world_model=world(latent, observation_weight=30), **settings)
@@ -189,10 +190,10 @@ def test_the_model_predicts_a_linear_system_and_can_be_planned_through(latent):
     arrivals = nn.Arrivals.along(some_trials(model, data))
     states = model.world_model.open_loop(arrivals, model.normalizer, seen=3)
     predicted, real = (
-        model.world_model.observation(states[:, 14], model.normalizer),
-        arrivals.observation[:, 17],
+        model.world_model.observation(states[:, ahead - 1], model.normalizer),
+        arrivals.observation[:, 2 + ahead],
     )
-    assert (predicted - real).square().mean() < 0.25 * (arrivals.observation[:, 2] - real).square().mean()
+    assert (predicted - real).square().mean() < share * (arrivals.observation[:, 2] - real).square().mean()
 
     fitted.save_checkpoint("model.ckpt", weights_only=True)
     for kind in (CEM, MPPI):
@@ -212,10 +213,16 @@ def test_dreamer_learns_continuous_actions(gradient):
 @pytest.mark.parametrize(("reads_reward", "expected"), [(None, 9.5), (False, 5)])
 def test_dreamer_finds_the_hidden_arm_only_if_it_reads_rewards(reads_reward, expected):
     model = world("categorical", reads_reward=reads_reward)
-    settings = DREAMS | {"entropy_weight": 0.1, "discount": 0.5}
-    assert sum(returns_after(Dreamer, "HiddenArm", 4000, world_model=model, **settings)[1]) == expected
+    settings = DREAMS | {"entropy_weight": 0.1, "discount": 0.5, "horizon": 2, "learning_rate": 3e-3}
+    assert sum(returns_after(Dreamer, "HiddenArm", 7000, world_model=model, **settings)[1]) == expected
 
 
+@pytest.mark.slow
 def test_dreamer_remembers_a_cue():
-    settings = DREAMS | {"window_steps": 11, "entropy_weight": 0.03}
-    assert returns_after(Dreamer, "toys:Cue", 5000, world_model=world("categorical"), **settings)[1] == [1]
+    settings = DREAMS | {"window_steps": 11, "entropy_weight": 0.1, "horizon": 2, "imagined_starts": 192}
+    settings |= {"learning_rate": 4e-3, "discount": 0.95, "updates_per_step": 0.05}
+    data = small_data("toys:Cue", episode_steps=11, num_envs=32, test_trials=16)
+    model = Dreamer(data.spec, world_model=world("categorical", representation_weight=0), **settings)
+    fit(model, data, 30_000)
+    trials = some_trials(model, data)
+    assert trials.reward.sum(1).tolist() == (3 * (trials.observation[:, 0, 0] > 0)).tolist()

@@ -211,7 +211,7 @@ class Slide(Toy):
 
 
 class Cue(Toy):
-    """A cue shows in the first observation only, and says which action pays 10 steps later."""
+    """A cue shows in the first observation only, and says whether acting 10 steps later pays 3 or -1."""
 
     action_space = spaces.Discrete(2)
     episode_steps = 11
@@ -222,7 +222,7 @@ class Cue(Toy):
         return np.float32([(2 * self.cue - 1) * (self.time == 0)])
 
     def apply(self, action):
-        return float(self.time == 11 and action == self.cue), self.time == 11, {}
+        return float(self.time == 11) * action * (4 * self.cue - 1), self.time == 11, {}
 
 
 class ManyButtons(Toy):

@@ -2,10 +2,8 @@
 
 import math
 import signal
-import threading
 import time
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
 import torch
@@ -13,11 +11,10 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
 
+from lightmeta.callbacks.signals import StopRequest
 from lightmeta.checkpoint import read_checkpoint, write_checkpoint
 from lightmeta.errors import Interrupted
 from lightmeta.training.ranks import Ranks
-
-STOP_SIGNALS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2")]
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
@@ -33,14 +30,14 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 class RunCheckpoints(Checkpoint):
     """Saves the whole run as ``last.ckpt``, and the agent with the best validation return as ``best.ckpt``.
 
-    The run is saved every ``seconds``, at its end, and when a signal asks it to stop. For a model that
+    The run is saved every ``seconds``, at its end, and when ``stop_request`` has a signal. For a model that
     does not act, the best is the one with the lowest validation loss.
     """
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
         self.best_score = -math.inf
-        self._signal = 0
+        self.stop_request = StopRequest()
 
     def state_dict(self) -> dict[str, Any]:
         return {"best_score": self.best_score}
@@ -50,18 +47,10 @@ class RunCheckpoints(Checkpoint):
 
     def on_train_start(self, trainer: Trainer, method: Any) -> None:
         self._saved_at = time.monotonic()
-        if threading.current_thread() is threading.main_thread():
-            self._handlers = {number: signal.signal(number, self._note_signal) for number in STOP_SIGNALS}
-
-    def _note_signal(self, number: int, frame: FrameType | None) -> None:
-        # Only a flag: saving needs collectives, and another rank may be anywhere in its step.
-        if number == self._signal == signal.SIGINT:
-            raise KeyboardInterrupt
-        self._signal = number
 
     def on_train_batch_end(self, trainer: Trainer, method: Any, *_: Any) -> None:
         due = time.monotonic() - self._saved_at >= self.seconds
-        wishes = torch.tensor([self._signal, due], device=method.device)
+        wishes = torch.tensor([self.stop_request.number, due], device=method.device)
         stop, save = Ranks(trainer.world_size).maximum(wishes).tolist()
         if stop or save:
             self._save(trainer, "last.ckpt")
@@ -83,8 +72,6 @@ class RunCheckpoints(Checkpoint):
 
     def on_train_end(self, trainer: Trainer, method: Any) -> None:
         self._save(trainer, "last.ckpt")
-        for number, handler in getattr(self, "_handlers", {}).items():
-            signal.signal(number, handler)
 
     def _save(self, trainer: Trainer, name: str, *, weights_only: bool = False) -> None:
         trainer.save_checkpoint(

@@ -1,6 +1,7 @@
 """The ``lightmeta`` command. Help and listings answer before torch is imported."""
 
 import argparse
+import errno
 import importlib
 import sys
 from collections.abc import Sequence
@@ -13,14 +14,28 @@ __all__ = ["main"]
 COMMANDS = {
     "fit": "train a method, or continue its run",
     "test": "score a checkpoint on test tasks",
+    "report": "compare runs on one page, with figures and a table",
+    "export": "write an agent as an ONNX model",
     "list": "show the shipped configs, methods and task families",
 }
+
+# Faults of the disk or of a path, for which a traceback would add nothing.
+FILE_ERRORS = (
+    errno.ENOSPC,
+    errno.EFBIG,
+    errno.EROFS,
+    errno.EACCES,
+    errno.EISDIR,
+    errno.ENOTDIR,
+    errno.EEXIST,
+)
 
 EXAMPLES = """\
 examples:
   lightmeta fit --config pearl.yaml
   lightmeta fit --config pearl.yaml --trainer.devices=2 --seed_everything=1
   lightmeta test --ckpt_path runs/pearl/seed-0/checkpoints/last.ckpt
+  lightmeta report runs --out report.html
 
 `lightmeta COMMAND --help` lists a command's options."""
 
@@ -47,5 +62,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except LightmetaError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, ConfigError) else 1)
+    except OSError as error:
+        if error.errno not in FILE_ERRORS:
+            raise
+        print(f"error: {error.filename or 'A file'}: {error.strerror}.", file=sys.stderr)
+        sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)

@@ -21,10 +21,11 @@ from lightmeta.cli.config_files import read_config
 from lightmeta.cli.layers import File, config_name, drop_other_families, read_layers
 from lightmeta.cli.parsing import blaming, make_parser, parse
 from lightmeta.cli.results import print_results, write_results
-from lightmeta.cli.run_folder import Settings, run_folder
+from lightmeta.cli.run_folder import run_folder
 from lightmeta.cli.trainers import as_list, make_trainer, prepare_process
 from lightmeta.errors import ConfigError, Interrupted
 from lightmeta.methods import Method
+from lightmeta.settings import Settings
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -55,7 +56,8 @@ def run(arguments: Sequence[str]) -> None:
         trainer._default_root_dir = str(folder)  # type: ignore[attr-defined]
         metrics.open(folder / "metrics.csv")
         try:
-            _train(trainer, model, built.data, folder)
+            with checkpoints.stop_request:
+                _train(trainer, model, built.data, folder)
         except Interrupted:
             # Lightning's launcher kills rank 0 if another rank fails, so only rank 0 reports the signal.
             if trainer.is_global_zero:
@@ -108,9 +110,12 @@ def _make_trainer(built: Namespace, checkpoints: RunCheckpoints, metrics: Metric
     if settings["enable_checkpointing"] is not False:
         callbacks.append(checkpoints)
     epochs = -1 if settings["max_epochs"] is None else settings["max_epochs"]
-    return make_trainer(
+    trainer = make_trainer(
         settings, callbacks, logger=[metrics, *as_list(settings["logger"])], max_epochs=epochs
     )
+    # Lightning's own handlers run collectives and save from inside the handler, which can hang.
+    trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[attr-defined]
+    return trainer
 
 
 def _train(trainer: Trainer, model: Method, data: Any, folder: Path) -> None:

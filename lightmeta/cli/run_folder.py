@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
 
 import yaml
 from filelock import FileLock, Timeout
@@ -12,25 +11,10 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from lightmeta.errors import ConfigError
 from lightmeta.files import replacing
+from lightmeta.settings import BUDGET_KEYS, SURROUNDING_KEYS, Settings, flatten
 
-Settings = dict[str, Any]
-
-# These say how long and where to train, and how to watch it. They may change when a run continues.
-FREE_KEYS = (
-    "total_steps",
-    "checkpoint_seconds",
-    "cpu_threads",
-    "trainer.accelerator",
-    "trainer.default_root_dir",
-    "trainer.enable_model_summary",
-    "trainer.enable_progress_bar",
-    "trainer.log_every_n_steps",
-    "trainer.logger",
-    "trainer.max_epochs",
-    "trainer.max_steps",
-    "trainer.max_time",
-    "trainer.profiler",
-)
+# These may change when a run continues.
+FREE_KEYS = (*BUDGET_KEYS, *SURROUNDING_KEYS)
 
 
 @contextmanager
@@ -104,7 +88,7 @@ def _differences(folder: Path, settings: Settings, read: Callable[[Path], Settin
     if not config.exists():
         return [f"it has {results[0]}, but no config.yaml"] if results else []
     try:
-        stored, wanted = dict(_flatten(read(config))), dict(_flatten(settings))
+        stored, wanted = (flatten(each, without=FREE_KEYS) for each in (read(config), settings))
     except ConfigError as error:
         return [str(error).rstrip(".")]
     return [
@@ -112,13 +96,3 @@ def _differences(folder: Path, settings: Settings, read: Callable[[Path], Settin
         for key in stored | wanted
         if stored.get(key) != wanted.get(key)
     ]
-
-
-def _flatten(settings: Settings, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in settings.items():
-        if (key := f"{prefix}{name}") in FREE_KEYS:
-            continue
-        if isinstance(value, dict):
-            yield from _flatten(value, prefix if name == "init_args" else f"{key}.")
-        else:
-            yield key, value

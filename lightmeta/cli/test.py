@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningDataModule
+from lightning.pytorch.cli import LightningArgumentParser
 
 from lightmeta.checkpoint import KEY, read_checkpoint
 from lightmeta.cli.layers import File, Flag, Layer, drop_other_families, read_layers
@@ -30,9 +31,7 @@ def run(arguments: Sequence[str]) -> None:
     layers = [stored, *layers]
     drop_other_families(layers)
 
-    parser = make_parser("test", "Score a checkpoint on test tasks. Its data settings can be overridden.")
-    parser.add_argument("--ckpt_path", type=str, help="The checkpoint.")
-    parser.add_class_arguments(data_class, "data", fail_untyped=False)
+    parser = scoring_parser(data_class)
     config = parse(parser, layers)
     with blaming(layers):
         built = parser.instantiate(config)
@@ -42,6 +41,13 @@ def run(arguments: Sequence[str]) -> None:
     trainer.test(model, data, verbose=False)
     if trainer.is_global_zero and "test" in model.scores:
         print_results(model, data.reference_scores("test", trainer.strategy.root_device))
+
+
+def scoring_parser(data_class: type[LightningDataModule] = TaskDataModule) -> LightningArgumentParser:
+    parser = make_parser("test", "Score a checkpoint on test tasks. Its data settings can be overridden.")
+    parser.add_argument("--ckpt_path", type=str, help="The checkpoint.")
+    parser.add_class_arguments(data_class, "data", fail_untyped=False)
+    return parser
 
 
 def _for_testing(layer: Layer) -> Layer:

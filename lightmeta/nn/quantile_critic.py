@@ -131,7 +131,8 @@ class QuantileCritic(Critic):
         return values, widths.expand(values.shape[1:])
 
     def value(self, features: Tensor, actions: Tensor | None) -> Tensor:
-        worth = risk_value(*self(features, actions), self.risk, self.risk_level, seeking=self.risk_seeking)
+        values, widths = self(features, actions)
+        worth = risk_value(values, widths, self.risk, self.risk_level, seeking=self.risk_seeking)
         return worth.min(0).values if self.truncation is None else worth.mean(0)
 
     def atoms(self, features: Tensor, actions: Tensor | None) -> tuple[Tensor, Tensor]:

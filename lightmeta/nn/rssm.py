@@ -10,20 +10,24 @@ from lightmeta.nn.layers import normalized_mlp
 class LatentDynamics(nn.Module):
     """h_t = f(h_{t-1}, z_{t-1}, a_{t-1}), a prior p(z_t | h_t), and a posterior q(z_t | h_t, e_t)."""
 
+    reluctance: Tensor
+
     def __init__(
         self, latent: Latent, memory_size: int, width: int, action_size: int, embedding_size: int
     ) -> None:
         super().__init__()
         self.latent, self.memory_size, self.size = latent, memory_size, memory_size + latent.size
         self.gates = normalized_mlp(self.size + action_size, [width], 3 * memory_size)
+        # The update gates start mostly shut, each to its own degree, so h remembers for 3 to 50 steps.
+        self.register_buffer("reluctance", torch.linspace(1, 4, memory_size), persistent=False)
         self.prior = normalized_mlp(memory_size, [width], latent.output_size)
         self.posterior = normalized_mlp(memory_size + embedding_size, [width], latent.output_size)
 
     def advance(self, state: Tensor, action: Tensor) -> Tensor:
-        """The next h. The update gate starts mostly shut, so that h remembers."""
+        """The next h."""
         reset, candidate, update = self.gates(torch.cat([state, action], -1)).chunk(3, -1)
         return state[..., : self.memory_size].lerp(
-            (reset.sigmoid() * candidate).tanh(), (update - 1).sigmoid()
+            (reset.sigmoid() * candidate).tanh(), (update - self.reluctance).sigmoid()
         )
 
     def imagine(self, state: Tensor, action: Tensor, *, mode: bool = False) -> Tensor:

@@ -92,6 +92,8 @@ class WorldModel(Part):
         layers: The hidden layers of the encoder and the decoder.
         reads_reward: Whether the encoder sees the last reward, without which tasks that differ only in
             reward look alike. By default it does, if the env is a task family.
+        task_weight: If the encoder reads rewards, each state must also predict those of every step of its
+            trial, from what was done and seen there. This weighs that loss, which teaches h the task.
         observation_weight: Multiplies the observation's squared error. Above 1, the state keeps finer detail.
         dynamics_weight: The weight of the KL that trains the prior.
         representation_weight: The weight of the KL that trains the posterior.
@@ -109,6 +111,7 @@ class WorldModel(Part):
         width: int = 64,
         layers: int = 2,
         reads_reward: bool | None = None,
+        task_weight: float = 10.0,
         observation_weight: float = 1.0,
         dynamics_weight: float = 1.0,
         representation_weight: float = 0.1,
@@ -121,12 +124,14 @@ class WorldModel(Part):
         checks.positive(memory_size=memory_size, width=width, layers=layers, symlog_limit=symlog_limit)
         checks.positive(observation_weight=observation_weight, dynamics_weight=dynamics_weight)
         checks.non_negative(representation_weight=representation_weight, free_nats=free_nats)
+        checks.non_negative(task_weight=task_weight)
         if bins < 3 or bins % 2 == 0:
             raise ConfigError(f"bins must be odd and at least 3, so that one is at 0, but is {bins}.")
         self._unbuilt = (latent or CategoricalLatent(), image_encoder, reads_reward)
         self.memory_size, self.width, self.layers = memory_size, width, layers
         self.observation_weight, self.free_nats = observation_weight, free_nats
         self.dynamics_weight, self.representation_weight = dynamics_weight, representation_weight
+        self.task_weight = task_weight
         self.bins, self.symlog_limit = bins, symlog_limit
 
     def build(self, spec: Spec, discount: float) -> None:
@@ -146,6 +151,10 @@ class WorldModel(Part):
         self.decoders = nn.ModuleList(decoders)
         self.reward = self.new_head([self.width])
         self.ending = normalized_mlp(self.size, [self.width], 1)
+        self.learns_task = self.reads_reward and self.task_weight > 0
+        if self.learns_task:
+            self.task_query = normalized_mlp(inputs - 1 + spec.action_size, [self.width], self.width)
+            self.task_answer = normalized_mlp(self.memory_size, [self.width], self.width)
 
     def new_head(self, hidden_sizes: Sequence[int]) -> TwoHotHead:
         """A predictor of one number from the state, on this model's bins."""
@@ -155,11 +164,14 @@ class WorldModel(Part):
         vector = symlog(normalizer.observation(observation[..., : self.spec.vector_size]))
         return torch.cat([clock_features(clock, self.spec.episode_steps)[..., : self.clock_size], vector], -1)
 
+    def _inputs(self, observation: Tensor, clock: Tensor, reward: Tensor, normalizer: Normalizer) -> Tensor:
+        rewards = [symlog(normalizer.reward_input(reward))] if self.reads_reward else []
+        seen = [self._numbers(observation, clock, normalizer), *self.perception.images(observation)]
+        return torch.cat([*seen, *rewards], -1)
+
     def embed(self, observation: Tensor, clock: Tensor, reward: Tensor, normalizer: Normalizer) -> Tensor:
         """e_t, ``[..., width]``."""
-        rewards = [symlog(normalizer.reward_input(reward))] if self.reads_reward else []
-        seen = [self._numbers(observation, clock, normalizer), *self.perception.images(observation), *rewards]
-        return self.encoder(torch.cat(seen, -1))
+        return self.encoder(self._inputs(observation, clock, reward, normalizer))
 
     def forward(
         self, arrivals: Arrivals, normalizer: Normalizer, *, mode: bool = False
@@ -192,7 +204,8 @@ class WorldModel(Part):
 
     def losses(self, arrivals: Arrivals, normalizer: Normalizer) -> tuple[dict[str, Tensor], Tensor]:
         """The weighted terms of the loss, as means over valid arrivals, and the states ``[batch, time]``."""
-        states, posteriors = self(arrivals, normalizer)
+        inputs = self._inputs(arrivals.observation, arrivals.clock, arrivals.reward, normalizer)
+        states, posteriors = self.dynamics(arrivals.action, self.encoder(inputs))
         numbers = self._numbers(arrivals.observation, arrivals.clock, normalizer)
         pixels = scale_pixels(arrivals.observation[..., self.spec.vector_size :])
         errors = (self._decode(states) - torch.cat([numbers, pixels], -1)).square()
@@ -208,11 +221,25 @@ class WorldModel(Part):
             ),
             **self.kl_losses(posteriors[:, 1:], self.dynamics.prior(later[..., : self.memory_size])),
         }
+        if self.learns_task:
+            terms["task_loss"] = self.task_loss(later, inputs, arrivals)
         losses = {name: masked_mean(term, led) for name, term in terms.items()}
         return {
             "observation_loss": self.observation_weight * masked_mean(error, arrivals.valid),
             **losses,
         }, states
+
+    def task_loss(self, states: Tensor, inputs: Tensor, arrivals: Arrivals) -> Tensor:
+        """For each of ``states [batch, n]``, its mean squared error on all the rewards of its trial.
+
+        A reward is the dot product of one code for the state and one for the step, so all pairs cost little.
+        """
+        steps = self.task_query(torch.cat([inputs[..., :-1], arrivals.action], -1))
+        predicted = self.task_answer(states[..., : self.memory_size]) @ steps.mT / self.width**0.5
+        # A reset hides where the step before it arrived.
+        known = (arrivals.valid * (arrivals.clock > 0)).unsqueeze(1)
+        errors = (predicted.float() - inputs[..., -1].unsqueeze(1)).square()
+        return self.task_weight * (errors * known).sum(-1) / known.sum(-1).clamp(min=1)
 
     def kl_losses(self, posterior: Tensor, prior: Tensor) -> dict[str, Tensor]:
         """One KL that moves only the prior and one that moves only the posterior, each ``[...]``."""

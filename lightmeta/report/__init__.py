@@ -1,1 +1,1 @@
-"""Figures, drawn from plain arrays. Not public."""
+"""Pictures of one run, and the report that compares several. Not public."""

@@ -1,0 +1,91 @@
+"""What is measured of a finished run: through ``lightmeta.load``, on Gymnasium envs, with fresh tasks."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+import torch
+import yaml
+
+import lightmeta
+from lightmeta.agents import CEM, MPPI, RandomAgent
+from lightmeta.catalog import FAMILIES
+from lightmeta.nn import Arrivals
+
+LAST = "checkpoints/last.ckpt"
+
+
+class Played(NamedTuple):
+    """``returns [trials, episodes]``, and of the last episode its ``actions [time, trials, ...]`` and its end."""
+
+    returns: np.ndarray
+    task_ids: np.ndarray
+    tasks: list[Any]
+    actions: np.ndarray
+    last_observations: np.ndarray
+
+
+def data_settings(folder: Path) -> dict[str, Any]:
+    return yaml.safe_load((folder / "config.yaml").read_text())["data"]["init_args"]
+
+
+def play(folder: Path, trials: int, **overrides: Any) -> Played:
+    data = data_settings(folder)
+    name = f"lightmeta/{data['env']}-v0" if data["env"] in FAMILIES else data["env"]
+    envs = [gymnasium.make(name, **data["env_kwargs"] or {}) for _ in range(trials)]
+    family, rng = lightmeta.TaskDataModule(data["env"]).family, np.random.default_rng(20_260_101)
+    # A small finite family is covered evenly.
+    task_ids = np.arange(trials) % len(family.all_tasks or envs)
+    tasks = [family.all_tasks[index] if family.all_tasks else family.sample_task(rng) for index in task_ids]
+    for env, task in zip(envs, tasks, strict=True):
+        if task:
+            env.unwrapped.set_task(task)
+
+    agent = lightmeta.load(folder / LAST, seed=0, num_envs=trials, **overrides)
+    returns = np.zeros((trials, agent.spec.episodes_per_trial))
+    for episode in returns.T:
+        observations = [env.reset(seed=int(rng.integers(2**31)))[0] for env in envs]
+        ended, actions = np.zeros(trials, dtype=bool), []
+        while not ended.all():
+            actions.append(agent.act(observations))
+            rewards = np.zeros(trials)
+            for row in np.flatnonzero(~ended):
+                observations[row], rewards[row], terminated, truncated, _ = envs[row].step(actions[-1][row])
+                ended[row] = terminated or truncated
+            agent.observe(rewards, observations, np.zeros(trials), ended)
+            episode += rewards
+    return Played(returns, task_ids, tasks, np.array(actions), np.array(observations))
+
+
+def risk_taking(folder: Path, played: Played) -> dict[str, float]:
+    """On RiskyPoint's last episode: the share of double moves in its first two steps, and how near it ends."""
+    gaps = np.linalg.norm(played.last_observations - [task["goal"] for task in played.tasks], axis=1)
+    doubles = (played.actions[:2, :, 2] > 0).mean()
+    return {"double_moves": doubles, "final_distance": gaps.mean(), "share_within_0.2": (gaps <= 0.2).mean()}
+
+
+@torch.no_grad()
+def model_quality(folder: Path, played: Played) -> dict[str, float]:
+    """The planners' returns, and the squared error 15 steps ahead as a share of that of standing still.
+
+    The error is taken along random actions, from the 5th, the 50th and the 150th step.
+    """
+    method, data = lightmeta.Method.load_from_checkpoint(folder / LAST), data_settings(folder)
+    trials = lightmeta.TaskDataModule(data["env"], task_seed=1).evaluation_trials
+    steps = [trials(RandomAgent(method.spec), "test", batch) for batch in range(6)]
+    arrivals, model = Arrivals.along(lightmeta.Steps.from_trials(torch.cat(steps))), method.world_model
+    errors = torch.zeros(2)
+    for seen in (5, 50, 150):
+        part = Arrivals(*(column[:, : seen + 15] for column in arrivals))
+        predicted = model.observation(
+            model.open_loop(part, method.normalizer, seen)[:, -1], method.normalizer
+        )
+        errors += (
+            (torch.stack([predicted, part.observation[:, seen - 1]]) - part.observation[:, -1])
+            .square()
+            .mean((1, 2))
+        )
+    search = {"horizon": 8, "candidates": 48, "elites": 6, "iterations": 2}
+    returns = {kind.__name__: play(folder, 50, planner=kind(**search)).returns.mean() for kind in (CEM, MPPI)}
+    return {"open_loop_error": float(errors[0] / errors[1]), **returns}

@@ -1,0 +1,23 @@
+"""``lightmeta export``."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+import lightmeta
+from lightmeta.cli.trainers import prepare_process
+
+
+def make_parser() -> argparse.ArgumentParser:
+    description = "Write one step of an agent as an ONNX model, with its memory as an input and an output."
+    parser = argparse.ArgumentParser("lightmeta export", description=description, allow_abbrev=False)
+    parser.add_argument("--ckpt_path", type=Path, required=True, help="The checkpoint.")
+    parser.add_argument("--out", type=Path, default="agent.onnx", help="The model; agent.onnx by default.")
+    return parser
+
+
+def run(arguments: Sequence[str]) -> None:
+    options = make_parser().parse_args(arguments)
+    prepare_process()
+    lightmeta.export(options.ckpt_path.expanduser(), options.out.expanduser())
+    print(f"Wrote {options.out}")

@@ -1,0 +1,77 @@
+"""The report: one page that needs no other file, with its figures as PDF and its table as CSV beside it."""
+
+import base64
+import csv
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import matplotlib
+from matplotlib.backends.backend_pdf import PdfPages
+from matplotlib.figure import Figure
+
+import lightmeta
+from lightmeta.files import replacing
+from lightmeta.report.comparison import compare, table_row
+from lightmeta.report.runs import Group, differing_keys
+
+
+def write_report(groups: Sequence[Group], page: Path) -> list[Path]:
+    """Write the three files, and return their paths."""
+    problems = dict.fromkeys(group.problem for group in groups)
+    figures = {name: compare([group for group in groups if group.problem == name]) for name in problems}
+    rows = [table_row(group) for group in groups]
+    pdf, table = page.with_suffix(".pdf"), page.with_suffix(".csv")
+
+    # TrueType fonts, because many venues refuse Matplotlib's default Type 3.
+    with (
+        replacing(pdf, binary=True) as file,
+        matplotlib.rc_context({"pdf.fonttype": 42}),
+        PdfPages(file) as pages,
+    ):
+        for figure in figures.values():
+            pages.savefig(figure)
+    with replacing(table) as file:
+        writer = csv.DictWriter(file, rows[0])
+        writer.writeheader()
+        writer.writerows({name: _as_text(value) for name, value in row.items()} for row in rows)
+
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True
+    )
+    html = templates.get_template("page.html").render(
+        groups=groups,
+        rows=rows,
+        figures={name: _embedded(_png(figure)) for name, figure in figures.items()},
+        keys=differing_keys(groups),
+        pictures=_pictures,
+        version=lightmeta.__version__,
+    )
+    with replacing(page) as file:
+        file.write(html)
+    return [page, pdf, table]
+
+
+def _as_text(value: Any) -> Any:
+    """A spreadsheet would run a name that starts like a formula."""
+    return (
+        f"'{value}"
+        if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
+        else value
+    )
+
+
+def _png(figure: Figure) -> bytes:
+    figure.savefig(buffer := io.BytesIO(), format="png", dpi=160)
+    return buffer.getvalue()
+
+
+def _embedded(png: bytes) -> str:
+    return f"data:image/png;base64,{base64.b64encode(png).decode()}"
+
+
+def _pictures(folder: Path) -> dict[str, str]:
+    files = sorted((folder / "pictures").glob("*.png"))
+    return {file.stem.replace("_", " "): _embedded(file.read_bytes()) for file in files}

@@ -1,0 +1,36 @@
+"""Comparing the resolved settings of runs."""
+
+from collections.abc import Iterator
+from typing import Any
+
+Settings = dict[str, Any]
+
+# These say how long to train.
+BUDGET_KEYS = ("total_steps", "trainer.max_epochs", "trainer.max_steps", "trainer.max_time")
+# These say where to train and how to watch it, and do not change what is learned.
+SURROUNDING_KEYS = (
+    "checkpoint_seconds",
+    "cpu_threads",
+    "trainer.accelerator",
+    "trainer.default_root_dir",
+    "trainer.enable_model_summary",
+    "trainer.enable_progress_bar",
+    "trainer.log_every_n_steps",
+    "trainer.logger",
+    "trainer.profiler",
+)
+
+
+def flatten(settings: Settings, *, without: tuple[str, ...]) -> Settings:
+    """Each value under its dotted key, as a flag would name it."""
+
+    def walk(block: Settings, prefix: str) -> Iterator[tuple[str, Any]]:
+        for name, value in block.items():
+            if (key := f"{prefix}{name}") in without:
+                continue
+            if isinstance(value, dict):
+                yield from walk(value, prefix if name == "init_args" else f"{key}.")
+            else:
+                yield key, value
+
+    return dict(walk(settings, ""))

@@ -1,0 +1,141 @@
+import csv
+import json
+import re
+from html.parser import HTMLParser
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+
+from lightmeta.cli import main
+from lightmeta.report.statistics import estimate, interquartile_mean, mean_curve
+from support import python
+
+
+def write_run(folder, seed, scores=None, steps=(10, 20), env="PointRobot", **model):
+    """A run with one test task for each of ``scores``, or an unfinished one."""
+    (folder := Path(folder)).mkdir(parents=True)
+    config = {"seed_everything": seed, "checkpoint_seconds": 60, "trainer": {"default_root_dir": str(folder)}}
+    config |= {"model": {"init_args": {"discount": 0.9} | model}, "data": {"init_args": {"env": env}}}
+    (folder / "config.yaml").write_text(yaml.safe_dump(config))
+    if steps:
+        (folder / "metrics.csv").write_text(
+            "env_steps,val/return\n" + "".join(f"{n},{n + seed}\n" for n in steps)
+        )
+    if scores:
+        result = {"env_steps": 20, "seconds": 3.0, "returns_by_episode": [0, np.mean(scores)]}
+        (folder / "result.json").write_text(json.dumps(result | {"references": {"oracle": [5, 5]}}))
+        (folder / "tasks.csv").write_text("return\n" + "".join(f"{score}\n" for score in scores))
+
+
+class Page(HTMLParser):
+    def __init__(self, path="report.html"):
+        super().__init__()
+        self.tags, self.text = [], []
+        self.feed(Path(path).read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text.append(data.strip())
+
+
+def table():
+    with Path("report.csv").open(encoding="utf-8", newline="") as file:
+        return {row["name"]: row for row in csv.DictReader(file)}
+
+
+def test_interquartile_mean():
+    assert interquartile_mean(np.array([[100, 1, 2, 3], [4, 5, 6, -50]])) == 3.5
+    assert interquartile_mean(np.array([7.0])) == 7
+    assert interquartile_mean(np.array([0, 3, 12])) == pytest.approx(2 * 3 / 3 + 2 * 12 / 12)
+
+
+def test_the_interval_is_that_of_a_mean():
+    runs = np.random.default_rng(1).normal(size=400)
+    found = estimate(runs)
+    assert (found.high - found.low) / 2 == pytest.approx(1.96 * runs.std() / 20, rel=0.08)
+    assert np.isnan(estimate(runs[:1]).low)
+
+
+def test_an_unfinished_run_counts_for_as_far_as_it_got():
+    steps, found = mean_curve([np.array([[0, 0], [10, 10], [20, 20]]), np.array([[0, 2], [5, 9]])])
+    assert (steps.tolist(), found.value.tolist()) == ([0, 5, 10, 20], [1, 7, 10, 20])
+    assert np.isnan(found.low).tolist() == [False, False, True, True]
+
+
+def test_seeds_are_grouped_by_their_settings():
+    write_run("runs/a/seed-0", 0, [1, 2, 3, 100])
+    write_run("runs/a/seed-1", 1, [-50, 4, 5, 6])
+    write_run("runs/a/seed-2", 2, steps=(10,))
+    write_run("runs/a/seed-3", 3, steps=())
+    write_run("runs/a/seed-4", 4, [999], steps=(10, 20, 30))
+    write_run("runs/a/seed-0-2", 0, [8], discount=0.5)
+    write_run("elsewhere", 0, env="Wind", steps=())
+    Path("runs/a/seed-0/logger").mkdir()
+    Path("runs/a/seed-0/logger/config.yaml").write_text("project: x")
+    main(["report", "runs", "runs/a/seed-0", "elsewhere"])
+
+    rows = table()
+    assert list(rows) == ["a (discount=0.9)", "a (discount=0.5)", "elsewhere"]
+    row = rows["a (discount=0.9)"]
+    assert [float(row[key]) for key in ("runs", "finished", "mean", "iqm")] == [5, 2, 8.875, 3.5]
+    assert (row["mean_low"], row["mean_high"]) == ("-8.75", "26.5")
+    assert (rows["a (discount=0.5)"]["mean_low"], rows["elsewhere"]["mean"]) == ("", "")
+    text = Page().text
+    assert {"2 of 5", "model.discount", "data.env"} <= set(text) and "seed_everything" not in text
+    assert len(re.findall(rb"/Type /Page\b", Path("report.pdf").read_bytes())) == 2
+
+
+def test_names_stay_text():
+    name = "=1+1 &lt;b&gt; $\\frac{ {{7*7}} é".replace("\\", "")
+    markup = "<script>alert(1)</script><img src=x onerror='alert(1)'> $\\nonsense{$"
+    write_run(f"runs/{name}", 0, [1], env=markup, note=markup)
+    write_run("runs/_plain", 0, [1])
+    main(["report", "runs"])
+    page = Page()
+    assert name in page.text and markup in page.text
+    assert "script" not in dict(page.tags)
+    assert all(
+        attributes["src"].startswith("data:image/png") for tag, attributes in page.tags if tag == "img"
+    )
+    assert f"'{name}" in table()
+
+
+def test_a_real_run_brings_its_pictures_and_the_report_needs_no_torch():
+    for config in ("pearl.yaml", "varibad-vae.yaml"):
+        main(["fit", "--config", config, "--total_steps=1", "--data.num_envs=2", "--data.test_tasks=3"])
+    assert " torch" not in python("-X", "importtime", "-m", "lightmeta", "report", "runs").stderr
+    result = json.loads(Path("runs/pearl/seed-0/result.json").read_text())
+    assert float(table()["pearl"]["mean"]) == pytest.approx(sum(result["returns_by_episode"]), rel=1e-5)
+    assert table()["varibad-vae"]["problem"] == "GridNavi (loss)"
+    assert {"trajectories", "reward belief"} <= {attributes.get("alt") for _, attributes in Page().tags}
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "arguments", "expected"),
+    [
+        (None, None, ["nowhere"], "nowhere is not a folder"),
+        (None, None, ["empty"], "empty holds no run folder"),
+        (None, None, ["run", "--out=report.csv"], "must name an .html file"),
+        (None, None, ["run", "--out=run/metrics.html"], "would overwrite"),
+        (None, None, ["run", "--out=run/result.json/report.html"], "result.json: "),
+        (
+            "metrics.csv",
+            "step;return\n1;2\n",
+            ["run"],
+            "metrics.csv is not as lightmeta wrote it: it has no 'env_steps'",
+        ),
+        ("result.json", "{", ["run"], "result.json is not as lightmeta wrote it"),
+    ],
+)
+def test_bad_input_is_explained(file, content, arguments, expected, capsys):
+    write_run("run", 0, [1])
+    Path("empty").mkdir()
+    if file:
+        Path("run", file).write_text(content)
+    with pytest.raises(SystemExit):
+        main(["report", *arguments])
+    assert expected in capsys.readouterr().err
