@@ -47,7 +47,7 @@ class Benchmark(NamedTuple):
 
 NEAR = ("final_distance", 0, 0.2)
 GOOD_MODEL = (("open_loop_error", 0, 0.25), ("CEM", -400, 0), ("MPPI", -400, 0))
-ARM = "--config dreamer-meta.yaml --data.env=HiddenArm --total_steps=6e4"
+ARM = "--config dreamer-meta.yaml --data.env=HiddenArm"
 
 BENCHMARKS = {
     "sac": Benchmark("--config sac.yaml", -200, 3, trials=100),

@@ -15,6 +15,7 @@ model:
     batch_size: 16
     horizon: 6
     imagined_starts: 128
+    discrete_entropy_weight: 0.1
     actor_gradient: dynamics
     world_model:
       class_path: lightmeta.nn.WorldModel

@@ -1,10 +1,14 @@
-"""The classes of docs/extending.md, read from the page itself."""
+"""The docs' code blocks, and the classes that docs/extending.md defines."""
 
 import re
 from pathlib import Path
 
-DOCS = Path(__file__).parents[1] / "docs"
-PAGE = (DOCS / "extending.md").read_text(encoding="utf-8")
-BLOCKS = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
-for block in BLOCKS:
+DOCS = Path(__file__).resolve().parents[1] / "docs"
+
+
+def blocks(page, language="python"):
+    return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(encoding="utf-8"), re.DOTALL)
+
+
+for block in blocks("extending.md"):
     exec(block)

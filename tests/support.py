@@ -1,15 +1,20 @@
 """What several test files share."""
 
+import csv
+import json
 import subprocess
 import sys
+from pathlib import Path
 
 import lightning
+import pytest
 import torch
 from lightning.pytorch.loggers.logger import DummyLogger
 
 import lightmeta
 from lightmeta import nn
 from lightmeta.callbacks import StepBudget
+from lightmeta.cli import main
 
 SCALED = {"normalize_observations": True, "normalize_returns": True, "learning_rate_decay_steps": 500}
 SMALL = {"hidden_sizes": [16], "max_grad_norm": 1.0, **SCALED}
@@ -70,6 +75,23 @@ CASES = {
     "dreamer-discrete": ("Dreamer", "toys:TwoArms", {"world_model": CATEGORICAL, **DREAMS}),
 }
 ACTING = [name for name in CASES if name not in ("vae", "rssm")]
+
+TINY = """\
+total_steps: 200
+model:
+  class_path: lightmeta.PEARL
+  init_args:
+    hidden_sizes: [8]
+    warmup_steps: 40
+    updates_per_step: 0.1
+    learning_rate: 3e-4
+data:
+  env: toys:TwoSides
+  num_envs: 4
+  batches_per_epoch: 2
+  test_trials: 4
+"""
+RUN = Path("runs/tiny/seed-0")
 
 
 def small_data(env, **settings):
@@ -159,3 +181,24 @@ def python(*arguments, timeout=400):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+def result(folder=RUN):
+    return json.loads((folder / "result.json").read_text())
+
+
+def table(path):
+    with path.open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def model_in(folder):
+    return lightmeta.Method.load_from_checkpoint(Path(folder, "checkpoints/last.ckpt"))
+
+
+def refusal(capsys, *arguments):
+    with pytest.raises(SystemExit) as stop:
+        main(arguments)
+    message = capsys.readouterr().err
+    assert stop.value.code in (1, 2) and message.count("\n") == 1 and len(message) < 400, message
+    return message

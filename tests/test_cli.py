@@ -1,10 +1,5 @@
-import csv
-import json
 import shutil
-import signal
-import subprocess
 import sys
-import time
 import warnings
 from pathlib import Path
 
@@ -17,24 +12,7 @@ import documented
 import lightmeta
 from lightmeta.catalog import FAMILIES, METHODS, shipped_configs
 from lightmeta.cli import main
-from support import python, same_weights
-
-TINY = """\
-total_steps: 200
-model:
-  class_path: lightmeta.PEARL
-  init_args:
-    hidden_sizes: [8]
-    warmup_steps: 40
-    updates_per_step: 0.1
-    learning_rate: 3e-4
-data:
-  env: toys:TwoSides
-  num_envs: 4
-  batches_per_epoch: 2
-  test_trials: 4
-"""
-RUN = Path("runs/tiny/seed-0")
+from support import RUN, TINY, model_in, python, refusal, result, same_weights, table
 
 
 @pytest.fixture(autouse=True)
@@ -44,27 +22,6 @@ def tiny():
 
 def fit(*flags, config="tiny.yaml"):
     main(["fit", "--config", config, *flags])
-
-
-def result(folder=RUN):
-    return json.loads((folder / "result.json").read_text())
-
-
-def table(path):
-    with path.open(newline="") as file:
-        return list(csv.DictReader(file))
-
-
-def model_in(folder):
-    return lightmeta.Method.load_from_checkpoint(Path(folder, "checkpoints/last.ckpt"))
-
-
-def refusal(capsys, *arguments):
-    with pytest.raises(SystemExit) as stop:
-        main(arguments)
-    message = capsys.readouterr().err
-    assert stop.value.code in (1, 2) and message.count("\n") == 1 and len(message) < 400, message
-    return message
 
 
 def test_a_run_leaves_a_complete_folder_and_no_warnings(capsys):
@@ -143,7 +100,7 @@ def test_naming_another_env_drops_the_last_ones_settings():
 
 
 def test_a_subclass_and_a_part_are_named_from_the_command_line():
-    Path("mine.py").write_text(documented.BLOCKS[0])
+    Path("mine.py").write_text(documented.blocks("extending.md")[0])
     fit(
         "--model=mine.FreeBitsPEARL",
         "--model.free_nats=2",
@@ -257,22 +214,3 @@ def test_help_and_list_do_not_wait_for_torch():
         done = python("-X", "importtime", "-m", "lightmeta", command)
         assert " torch" not in done.stderr
     assert all(name in done.stdout for name in [*METHODS, *FAMILIES, "pearl.yaml"])
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
-def test_two_devices_stop_on_a_signal_and_continue():
-    command = [sys.executable, "-m", "lightmeta", "fit", "--config=tiny.yaml", "--trainer.accelerator=cpu"]
-    command += ["--trainer.devices=2"]
-    with subprocess.Popen([*command, "--total_steps=1e9"], stderr=subprocess.PIPE, text=True) as process:
-        try:
-            while not (RUN / "metrics.csv").exists() and process.poll() is None:
-                time.sleep(0.1)
-            process.send_signal(signal.SIGTERM)
-            message = process.communicate(timeout=120)[1]
-        finally:
-            process.kill()
-    assert process.returncode == 128 + signal.SIGTERM, message
-    assert message.startswith("Stopped by SIGTERM") and message.count("\n") == 1, message
-    saved = torch.load(RUN / "checkpoints/last.ckpt", weights_only=True)["lightmeta"]["progress"]["env_steps"]
-    done = python(*command[1:], f"--total_steps={saved + 64}")
-    assert (done.stderr, done.stdout.count("Continuing"), result()["env_steps"]) == ("", 1, saved + 64)

@@ -1,6 +1,3 @@
-import re
-from pathlib import Path
-
 import pytest
 import torch
 
@@ -24,23 +21,3 @@ def test_the_overridden_loss_is_the_one_that_trains():
 def test_the_new_method_learns():
     _, returns = returns_after(documented.DDPG, "toys:Peak", 600, warmup_steps=200, batch_size=64)
     assert returns[0] > -0.02
-
-
-def examples(page):
-    return re.findall(r"```python\n(.*?)```", (documented.DOCS / page).read_text(encoding="utf-8"), re.DOTALL)
-
-
-def test_the_usage_examples_run():
-    names = {}
-    for block in examples("usage.md"):
-        exec(block, names)
-    assert names["model"].updates > 0 and names["agent"].belief["variance"].max() < 1
-
-
-def test_the_documented_env_is_a_family():
-    Path("planets.py").write_text(examples("task-families.md")[0])
-    data = lightmeta.TaskDataModule(
-        "planets:Planets", test_tasks=[{"gravity": 0}, {"gravity": 20}], test_trials=2
-    )
-    speeds = data.evaluation_trials(lightmeta.SAC(data.spec).agent())["observation"][..., 2].abs().amax(1)
-    assert speeds[0] < 2 < speeds[1]

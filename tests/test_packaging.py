@@ -5,27 +5,9 @@ from pathlib import Path
 
 import pytest
 
-import lightmeta
 from support import python
 
 ROOT = Path(__file__).parents[1]
-
-
-def test_every_public_name_exists():
-    for package in (
-        "",
-        ".agents",
-        ".callbacks",
-        ".data",
-        ".envs",
-        ".functional",
-        ".methods",
-        ".nn",
-        ".replay",
-    ):
-        module = __import__(f"lightmeta{package}", fromlist=["__all__"])
-        assert [name for name in module.__all__ if not hasattr(module, name)] == []
-    assert set(lightmeta.catalog.METHODS) < set(lightmeta.__all__)
 
 
 @pytest.mark.slow
@@ -46,4 +28,5 @@ def test_an_installed_package_trains_from_an_empty_folder(source, tmp_path):
     subprocess.run(
         [tmp_path / "site/bin/lightmeta", "fit", "--config", "pearl.yaml", "--total_steps=1e4"], **installed
     )
-    assert Path("empty/runs/pearl/seed-0/result.json").exists()
+    subprocess.run([tmp_path / "site/bin/lightmeta", "report", "runs"], **installed)
+    assert "1 of 1" in Path("empty/report.html").read_text(encoding="utf-8")

@@ -152,7 +152,7 @@ def test_imagination_by_hand():
 
 
 def test_the_actor_loss_by_hand():
-    model, data = make("dreamer-discrete", entropy_weight=0.1)
+    model, data = make("dreamer-discrete", discrete_entropy_weight=0.1)
     fit(model, data, 1)
     model.return_range.copy_(tensor([0.0, 400.0]))
     target = torch.arange(101.0).unsqueeze(0)
@@ -163,7 +163,7 @@ def test_the_actor_loss_by_hand():
 
 @pytest.mark.parametrize("gradient", ["reinforce", "dynamics"])
 def test_the_actor_loss_trains_only_the_actor(gradient):
-    model, data = make("dreamer", actor_gradient=gradient, entropy_weight=0)
+    model, data = make("dreamer", actor_gradient=gradient, continuous_entropy_weight=0)
     fit(model, data, 60)
     dream = model.imagine(torch.randn(4, model.world_model.size), torch.ones(4))
     model.actor_loss(dream, *model.actor(dream.state, dream.action)).backward()
@@ -213,13 +213,18 @@ def test_dreamer_learns_continuous_actions(gradient):
 @pytest.mark.parametrize(("reads_reward", "expected"), [(None, 9.5), (False, 5)])
 def test_dreamer_finds_the_hidden_arm_only_if_it_reads_rewards(reads_reward, expected):
     model = world("categorical", reads_reward=reads_reward)
-    settings = DREAMS | {"entropy_weight": 0.1, "discount": 0.5, "horizon": 2, "learning_rate": 3e-3}
+    settings = DREAMS | {"discrete_entropy_weight": 0.1, "discount": 0.5, "horizon": 2, "learning_rate": 3e-3}
     assert sum(returns_after(Dreamer, "HiddenArm", 7000, world_model=model, **settings)[1]) == expected
 
 
 @pytest.mark.slow
 def test_dreamer_remembers_a_cue():
-    settings = DREAMS | {"window_steps": 11, "entropy_weight": 0.1, "horizon": 2, "imagined_starts": 192}
+    settings = DREAMS | {
+        "window_steps": 11,
+        "discrete_entropy_weight": 0.1,
+        "horizon": 2,
+        "imagined_starts": 192,
+    }
     settings |= {"learning_rate": 4e-3, "discount": 0.95, "updates_per_step": 0.05}
     data = small_data("toys:Cue", episode_steps=11, num_envs=32, test_trials=16)
     model = Dreamer(data.spec, world_model=world("categorical", representation_weight=0), **settings)

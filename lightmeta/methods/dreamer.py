@@ -50,7 +50,8 @@ class Dreamer(ModelBasedMethod):
         horizon: The steps of each imagined rollout.
         imagined_starts: How many states of the batch start a rollout, summed over the devices; null for all.
         return_lambda: λ of the returns.
-        entropy_weight: The weight of the entropy bonus.
+        discrete_entropy_weight: The weight of the entropy bonus, if actions are discrete.
+        continuous_entropy_weight: The same for continuous actions.
         actor_gradient: ``reinforce`` is the recipe's. ``dynamics`` backpropagates the return through the
             model, which has less noise. Discrete actions always use the first.
         replay_value_weight: The weight of the critic's loss on the replayed states.
@@ -68,7 +69,8 @@ class Dreamer(ModelBasedMethod):
         horizon: int = 15,
         imagined_starts: int | None = 256,
         return_lambda: float = 0.95,
-        entropy_weight: float = 3e-4,
+        discrete_entropy_weight: float = 3e-4,
+        continuous_entropy_weight: float = 3e-4,
         actor_gradient: Literal["reinforce", "dynamics"] = "reinforce",
         replay_value_weight: float = 0.3,
         **kwargs: Any,
@@ -78,15 +80,19 @@ class Dreamer(ModelBasedMethod):
         checks.positive(hidden_sizes=hidden_sizes, actor_learning_rate=actor_learning_rate)
         checks.positive(horizon=horizon, imagined_starts=imagined_starts)
         checks.fraction(return_lambda=return_lambda)
-        checks.non_negative(entropy_weight=entropy_weight, replay_value_weight=replay_value_weight)
+        checks.non_negative(
+            discrete_entropy_weight=discrete_entropy_weight,
+            continuous_entropy_weight=continuous_entropy_weight,
+            replay_value_weight=replay_value_weight,
+        )
         checks.one_of(["reinforce", "dynamics"], actor_gradient=actor_gradient)
         self.actor_learning_rate, self.horizon, self.imagined_starts = (
             actor_learning_rate,
             horizon,
             imagined_starts,
         )
-        self.return_lambda, self.entropy_weight = return_lambda, entropy_weight
-        self.replay_value_weight = replay_value_weight
+        self.return_lambda, self.replay_value_weight = return_lambda, replay_value_weight
+        self.entropy_weight = discrete_entropy_weight if spec.discrete else continuous_entropy_weight
         self.through_dynamics = actor_gradient == "dynamics" and not spec.discrete
 
         actor = actor or (CategoricalActor() if spec.discrete else BoundedGaussianActor())

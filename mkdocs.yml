@@ -1,0 +1,39 @@
+site_name: lightmeta
+theme: readthedocs
+watch: [lightmeta]
+
+nav:
+  - index.md
+  - Guide: [usage.md, task-families.md, recipes.md, export.md, extending.md]
+  - Methods:
+      - methods/pearl.md
+      - methods/varibad.md
+      - methods/rl2.md
+      - methods/dreamer.md
+      - methods/sac.md
+      - methods/iqn.md
+      - methods/dqn.md
+      - methods/ppo.md
+      - methods/images.md
+  - Project: [benchmarks.md, architecture.md, stability.md]
+  - API reference: [reference/core.md, reference/methods.md, reference/parts.md, reference/building.md]
+
+validation:
+  omitted_files: warn
+  anchors: warn
+  unrecognized_links: warn
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            filters: ["!^_"]
+            merge_init_into_class: true
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            docstring_section_style: list
+            docstring_options: {warn_missing_types: false}

@@ -1,0 +1,62 @@
+"""Checkpoints and a run folder as a release wrote them. Run this file to add those that are missing."""
+
+import shutil
+import tempfile
+from contextlib import chdir
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import lightmeta
+from lightmeta.checkpoint import FORMAT_VERSION
+from lightmeta.cli import main
+from support import CASES, RUN, TINY, fit, make, some_trials
+
+RELEASED = Path(__file__).resolve().parent / "released"
+
+
+def behaviour(checkpoint, trials):
+    """What the stored model makes of recorded ``trials``, as a flat array. No random number enters it."""
+    method = lightmeta.Method.load_from_checkpoint(checkpoint).eval()
+    with torch.no_grad():
+        if isinstance(method, lightmeta.VariBADVAE):
+            return torch.cat(method(trials), -1).flatten().numpy()
+        if isinstance(method, lightmeta.RSSM):
+            states = method.world_model.open_loop(lightmeta.nn.Arrivals.along(trials), method.normalizer, 2)
+            return method.world_model.observation(states, method.normalizer).flatten().numpy()
+        agent, actions = method.agent(), []
+        state = agent.initial_state(1, method.device)
+        for time in range(int(trials.valid.sum())):
+            step = trials[:, time]
+            if step.episode_start:
+                state = agent.start_episode(state, torch.full((1, agent.noise_size), 0.5))
+            state = agent.see(state, step.observation)
+            actions += [agent.act(state, step.observation, deterministic=True), *agent.belief(state).values()]
+            experience = lightmeta.agents.Experience(
+                step.observation, step.action, step.reward, step.next_observation
+            )
+            state = agent.observe(state, experience)
+        return torch.cat(actions, -1).flatten().numpy()
+
+
+def recorded(checkpoint):
+    """The trial that was stored beside ``checkpoint``, and the behaviour on it."""
+    arrays = dict(np.load(checkpoint.with_suffix(".npz")))
+    expected = arrays.pop("behaviour")
+    return lightmeta.Steps(**{name: torch.from_numpy(array) for name, array in arrays.items()}), expected
+
+
+if __name__ == "__main__":
+    folder = RELEASED / f"format-{FORMAT_VERSION}"
+    for case in CASES:
+        if not (path := folder / f"{case}.ckpt").exists():
+            model, data = make(case)
+            fit(model, data, 100).save_checkpoint(path)
+            trials = some_trials(model, data)[:1]
+            np.savez_compressed(path.with_suffix(".npz"), behaviour=behaviour(path, trials), **vars(trials))
+    if not (folder / "run").exists():
+        with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+            Path("tiny.yaml").write_text(TINY, encoding="utf-8")
+            main(["fit", "--config=tiny.yaml"])
+            shutil.copytree(RUN, folder / "run", ignore=shutil.ignore_patterns(".*", "pictures"))

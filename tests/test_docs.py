@@ -1,0 +1,173 @@
+"""The docs' examples run."""
+
+import os
+import re
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import lightmeta
+from documented import DOCS, blocks
+from lightmeta.cli import export, main, report
+from support import TINY, model_in, python, result, table
+
+PAGES = [DOCS.parent / "README.md", *sorted(DOCS.rglob("*.md"))]
+COMMANDS = {
+    line.partition(" #")[0].strip()
+    for page in PAGES
+    for block in blocks(page, "console")
+    for line in block.splitlines()
+    if line.startswith(("lightmeta fit --config", "lightmeta report", "lightmeta export"))
+}
+posix = pytest.mark.skipif(sys.platform == "win32", reason="needs bash")
+
+
+@pytest.fixture(autouse=True)
+def readers_files(monkeypatch):
+    """What the pages ask a reader to save."""
+    Path("mine.py").write_text(blocks("extending.md")[0])
+    Path("planets.py").write_text(blocks("task-families.md")[0])
+    Path("mine.yaml").write_text(blocks("task-families.md", "yaml")[0])
+    monkeypatch.setenv(
+        "PATH",
+        os.pathsep.join([str(Path("bin").resolve()), str(Path(sys.executable).parent), os.environ["PATH"]]),
+    )
+
+
+def parses(capsys, *arguments):
+    with pytest.raises(SystemExit) as stop:
+        main(["fit", *arguments, "--print_config"])
+    assert stop.value.code == 0, capsys.readouterr().err
+
+
+@pytest.mark.parametrize("command", sorted(COMMANDS))
+def test_each_command_parses(command, capsys):
+    _, name, *arguments = shlex.split(command)
+    if name == "fit":
+        parses(capsys, *arguments)
+    else:
+        assert {"report": report, "export": export}[name].make_parser().parse_args(arguments).out
+
+
+def test_each_config_parses(capsys):
+    for block in (block for page in PAGES for block in blocks(page, "yaml")):
+        Path("block.yaml").write_text(block, encoding="utf-8")
+        parses(capsys, "--config=pearl.yaml", "--config=block.yaml")
+
+
+def test_no_python_example_is_left_out():
+    tested = {
+        "extending.md": 2,
+        "usage.md": 2,
+        "task-families.md": 1,
+        "export.md": 1,
+        "recipes.md": 1,
+        "dreamer.md": 1,
+    }
+    assert {page.name: len(blocks(page)) for page in PAGES if blocks(page)} == tested
+
+
+def test_training_loading_and_exporting():
+    names = {}
+    for block in blocks("usage.md"):
+        exec(block, names)
+    assert names["model"].updates > 0 and names["agent"].belief["variance"].max() < 1
+    lightmeta.export("agent.ckpt", "agent.onnx")
+    exec(blocks("export.md")[0], names)
+    assert names["env"].action_space.contains(names["action"][0]) and names["memory"].any()
+
+
+def test_a_task_family_of_ones_own():
+    tasks = [{"gravity": 0}, {"gravity": 20}]
+    data = lightmeta.TaskDataModule("planets:Planets", test_tasks=tasks, test_trials=2)
+    speeds = data.evaluation_trials(lightmeta.SAC(data.spec).agent())["observation"][..., 2].abs().amax(1)
+    assert speeds[0] < 2 < speeds[1]
+
+
+def test_planning_with_a_trained_model():
+    main(["fit", "--config=rssm.yaml", "--total_steps=1", "--data.test_trials=1", "--data.val_trials=1"])
+    exec(blocks("methods/dreamer.md")[0], names := {})
+    assert names["agent"].act([1, 0, 0]).shape == (1,) and names["agent"]._seen["plan"].shape[1] == 8
+
+
+def recipe(index, config=TINY):
+    """A shell recipe. A file called pearl.yaml takes the shipped one's place, and keeps it short."""
+    Path("pearl.yaml").write_text(config, encoding="utf-8")
+    Path("recipe.sh").write_text(blocks("recipes.md", "bash")[index], encoding="utf-8")
+    return ["bash", "recipe.sh"]
+
+
+@posix
+@pytest.mark.slow
+def test_several_seeds():
+    subprocess.run(recipe(0), check=True)
+    assert [(row["name"], row["finished"]) for row in table(Path("report.csv"))] == [("pearl", "5")]
+
+
+@posix
+@pytest.mark.slow
+def test_a_slurm_job_requeues_itself_and_then_finishes():
+    Path("bin").mkdir()
+    Path("bin/scontrol").write_text('#!/bin/sh\necho "$@" >> requeued\n')
+    Path("bin/scontrol").chmod(0o755)
+    job = {"SLURM_JOB_ID": "77", "SLURM_ARRAY_TASK_ID": "3", "SLURM_NTASKS": "1", "SLURM_PROCID": "0"}
+    job |= {
+        "SLURM_LOCALID": "0",
+        "SLURM_NODEID": "0",
+        "SLURM_JOB_NAME": "pearl",
+        "SLURM_NTASKS_PER_NODE": "1",
+    }
+    command, run = recipe(1, TINY.replace("200", "8000")), Path("runs/pearl/seed-3")
+    with subprocess.Popen(command, env=os.environ | job) as process:
+        while not (run / "metrics.csv").exists() and process.poll() is None:
+            time.sleep(0.05)
+        process.send_signal(signal.SIGUSR1)
+    assert Path("requeued").read_text() == "requeue 77\n" and not (run / "result.json").exists()
+    subprocess.run(command, env=os.environ | job, check=True)
+    assert (result(run)["env_steps"], Path("requeued").read_text()) == (8000, "requeue 77\n")
+
+
+@posix
+@pytest.mark.slow
+def test_two_nodes():
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        cluster = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    command = recipe(2, TINY + "trainer: {accelerator: cpu}\n")
+    nodes = [
+        subprocess.Popen(command, env=os.environ | cluster | {"NODE_RANK": str(rank)}) for rank in (1, 0)
+    ]
+    try:
+        assert [node.wait(timeout=240) for node in nodes] == [0, 0]
+    finally:
+        for node in nodes:
+            node.kill()
+    (run,) = Path("runs/pearl").iterdir()
+    assert result(run)["env_steps"] == 224 and model_in(run).warmup_steps == 40
+    assert len(lightmeta.checkpoint.read_checkpoint(run / "checkpoints/last.ckpt")["lightmeta"]["ranks"]) == 2
+
+
+@pytest.mark.slow
+def test_an_optuna_search_never_sees_the_test_tasks(monkeypatch):
+    monkeypatch.delattr(lightmeta.TaskDataModule, "test_dataloader")
+    exec(
+        blocks("recipes.md")[0].replace("100_000", "8_000").replace("n_trials=20", "n_trials=3"), names := {}
+    )
+    values = [trial.value for trial in names["study"].trials]
+    assert len(set(values)) == 3 and names["study"].best_value == max(values)
+
+
+def test_the_site_builds_strictly():
+    pytest.importorskip("mkdocs")
+    python(
+        "-m", "mkdocs", "build", "--strict", "-f", DOCS.parent / "mkdocs.yml", "-d", Path("site").resolve()
+    )
+    assert re.search(
+        "latent_size.*The size of z", Path("site/reference/methods/index.html").read_text("utf-8"), re.DOTALL
+    )

@@ -1,0 +1,86 @@
+"""Programs written for a release keep working, and what it stored keeps opening. See docs/stability.md."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import lightmeta
+import public_api
+from lightmeta.catalog import METHODS
+from lightmeta.checkpoint import FORMAT_VERSION
+from lightmeta.cli import main
+from lightmeta.recipe import rebuild
+from stored_runs import RELEASED, behaviour, recorded
+from support import result, table, trainer
+
+CHECKPOINTS = sorted(RELEASED.glob("format-*/*.ckpt"))
+RECORD = json.loads(public_api.RECORD.read_text(encoding="utf-8"))
+
+
+def breaks(record, api):
+    changed = [
+        f"{key} was {value}, and is {api.get(key, 'gone')}"
+        for key, value in record.items()
+        if api.get(key) != value
+    ]
+    demanded = [
+        key
+        for key in api.keys() - record.keys()
+        if api[key].endswith("required") and key.partition("(")[0] in record
+    ]
+    return changed + [f"{key} is new and required" for key in demanded]
+
+
+def test_nothing_public_has_gone_or_changed():
+    assert breaks(RECORD, public_api.describe()) == []
+
+
+def test_everything_public_is_recorded():
+    assert public_api.describe().keys() - RECORD.keys() == set(), "Run tests/public_api.py."
+
+
+def test_the_record_notices_a_break(monkeypatch):
+    monkeypatch.setitem(lightmeta.SAC.__init__.__kwdefaults__, "batch_size", 1)
+    monkeypatch.delitem(lightmeta.TaskDataModule.__init__.__kwdefaults__, "task_seed")
+    monkeypatch.delattr(lightmeta.PEARL, "kl_loss")
+    found = "\n".join(breaks(RECORD, public_api.describe()))
+    assert "SAC(batch_size) was keyword, 256" in found and "PEARL.kl_loss was member, and is gone" in found
+    assert "lightmeta test --data.task_seed" in found
+
+
+def test_every_method_has_a_stored_checkpoint_of_this_format():
+    paths = RELEASED.glob(f"format-{FORMAT_VERSION}/*.ckpt")
+    stored = {type(lightmeta.Method.load_from_checkpoint(path)).__name__ for path in paths}
+    assert stored == set(METHODS), "Run tests/stored_runs.py."
+
+
+@pytest.mark.parametrize("path", CHECKPOINTS, ids=lambda path: f"{path.parent.name}-{path.stem}")
+def test_a_stored_checkpoint_acts_the_same_and_resumes(path):
+    trials, expected = recorded(path)
+    np.testing.assert_allclose(behaviour(path, trials), expected, atol=1e-4, rtol=1e-4)
+    entry = torch.load(path, weights_only=True)["lightmeta"]
+    model, data = (
+        lightmeta.Method.load_from_checkpoint(path),
+        rebuild(lightmeta.TaskDataModule, entry["data"]),
+    )
+    trainer(entry["progress"]["env_steps"] + 20, limit_val_batches=0).fit(model, data, ckpt_path=path)
+    assert model.updates > entry["progress"]["updates"] > 0
+
+
+@pytest.mark.parametrize("stored", sorted(RELEASED.glob("format-*/run")), ids=lambda path: path.parent.name)
+def test_a_stored_run_is_reported_and_continued(stored):
+    run = Path(shutil.copytree(stored, "run"))
+    main(["report", "run"])
+    assert float(table(Path("report.csv"))[0]["mean"]) == pytest.approx(
+        sum(result(run)["returns_by_episode"]), abs=1e-4
+    )
+    rows, before = table(run / "metrics.csv"), result(run)
+    main(["fit", "--config=run/config.yaml", "--trainer.default_root_dir=run", "--total_steps=300"])
+    assert result(run).keys() >= before.keys() and result(run)["env_steps"] == 320
+    assert all(
+        old.items() <= new.items() for old, new in zip(rows[:-1], table(run / "metrics.csv"), strict=False)
+    )
