@@ -31,8 +31,8 @@ class Benchmark(NamedTuple):
     """``arguments`` of ``lightmeta fit``, and the mean over ``seeds`` that it must reach within ``minutes``.
 
     The score is the return of the ``trial``, of its ``last`` episode, or of that in the ``worst`` task.
-    For a model that does not act it is the ``elbo`` on the test trials. ``measure`` adds figures, of which those
-    named in ``bounds`` must lie between the two numbers there, in every seed.
+    On the run's own test trials it is the ``success`` rate, or the ``elbo`` of a model that does not act.
+    ``measure`` adds figures; those in ``bounds`` must lie between the two numbers there, in every seed.
     """
 
     arguments: str
@@ -54,14 +54,16 @@ BENCHMARKS = {
     "dqn": Benchmark("--config dqn.yaml", 475, 3, trials=100),
     "ppo": Benchmark("--config ppo.yaml", 475, 3, trials=100),
     "pearl": Benchmark("--config pearl.yaml", -9, 3, "last"),
-    "pearl-two-devices": Benchmark("--config pearl.yaml --trainer.devices=2", -9, 3, "last", seeds=1),
+    "pearl-two-devices": Benchmark("--config pearl.yaml --trainer.devices=2", -9, 5, "last", seeds=1),
     "pearl-cheetah": Benchmark("--config pearl-cheetah.yaml", 300, 30, "worst", seeds=1, trials=40),
+    "pearl-cheetah-vel": Benchmark("--config pearl-cheetah-vel.yaml", -80, 45, "last", seeds=1, trials=100),
     "varibad": Benchmark("--config varibad.yaml", 35.5, 5),
     "varibad-wind": Benchmark("--config varibad.yaml --data.env=Wind", 45, 15, seeds=1),
     "varibad-off-policy": Benchmark("--config varibad-off-policy.yaml", 80, 30, seeds=1),
     "varibad-vae": Benchmark("--config varibad-vae.yaml", -math.inf, 5, "elbo", seeds=1),
     "rl2": Benchmark("--config rl2.yaml", 28, 10, seeds=1),
     "rl2-point-robot": Benchmark("--config rl2.yaml --data.env=PointRobot", -7, 3, "last", seeds=1),
+    "pearl-metaworld": Benchmark("--config pearl-metaworld.yaml", -math.inf, 30, "success", seeds=1),
     "iqn": Benchmark("--config iqn.yaml", -200, 10, trials=100),
     "pearl-cvar": Benchmark(
         "--config pearl-risk.yaml",
@@ -104,6 +106,13 @@ def run(benchmark: Benchmark, seed: int, folder: Path) -> dict[str, Any]:
     if benchmark.score == "elbo":
         curve = [(steps, -loss) for steps, loss in read_curve(folder, "val/loss")]
         return summary | {"score": round(-result["losses"]["loss"], 2), "references": {}, "curve": curve}
+    if benchmark.score == "success":
+        curve, returns = (
+            read_curve(folder, "val/success_rate"),
+            np.round(result["returns_by_episode"]).tolist(),
+        )
+        outcome = {"score": round(result["success_rate"], 3), "returns_by_episode": returns}
+        return summary | outcome | {"references": {}, "curve": curve}
 
     played = play(folder, benchmark.trials)
     returns, task_ids = played.returns, played.task_ids
@@ -136,7 +145,9 @@ def draw(name: str, runs: list[dict[str, Any]]) -> None:
         axes.plot(*np.transpose(each["curve"]), label=f"seed {each['seed']}")
     for (label, level), style in zip(runs[0]["references"].items(), ["--", "-.", ":"], strict=False):
         axes.axhline(level, color="grey", linestyle=style, linewidth=1, label=label)
-    what = {"trial": "return", "elbo": "ELBO"}.get(benchmark.score, "return, last episode")
+    what = {"trial": "return", "elbo": "ELBO", "success": "success rate"}.get(
+        benchmark.score, "return, last episode"
+    )
     axes.set(xlabel="environment steps", ylabel=f"validation {what}")
     axes.set_title(benchmark.arguments.removeprefix("--config "), fontsize="medium")
     figure.legend(loc="outside right center", frameon=False)

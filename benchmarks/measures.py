@@ -17,7 +17,7 @@ LAST = "checkpoints/last.ckpt"
 
 
 class Played(NamedTuple):
-    """``returns [trials, episodes]``, and of the last episode its ``actions [time, trials, ...]`` and its end."""
+    """``returns [trials, episodes]``, and the last episode's ``actions [time, trials, ...]`` and end."""
 
     returns: np.ndarray
     task_ids: np.ndarray
@@ -59,7 +59,7 @@ def play(folder: Path, trials: int, **overrides: Any) -> Played:
 
 
 def risk_taking(folder: Path, played: Played) -> dict[str, float]:
-    """On RiskyPoint's last episode: the share of double moves in its first two steps, and how near it ends."""
+    """RiskyPoint's last episode: the share of double moves in its first two steps, and how near it ends."""
     gaps = np.linalg.norm(played.last_observations - [task["goal"] for task in played.tasks], axis=1)
     doubles = (played.actions[:2, :, 2] > 0).mean()
     return {"double_moves": doubles, "final_distance": gaps.mean(), "share_within_0.2": (gaps <= 0.2).mean()}

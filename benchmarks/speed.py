@@ -1,10 +1,11 @@
 """Time training through ``lightmeta fit``. Run it on a quiet machine.
 
-    python benchmarks/speed.py [update] [sac] [varibad]
+    python benchmarks/speed.py [update] [sac] [varibad] [collection]
 
-update:   one PEARL update at the paper's size; on a GPU, eager against captured
-sac:      SAC on Pendulum-v1 beside Stable-Baselines3 (the benchmarks extra), at equal settings
-varibad:  VariBAD on GridNavi at the settings of the authors' code
+update:      one PEARL update at the paper's size; on a GPU, eager against captured
+sac:         SAC on Pendulum-v1 beside Stable-Baselines3 (the benchmarks extra), at equal settings
+varibad:     VariBAD on GridNavi at the settings of the authors' code
+collection:  16 cheetahs under a 64×2 policy, beside Gymnasium's SyncVectorEnv with random actions
 """
 
 import contextlib
@@ -17,10 +18,13 @@ import time
 from pathlib import Path
 from typing import Any, ClassVar
 
+import gymnasium
 import lightning
 import torch
 
+import lightmeta
 from lightmeta import cli
+from lightmeta.data.collection import TrialCollector
 
 GPU = torch.cuda.is_available()
 
@@ -96,8 +100,27 @@ def varibad() -> None:
     print(f"VariBAD, the authors' settings: {result['env_steps'] / result['seconds']:,.0f} steps a second")
 
 
+def collection(envs: int = 16, rounds: int = 7) -> None:
+    torch.set_num_threads(1)
+    data = lightmeta.TaskDataModule("CheetahVel", test_tasks=envs, test_trials=envs)
+    agent, steps = lightmeta.SAC(data.spec, hidden_sizes=[64, 64]).agent(), data.spec.trial_steps
+    collector = TrialCollector(data.family, data.spec, envs, torch.device("cpu"), data.tasks["test"][0])
+    peer = gymnasium.make_vec("HalfCheetah-v5", envs, "sync")
+    peer.reset(seed=0)
+    seconds = []
+    for seed in range(rounds):
+        start = time.perf_counter()
+        collector.collect(agent, data.tasks["test"], range(envs), seed, deterministic=False)
+        middle = time.perf_counter()
+        for _ in range(steps):
+            peer.step(peer.action_space.sample())
+        seconds.append((middle - start, time.perf_counter() - middle))
+    mine, theirs = (envs * steps / statistics.median(each) for each in zip(*seconds, strict=True))
+    print(f"Cheetahs: {mine:,.0f} steps/s; SyncVectorEnv {theirs:,.0f}; ratio {mine / theirs:.2f}")
+
+
 if __name__ == "__main__":
-    timings = {timing.__name__: timing for timing in (update, sac, varibad)}
+    timings = {timing.__name__: timing for timing in (update, sac, varibad, collection)}
     if not set(sys.argv[1:]) <= set(timings):
         sys.exit(__doc__)
     print(f"torch {torch.__version__}, {torch.cuda.get_device_name() if GPU else 'CPU'}, one thread")

@@ -1,12 +1,12 @@
 # PEARL on the point robot
-total_steps: 500000
+total_steps: 360000
 cpu_threads: 1
 model:
   class_path: lightmeta.PEARL
   init_args:
-    discount: 0.8
+    discount: auto
     learning_rate: 3.0e-3
-    learning_rate_decay_steps: 500000
+    learning_rate_decay_steps: 360000
     normalize_observations: true
     normalize_returns: true
     warmup_steps: 4000

@@ -25,6 +25,8 @@ METHODS = {
     "RSSM": Entry("lightmeta.methods", "the world model alone; it acts only with a planner"),
 }
 
+_BODIES = "lightmeta.envs.bodies"
+
 FAMILIES = {
     "PointRobot": Entry("lightmeta.envs.point", "reach a hidden goal; the reward is minus the distance"),
     "SparsePointRobot": Entry("lightmeta.envs.point", "find a goal on a half circle; paid only near it"),
@@ -37,8 +39,17 @@ FAMILIES = {
     "HiddenArm": Entry("lightmeta.envs.bandit", "find which of two arms pays"),
     "GridNavi": Entry("lightmeta.envs.grid", "search a 5×5 grid for the goal cell"),
     "TwoRooms": Entry("lightmeta.envs.grid", "pass a door, and search the far room of a grid"),
-    "CheetahDir": Entry("lightmeta.envs.cheetah", "run forwards or backwards (mujoco extra)"),
-    "CheetahVel": Entry("lightmeta.envs.cheetah", "run at a hidden speed (mujoco extra)"),
+    "CheetahDir": Entry(f"{_BODIES}.cheetah", "run forwards or backwards (mujoco extra)"),
+    "CheetahVel": Entry(f"{_BODIES}.cheetah", "run at a hidden speed (mujoco extra)"),
+    "AntDir": Entry(f"{_BODIES}.ant", "walk in a hidden direction (mujoco extra)"),
+    "AntGoal": Entry(f"{_BODIES}.ant", "walk to a hidden goal (mujoco extra)"),
+    "AntSemiCircle": Entry(f"{_BODIES}.ant", "find a goal on a half circle; paid only there (mujoco extra)"),
+    "HumanoidDir": Entry(f"{_BODIES}.humanoid", "run in a hidden direction (mujoco extra)"),
+    "WalkerRandParams": Entry(f"{_BODIES}.random_parameters", "walk with an unknown body (mujoco extra)"),
+    "HopperRandParams": Entry(f"{_BODIES}.random_parameters", "hop with an unknown body (mujoco extra)"),
+    "MetaWorldML1": Entry("lightmeta.envs.meta_world", "one manipulation, new goals (metaworld extra)"),
+    "MetaWorldML10": Entry("lightmeta.envs.meta_world", "10 manipulations, then 5 new (metaworld extra)"),
+    "MetaWorldML45": Entry("lightmeta.envs.meta_world", "45 manipulations, then 5 new (metaworld extra)"),
 }
 
 

@@ -1,5 +1,10 @@
 """Errors whose message alone tells a user what to do. The command line prints them without a traceback."""
 
+import signal
+
+# These end a run with ``Interrupted``.
+STOP_SIGNALS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2")]
+
 
 class LightmetaError(Exception):
     """Base of every error that lightmeta raises on purpose."""

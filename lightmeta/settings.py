@@ -11,6 +11,7 @@ BUDGET_KEYS = ("total_steps", "trainer.max_epochs", "trainer.max_steps", "traine
 SURROUNDING_KEYS = (
     "checkpoint_seconds",
     "cpu_threads",
+    "data.workers",
     "trainer.accelerator",
     "trainer.default_root_dir",
     "trainer.enable_model_summary",

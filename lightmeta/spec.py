@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -128,6 +129,16 @@ class Spec:
     def trial_steps(self) -> int:
         return self.episode_steps * self.episodes_per_trial
 
+    @cached_property
+    def action_limits(self) -> tuple[np.ndarray, np.ndarray]:
+        """``action_bounds`` in float32, rounded inwards so that they also lie in a float64 space."""
+        exact = np.array(self.action_bounds)
+        low, high = exact.astype(np.float32)
+        return (
+            np.where(low < exact[0], np.nextafter(low, high), low),
+            np.where(high > exact[1], np.nextafter(high, low), high),
+        )
+
     def flatten_observations(self, observations: Any) -> np.ndarray:
         """Turn a batch of raw observations (an array, or a dict of arrays) into ``[batch, size]``."""
         parts = [
@@ -140,7 +151,7 @@ class Spec:
         """Turn an agent's actions ``[batch, action_size]`` into a batch in the environment's own space."""
         if self.action_bounds is None:
             return actions.argmax(-1) + self.action_start
-        low, high = np.array(self.action_bounds, dtype=np.float32)
+        low, high = self.action_limits
         scaled = (high + low) / 2 + (high - low) / 2 * actions
         return scaled.clip(low, high).reshape(len(actions), *self.action_shape)
 

@@ -1,20 +1,25 @@
 """The public API as plain data. Run this file to add what is new to the record; it never removes anything."""
 
-import importlib
+import importlib.util
 import inspect
 import json
 from pathlib import Path
 
 from lightmeta import catalog, cli
-from lightmeta.cli import export, fit, report, test
+from lightmeta.cli import check_env, export, fit, report, test
 from lightmeta.envs.registry import _built_in_class
 
 RECORD = Path(__file__).parent / "released" / "api.json"
+HAS_META_WORLD = importlib.util.find_spec("metaworld") is not None
 PACKAGES = ["", ".agents", ".callbacks", ".data", ".envs", ".functional", ".methods", ".nn", ".replay"]
 
 
 def ours(value):
     return getattr(value, "__module__", "").startswith("lightmeta")
+
+
+def shown(default):
+    return "a function" if inspect.isfunction(default) else repr(default)
 
 
 def arguments(owner, function):
@@ -27,7 +32,7 @@ def arguments(owner, function):
             where = "keyword" if each.kind is each.KEYWORD_ONLY else f"position {place}"
             yield (
                 f"{owner}({each.name})",
-                f"{where}, " + ("required" if each.default is each.empty else repr(each.default)),
+                f"{where}, " + ("required" if each.default is each.empty else shown(each.default)),
             )
 
 
@@ -79,16 +84,25 @@ def describe():
             elif inspect.isfunction(value):
                 api |= arguments(name, value)
 
-    parsers = {"fit": fit.fit_parser(), "test": test.scoring_parser()}
+    parsers = {
+        "fit": fit.fit_parser(),
+        "test": test.scoring_parser(),
+        "check-env": check_env.checking_parser(),
+    }
     parsers |= {"report": report.make_parser(), "export": export.make_parser()}
     api |= {f"lightmeta {command}": "command" for command in cli.COMMANDS}
     for command, parser in parsers.items():
         for action in parser._actions:
             if not action.dest.startswith(("trainer", "print_")) and "help" not in action.dest:
-                api |= {f"lightmeta {command} {flag}": str(action.default) for flag in action.option_strings}
+                default = getattr(action.default, "class_path", action.default)
+                # The flags with a colon are jsonargparse's own.
+                flags = [flag for flag in action.option_strings if ":" not in flag]
+                api |= {f"lightmeta {command} {flag}": str(default) for flag in flags}
     api |= {f"config {name}": "shipped" for name in catalog.shipped_configs()}
     for name in catalog.FAMILIES:
-        api |= {f"env {name}": "family", **constructor(f"env {name}", _built_in_class(name))}
+        api[f"env {name}"] = "family"
+        if HAS_META_WORLD or not name.startswith("MetaWorld"):
+            api |= constructor(f"env {name}", _built_in_class(name))
     return api
 
 

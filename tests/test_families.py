@@ -24,6 +24,10 @@ def walk(name, task, actions, **kwargs):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_gymnasium_accepts_the_env(name):
+    if name.startswith("MetaWorld"):
+        pytest.importorskip("metaworld")
+    if name in ("MetaWorldML10", "MetaWorldML45"):
+        pytest.skip("shares ML1's class, and takes a minute to make its goals")
     env = gymnasium.make(f"lightmeta/{name}-v0").unwrapped
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*Box observation space m.* is -?infinity")
@@ -32,7 +36,9 @@ def test_gymnasium_accepts_the_env(name):
     env.reset()
     steps = TaskDataModule(name).spec.episode_steps
     ends = [env.step(env.action_space.sample())[2:4] for _ in range(steps)]
-    assert ends == [(False, False)] * (steps - 1) + [(False, True)]
+    terminated, truncated = zip(*ends, strict=True)
+    assert truncated == (False,) * (steps - 1) + (True,)
+    assert not any(terminated) or name in ("AntDir", "HumanoidDir", "WalkerRandParams", "HopperRandParams")
     assert env.task == task
 
 

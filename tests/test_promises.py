@@ -1,6 +1,7 @@
 """Programs written for a release keep working, and what it stored keeps opening. See docs/stability.md."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -19,6 +20,8 @@ from support import result, table, trainer
 
 CHECKPOINTS = sorted(RELEASED.glob("format-*/*.ckpt"))
 RECORD = json.loads(public_api.RECORD.read_text(encoding="utf-8"))
+if not public_api.HAS_META_WORLD:
+    RECORD = {key: value for key, value in RECORD.items() if not re.match(r"env MetaWorld\w+\(", key)}
 
 
 def breaks(record, api):

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from lightmeta import ConfigError, Steps, TaskDataModule, VariBADVAE, nn
 from lightmeta.agents import Experience
 from lightmeta.functional import Gaussian
+from lightmeta.nn.gru import run_gru
 from support import make, small_data, some_trials, steps_of, trainer
 
 DECODERS = {
@@ -163,3 +164,13 @@ def test_alone_it_learns_to_predict_the_future_only_if_it_sees_rewards(reward_em
     unexplained = (predicted - trials.reward[:, 4:]).square().mean() / trials.reward.var()
     assert unexplained < 0.1 if reward_embedding else unexplained > 0.8
     assert model.summary("val").keys() == {"loss", "reward_loss", "kl_loss"}
+
+
+@pytest.mark.parametrize("steps", [1, 7])
+def test_the_grus_own_backward_pass_equals_torchs(steps):
+    gru = torch.nn.GRU(3, 4, batch_first=True).double()
+    inputs, start, weight = (torch.randn(shape).double() for shape in [(2, steps, 3), (2, 4), (2, steps, 4)])
+    leaves = [inputs.requires_grad_(), *gru.parameters()]
+    ours, theirs = run_gru(gru, inputs, start), gru(inputs, start[None])[0]
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(torch.autograd.grad(each, leaves, weight) for each in (ours, theirs)))

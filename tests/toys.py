@@ -1,5 +1,7 @@
 """Small Gymnasium envs whose right answers are known. Like a user's, they do not import lightmeta."""
 
+import os
+
 import gymnasium
 import numpy as np
 from gymnasium import spaces
@@ -227,3 +229,87 @@ class Cue(Toy):
 
 class ManyButtons(Toy):
     action_space = spaces.MultiDiscrete([2, 2])
+
+
+class Spring(Toy):
+    """Observes what its constructor derived, an attribute, an array's entry and a nested setting."""
+
+    observation_space = spaces.Box(-100, 100, (4,), np.float64)
+
+    def __init__(self, stiffness=1.0):
+        self.force, self.mass, self.unused = 2 * stiffness, 1.0, 0.0
+        self.lengths, self.settings = np.array([1.0, 2.0]), {"drag": 0.0}
+
+    def observe(self):
+        return np.array([self.force, self.mass, self.lengths[1], self.settings["drag"]])
+
+    def apply(self, action):
+        return 0.0, False, {}
+
+
+class WrappedSpring(gymnasium.Wrapper):
+    """A user's wrapper, with the time limit inside, a required argument and an attribute of its own."""
+
+    def __init__(self, stiffness):
+        super().__init__(gymnasium.wrappers.TimeLimit(Spring(stiffness), 3))
+        self.bonus = 0.0
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, self.bonus, *rest
+
+
+class Pump(HasTasks, Toy):
+    """Raw units and float64: hold a hidden flow of up to 5,000. It reuses its observation's array."""
+
+    observation_space = spaces.Box(0, 1e6, (1,), np.float64)
+    action_space = spaces.Box(0.7, 5000.3, (1,), np.float64)
+
+    def __init__(self):
+        self.pressure = np.zeros(1)
+
+    def sample_task(self, rng):
+        return {"flow": rng.uniform(1000, 4000)}
+
+    def observe(self):
+        self.pressure[0] = 1e5 + 1e3 * self.time
+        return self.pressure
+
+    def apply(self, action):
+        assert self.action_space.contains(action) and action.dtype == np.float64
+        return -abs(action - self.task["flow"]), False, {}
+
+
+class Faulty(HasTasks, Toy):
+    """Has the named fault, for tasks above ``limit``."""
+
+    def __init__(self, fault, limit=-1.0):
+        self.fault, self.limit = fault, limit
+
+    def sample_task(self, rng):
+        return {"size": np.random.rand() if self.fault == "own tasks" else rng.uniform()}
+
+    def apply(self, action):
+        fault = self.fault if self.task["size"] > self.limit else None
+        if fault == "crash" or (fault == "broken" and os.path.exists("broken")):  # noqa: PTH110
+            raise ValueError("the gearbox broke")
+        if fault == "die":
+            os._exit(9)
+        rewards = {"nan": np.nan, "noise": np.random.rand(), "alike": 0.0}
+        return rewards.get(fault, self.task["size"]), False, {}
+
+
+class Protocol(HasTasks, Toy):
+    """A test trial adapts for 2 episodes and scores 3. The flag is up in the episodes that the task lists."""
+
+    test_protocol, episode_steps = (2, 3), 2
+
+    def sample_task(self, rng):
+        return {"episodes": [0, 0]}
+
+    def set_task(self, task):
+        self.task, self.episode = task, 0
+
+    def apply(self, action):
+        self.episode += self.time == 1
+        return float(action[0]), False, {"success": self.episode in self.task["episodes"]}

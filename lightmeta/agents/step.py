@@ -27,6 +27,7 @@ class AgentStep(nn.Module):
     def __init__(self, agent: Agent, spec: Spec) -> None:
         super().__init__()
         self.agent, self.spec = agent, spec
+        self.limits = [] if spec.discrete else [side.tolist() for side in spec.action_limits]
         self.initial = agent.initial_state(1, torch.device("cpu"))
         remembers = bool(self.initial)
         self.sizes = [1, spec.observation_size * remembers, spec.action_size * remembers]
@@ -81,7 +82,7 @@ class AgentStep(nn.Module):
     def _env_action(self, action: Tensor) -> Tensor:
         if self.spec.action_bounds is None:
             return action.argmax(-1) + self.spec.action_start
-        low, high = (torch.tensor(side) for side in self.spec.action_bounds)
+        low, high = (torch.tensor(side) for side in self.limits)
         return (
             ((high + low) / 2 + (high - low) / 2 * action)
             .clamp(low, high)

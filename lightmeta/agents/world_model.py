@@ -94,7 +94,7 @@ class PlanningAgent(FilteringAgent):
         }
 
     def score(self, start: Tensor, actions: Tensor) -> Tensor:
-        """J = Σ_t (Π_{i<t} ĉ_i)·r̂_t + (Π_i ĉ_i)·v, for ``actions [envs, candidates, horizon, action_size]``."""
+        """J = Σ_t (Π_{i<t} ĉ_i)·r̂_t + (Π_i ĉ_i)·v, for ``actions [envs, candidates, horizon, n]``."""
         state = start.unsqueeze(1).expand(-1, actions.shape[1], -1)
         total, alive = torch.zeros_like(state[..., 0]), torch.ones_like(state[..., 0])
         for action in actions.unbind(2):

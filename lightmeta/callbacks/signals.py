@@ -5,7 +5,7 @@ import threading
 from types import FrameType
 from typing import Any, Self
 
-STOP_SIGNALS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2")]
+from lightmeta.errors import STOP_SIGNALS
 
 
 class StopRequest:

@@ -14,6 +14,7 @@ __all__ = ["main"]
 COMMANDS = {
     "fit": "train a method, or continue its run",
     "test": "score a checkpoint on test tasks",
+    "check-env": "describe a task family, and look for faults in it",
     "report": "compare runs on one page, with figures and a table",
     "export": "write an agent as an ONNX model",
     "list": "show the shipped configs, methods and task families",
@@ -55,7 +56,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         commands.add_parser(name, help=summary)
     command = parser.parse_args(arguments[:1] or ["--help"]).command
     try:
-        importlib.import_module(f"lightmeta.cli.{command}").run(arguments[1:])
+        importlib.import_module(f"lightmeta.cli.{command.replace('-', '_')}").run(arguments[1:])
     except Interrupted as stop:
         print(stop, file=sys.stderr)
         sys.exit(128 + stop.signal_number)

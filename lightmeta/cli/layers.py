@@ -10,7 +10,11 @@ from lightmeta.cli.config_files import SCIENTIFIC, find_config, read_config, sci
 from lightmeta.errors import ConfigError
 
 # Data settings that only make sense for the env that they were written for.
-FAMILY_KEYS = ("env_kwargs", "train_tasks", "val_tasks", "test_tasks", "episodes_per_trial", "episode_steps")
+FAMILY_KEYS = (
+    *("env_kwargs", "vary", "test_vary", "train_tasks", "val_tasks", "test_tasks"),
+    *("episodes_per_trial", "episode_steps", "workers"),
+)
+TRAINING_KEYS = ("model", "seed_everything", "total_steps", "checkpoint_seconds", "cpu_threads")
 
 
 @dataclass
@@ -26,10 +30,6 @@ class File:
         block = self.content.get("data")
         arguments = block.get("init_args", block) if isinstance(block, dict) else None
         return arguments if isinstance(arguments, dict) else {}
-
-    @property
-    def env(self) -> Any:
-        return self.data.get("env")
 
     def argument(self) -> str:
         return f"--config={json.dumps(self.content, ensure_ascii=False, default=str)}"
@@ -47,8 +47,10 @@ class Flag:
         return self.argument()
 
     @property
-    def env(self) -> str | None:
-        return self.value if self.key in ("--data.env", "--data.init_args.env") else None
+    def data(self) -> dict[str, Any]:
+        """The DataModule's argument that it sets, if any, with its value as text."""
+        block, _, name = self.key.replace(".init_args", "").partition(".")
+        return {name.partition(".")[0]: self.value} if block == "--data" else {}
 
     def argument(self) -> str:
         if self.value is None:
@@ -83,15 +85,36 @@ def _read_file(name: str | None) -> File:
 
 
 def drop_other_families(layers: Sequence[Layer]) -> None:
-    """Where a layer names another env, take what was particular to the last one out of the earlier files."""
+    """Take out of the earlier files the data settings that a later layer supersedes.
+
+    Another env supersedes all that was particular to the last one. ``test_vary`` and a list of
+    ``test_tasks`` supersede each other.
+    """
     env = None
     for index, layer in enumerate(layers):
-        if layer.env is not None and env not in (None, layer.env):
-            for earlier in layers[:index]:
-                if isinstance(earlier, File):
-                    for key in FAMILY_KEYS:
-                        earlier.data.pop(key, None)
-        env = layer.env or env
+        other_env = env not in (None, layer.data.get("env", env))
+        env = layer.data.get("env", env)
+        for earlier in (each.data for each in layers[:index] if isinstance(each, File)):
+            dropped = list(FAMILY_KEYS) if other_env else []
+            if layer.data.get("test_vary") and _lists_test_tasks(earlier):
+                dropped.append("test_tasks")
+            if _lists_test_tasks(layer.data):
+                dropped.append("test_vary")
+            for key in dropped:
+                earlier.pop(key, None)
+
+
+def _lists_test_tasks(data: dict[str, Any]) -> bool:
+    return str(data.get("test_tasks")).lstrip().startswith("[")
+
+
+def without_training(layer: Layer, *more_keys: str) -> Layer:
+    """Let a training config serve a command that trains nothing, and whose data block is flat."""
+    if isinstance(layer, Flag):
+        return Flag(layer.key.replace("data.init_args.", "data."), layer.value)
+    content = {key: value for key, value in layer.content.items() if key not in (*TRAINING_KEYS, *more_keys)}
+    data = {key: value for key, value in layer.data.items() if key != "class_path"}
+    return File(layer.name, content | {"data": data} if data else content)
 
 
 def config_name(layers: Sequence[Layer]) -> str | None:
@@ -108,4 +131,6 @@ def source_of(key: str, layers: Sequence[Layer]) -> str | None:
 
 
 def _keys(content: Any) -> set[str]:
+    if isinstance(content, list):
+        return set().union(*map(_keys, content))
     return set(content).union(*map(_keys, content.values())) if isinstance(content, dict) else set()

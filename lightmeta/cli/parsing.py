@@ -29,7 +29,7 @@ _TYPE_NAMES = {
 }
 
 
-def make_parser(command: str, description: str) -> LightningArgumentParser:
+def make_parser(command: str, description: str, *, trainer: bool = True) -> LightningArgumentParser:
     """A parser with the options that every command shares."""
     # The spec is one linked value, not a group of options. And env_kwargs stay plain data.
     set_parsing_settings(subclasses_enabled=[Spec], instantiate_subclass_spec_in_any=False)
@@ -39,6 +39,8 @@ def make_parser(command: str, description: str) -> LightningArgumentParser:
     parser.add_argument(
         "-c", "--config", action="config", help="A YAML file or a shipped config. Repeatable."
     )
+    if not trainer:
+        return parser
     parser.add_lightning_class_args(Trainer, "trainer")
     parser.set_defaults(
         {

@@ -42,7 +42,7 @@ def _print_scores(scores: Scores, references: Mapping[str, Scores]) -> None:
         table.add_row(str(label), *(f"{number:.2f}" for number in numbers))
     Console(highlight=False).print(table)
     if (rate := scores.summary().get("success_rate")) is not None:
-        print(f"Success in the last episode: {rate:.1%}")
+        print(f"Success rate: {rate:.1%}")
 
 
 def write_results(

@@ -7,20 +7,23 @@ from typing import Any
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.cli import LightningArgumentParser
 
+from lightmeta.agents import DeployedAgent
+from lightmeta.callbacks import Pictures
 from lightmeta.checkpoint import KEY, read_checkpoint
-from lightmeta.cli.layers import File, Flag, Layer, drop_other_families, read_layers
+from lightmeta.cli.layers import File, Flag, drop_other_families, read_layers, without_training
 from lightmeta.cli.parsing import blaming, make_parser, parse
-from lightmeta.cli.results import print_results
+from lightmeta.cli.results import print_results, write_results
 from lightmeta.cli.trainers import make_trainer, prepare_process
 from lightmeta.data import TaskDataModule
 from lightmeta.errors import ConfigError
 from lightmeta.methods import Method
 from lightmeta.recipe import Recipe, import_class
+from lightmeta.video import Recorder
 
 
 def run(arguments: Sequence[str]) -> None:
     prepare_process()
-    layers = [_for_testing(layer) for layer in read_layers(arguments)]
+    layers = [without_training(layer) for layer in read_layers(arguments)]
     flags = {layer.key: layer.value for layer in layers if isinstance(layer, Flag)}
     path = flags.get("--ckpt_path")
     if not path and not flags.keys() & {"-h", "--help"}:
@@ -36,25 +39,50 @@ def run(arguments: Sequence[str]) -> None:
     with blaming(layers):
         built = parser.instantiate(config)
         data, settings = built.data, dict(vars(built.trainer))
-        trainer = make_trainer(settings, logger=False, enable_checkpointing=False, enable_progress_bar=False)
+        out = _output_folder(config.out)
+        # The training split is the one that the agent had only if no setting but the test's was changed.
+        as_trained = all(key.startswith("test_") for layer in layers[1:] for key in layer.data)
+        trainer = make_trainer(
+            settings | ({"default_root_dir": out} if out else {}),
+            [Pictures(mark_training_tasks=as_trained)] if out else [],
+            logger=False,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+        )
     model = Method.load_from_checkpoint(Path(config.ckpt_path).expanduser())
+    films = config.video and trainer.is_global_zero
+    recorder = (
+        Recorder(data.family, data.tasks["test"][0], Path(config.video).expanduser()) if films else None
+    )
     trainer.test(model, data, verbose=False)
     if trainer.is_global_zero and "test" in model.scores:
-        print_results(model, data.reference_scores("test", trainer.strategy.root_device))
+        references = data.reference_scores("test", trainer.strategy.root_device)
+        print_results(model, references)
+        if out:
+            write_results(out, model, data.tasks["test"], references)
+            print(f"The results and pictures are in {out}")
+    if recorder:
+        recorder.record(
+            DeployedAgent(model.cpu().eval().agent(), model.spec, seed=0), data.spec.episodes_per_trial
+        )
+        print(f"Wrote {recorder.path}, a trial of the first test task")
+
+
+def _output_folder(name: str | None) -> Path | None:
+    folder = Path(name).expanduser() if name else None
+    if folder and (folder / "config.yaml").exists() and (folder / "checkpoints").exists():
+        raise ConfigError(f"--out {folder} is a run's own folder, whose results would be lost. Name another.")
+    return folder
 
 
 def scoring_parser(data_class: type[LightningDataModule] = TaskDataModule) -> LightningArgumentParser:
     parser = make_parser("test", "Score a checkpoint on test tasks. Its data settings can be overridden.")
     parser.add_argument("--ckpt_path", type=str, help="The checkpoint.")
+    parser.add_argument(
+        "--out", type=str | None, help="A folder for result.json, tasks.csv and the pictures."
+    )
+    parser.add_argument(
+        "--video", type=str | None, nargs="?", const="trial.gif", help="A .gif or .mp4 of one trial."
+    )
     parser.add_class_arguments(data_class, "data", fail_untyped=False)
     return parser
-
-
-def _for_testing(layer: Layer) -> Layer:
-    """Let a training config serve: the model comes from the checkpoint, so its other blocks are left out."""
-    if isinstance(layer, Flag):
-        return Flag(layer.key.replace("data.init_args.", "data."), layer.value)
-    training_only = ("model", "seed_everything", "total_steps", "checkpoint_seconds", "cpu_threads")
-    content = {key: value for key, value in layer.content.items() if key not in training_only}
-    data = {key: value for key, value in layer.data.items() if key != "class_path"}
-    return File(layer.name, content | {"data": data} if data else content)

@@ -1,16 +1,20 @@
 """Collecting whole trials with a TorchRL Collector."""
 
+import dataclasses
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from tensordict import TensorDict
 from torch import Tensor
 from torchrl.collectors import Collector
 
 from lightmeta.agents import Agent, Experience, RandomAgent, State
+from lightmeta.agents.base import select_rows
 from lightmeta.envs.family import Controller, Task, TaskFamily, task_vectors
 from lightmeta.envs.trials import FLAGS, SIGNALS, TrialEnv
 from lightmeta.errors import TrainingError
+from lightmeta.functional import episode_index
 from lightmeta.spec import Spec
 from lightmeta.training.randomness import separate_streams
 
@@ -18,13 +22,13 @@ from lightmeta.training.randomness import separate_streams
 class _Driver:
     """The Collector's policy: it carries an agent's memory from step to step."""
 
-    def __init__(self, env: TrialEnv, agent: Agent) -> None:
-        self.env = env
+    def __init__(self, env: TrialEnv, agent: Agent, adaptation_episodes: int | None) -> None:
+        self.env, self.adaptation_episodes = env, adaptation_episodes
         self.begin(agent, deterministic=False)
 
     def begin(self, agent: Agent, *, deterministic: bool) -> None:
         self.agent, self.deterministic = agent, deterministic
-        self.state = agent.initial_state(self.env.rows, self.env.device)
+        self.state = self.adapted = agent.initial_state(self.env.rows, self.env.device)
         self.acted: tuple[Tensor, Tensor] | None = None
 
     def __call__(self, step: TensorDict) -> TensorDict:
@@ -32,26 +36,49 @@ class _Driver:
             experience = Experience(*self.acted, step.get("signals")[:, 0], step.get("arrival"))
             self.state = self.agent.observe(self.state, experience)
         if self.env.starts.any():
-            self.state = self.agent.start_episodes(
-                self.state, torch.tensor(self.env.starts).to(self.env.device)
-            )
+            if self.adaptation_episodes is not None:
+                self._return_to_adapted(self.env.episode - self.adaptation_episodes)
+            self.state = self.agent.start_episodes(self.state, self._starting())
         observation = step.get("observation")
         self.state = self.agent.see(self.state, observation)
         action = self.agent.act(self.state, observation, deterministic=self.deterministic)
         self.acted = (observation, action)
         return step.set("action", action)
 
+    def _starting(self, among: np.ndarray | bool = True) -> Tensor:
+        return torch.from_numpy(self.env.starts & among).to(self.env.device)
+
+    def _return_to_adapted(self, scored_so_far: np.ndarray) -> None:
+        """Every scored episode starts from the memory that adaptation ended with."""
+        self.adapted = select_rows(self._starting(scored_so_far == 0), self.state, self.adapted)
+        self.state = select_rows(self._starting(scored_so_far > 0), self.adapted, self.state)
+
 
 class TrialCollector:
-    """Runs up to ``rows`` trials at once, each from a reset, so no simulator state outlives a batch."""
+    """Runs up to ``rows`` trials at once, each from a reset, so no simulator state outlives a batch.
 
-    def __init__(self, family: TaskFamily, spec: Spec, rows: int, device: torch.device) -> None:
-        self.spec, self.device = spec, device
+    Args:
+        example: Any task that the family can run.
+        protocol: The episodes to adapt for and those to score, if trials should follow a test protocol.
+    """
+
+    def __init__(
+        self,
+        family: TaskFamily,
+        spec: Spec,
+        rows: int,
+        device: torch.device,
+        example: Task,
+        protocol: tuple[int, int] | None = None,
+    ) -> None:
+        if protocol:
+            spec = dataclasses.replace(spec, episodes_per_trial=sum(protocol))
+        self.spec, self.device, self.protocol = spec, device, protocol
         # Constructing takes a trial step. A resumed run does that at another moment, and must not differ.
         with separate_streams(0, device):
             self.env = TrialEnv(family.simulator(rows, device), spec, rows, device)
-            self.env.prepare([family.example_task()], seed=0)
-            self._driver = _Driver(self.env, RandomAgent(spec))
+            self.env.prepare([example], seed=0)
+            self._driver = _Driver(self.env, RandomAgent(spec), protocol[0] if protocol else None)
             self._collector = Collector(
                 self.env,
                 self._driver,
@@ -71,8 +98,10 @@ class TrialCollector:
         """One trial of each task, as a TensorDict ``[tasks, trial_steps]``. Padding is zero."""
         self.env.prepare(tasks, seed)
         self._driver.begin(agent, deterministic=deterministic)
+        with torch.inference_mode():
+            rollout = self._collector.rollout()
         # The Collector returns its whole buffer, whose end is stale if every trial finished early.
-        rollout = self._collector.rollout()[:, : self.env.elapsed]
+        rollout = rollout[:, : self.env.elapsed]
         following = rollout.get("next")
         columns = {
             "observation": rollout.get("observation"),
@@ -86,6 +115,8 @@ class TrialCollector:
         vectors = task_vectors(tasks, self.spec.task_size, self.device)
         trials["task"] = vectors.unsqueeze(1).expand(*shape, -1)
         trials["task_id"] = torch.tensor(task_ids, device=self.device).unsqueeze(1).expand(shape)
+        if self.protocol:
+            trials["scored"] = episode_index(trials["episode_start"]) >= self.protocol[0]
         _require_finite(trials, tasks)
         return TensorDict(trials, shape, device=self.device)
 
@@ -102,7 +133,7 @@ def _padded(column: Tensor, valid: Tensor, shape: tuple[int, int]) -> Tensor:
 
 
 def _require_finite(trials: dict[str, Tensor], tasks: Sequence[Task]) -> None:
-    for name in ("next_observation", "reward"):
+    for name in ("observation", "next_observation", "reward"):
         finite = trials[name].isfinite().flatten(1).all(1)
         if not finite.all():
             task = tasks[int(finite.logical_not().nonzero()[0])]

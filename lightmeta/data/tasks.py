@@ -13,14 +13,12 @@ from tensordict import TensorDict
 from lightmeta import checks
 from lightmeta.agents import Agent
 from lightmeta.data.collection import ScriptedAgent, TrialCollector
-from lightmeta.envs.family import Task, task_vectors
+from lightmeta.data.splits import SPLITS, Splits, SplitSettings
+from lightmeta.envs.family import Task, task_numbers, task_vectors
 from lightmeta.envs.registry import make_family
-from lightmeta.errors import ConfigError
 from lightmeta.recipe import Rebuildable
 from lightmeta.training.randomness import draw_seed, separate_streams
 from lightmeta.training.scores import Scores, score
-
-SPLITS = ("train", "val", "test")
 
 
 class TaskDataModule(Rebuildable, LightningDataModule):
@@ -29,6 +27,9 @@ class TaskDataModule(Rebuildable, LightningDataModule):
     Args:
         env: A built-in family, a Gymnasium id (``module:Env-v0`` too), or ``module:Class``.
         env_kwargs: Arguments of the env's constructor.
+        vary: A distribution for each constructor argument, attribute or task key that tasks should differ
+            in, such as ``{g: {uniform: [2, 20]}}``; also ``log_uniform`` and ``choice``.
+        test_vary: Distributions that replace those of ``vary``, or add to them, for the test tasks.
         train_tasks: A count, a list of tasks, null for a fresh task in every trial, or the family's default.
         val_tasks: The tasks behind curves and the best checkpoint: a count, a list, or the family's default.
         test_tasks: The tasks behind the final result: a count, a list, or the family's default.
@@ -36,6 +37,7 @@ class TaskDataModule(Rebuildable, LightningDataModule):
         episodes_per_trial: How many episodes of one task the memory spans; by default the family's.
         episode_steps: The time limit of an episode; by default the env's own.
         num_envs: The trials collected at once, summed over the devices.
+        workers: The processes on each device that step a Gymnasium env; 0 steps it in the training process.
         batches_per_epoch: The training steps in an epoch, and so between validations.
         val_trials: The least number of trials in a validation. Tasks repeat evenly to reach it.
         test_trials: The same for a test.
@@ -51,6 +53,8 @@ class TaskDataModule(Rebuildable, LightningDataModule):
         env: str,
         *,
         env_kwargs: dict[str, Any] | None = None,
+        vary: dict[str, Any] | None = None,
+        test_vary: dict[str, Any] | None = None,
         train_tasks: int | list[Any] | Literal["default"] | None = "default",
         val_tasks: int | list[Any] | Literal["default"] = "default",
         test_tasks: int | list[Any] | Literal["default"] = "default",
@@ -58,6 +62,7 @@ class TaskDataModule(Rebuildable, LightningDataModule):
         episodes_per_trial: int | None = None,
         episode_steps: int | None = None,
         num_envs: int = 8,
+        workers: int = 0,
         batches_per_epoch: int = 50,
         val_trials: int | None = None,
         test_trials: int | None = None,
@@ -71,40 +76,35 @@ class TaskDataModule(Rebuildable, LightningDataModule):
             val_trials=val_trials,
             test_trials=test_trials,
         )
-        checks.non_negative(task_seed=task_seed)
+        checks.non_negative(task_seed=task_seed, workers=workers)
         self.env, self.task_seed = env, task_seed
         self.num_envs, self.batches_per_epoch = num_envs, batches_per_epoch
-        self.family = make_family(env, env_kwargs, episode_steps)
-        self.spec = dataclasses.replace(
-            self.family.spec(), episodes_per_trial=episodes_per_trial or self.family.episodes_per_trial
+        settings = SplitSettings(
+            vary, test_vary, {"train": train_tasks, "val": val_tasks, "test": test_tasks}
         )
-        settings = zip(SPLITS, (train_tasks, val_tasks, test_tasks), strict=True)
-        self.tasks: dict[str, Any] = {split: self._make_split(split, setting) for split, setting in settings}
+        self.family = family = make_family(
+            env, env_kwargs, episode_steps, parameters=settings.parameters, workers=workers
+        )
+        self._splits = Splits(family, settings, task_seed)
+        self.tasks = self._splits.tasks
+        self.spec = family.spec()
+        if self._splits.training_varies:
+            example = self.sample_task(np.random.default_rng(0))
+            episodes = family.episodes_per_trial if self.spec.has_tasks else max(2, family.episodes_per_trial)
+            self.spec = dataclasses.replace(
+                self.spec, has_tasks=True, task_size=len(task_numbers(example)), episodes_per_trial=episodes
+            )
+        if episodes_per_trial:
+            self.spec = dataclasses.replace(self.spec, episodes_per_trial=episodes_per_trial)
         self._least_trials = {
             "val": val_trials or self.family.evaluation_trials["val"],
             "test": test_trials or self.family.evaluation_trials["test"],
         }
-        self._collectors: dict[tuple[int, torch.device], TrialCollector] = {}
+        self._collectors: dict[tuple[Any, ...], TrialCollector] = {}
 
-    def _make_split(self, split: str, setting: Any) -> list[Task] | None:
-        key, finite = f"{split}_tasks", self.family.all_tasks
-        if isinstance(setting, list | tuple) and setting:
-            for task in setting:
-                self.family.check_task(task)
-            return list(setting)
-        if setting == "default":
-            if finite:
-                return list(finite)
-            setting = self.family.split_sizes[split]
-        if setting is None and split == "train":
-            return None
-        if not isinstance(setting, int) or setting < 1:
-            raise ConfigError(f"{key} must be a count above 0 or a list of tasks, but is {setting!r}.")
-        # One stream for each split, so that resizing one leaves the others as they were.
-        rng = np.random.default_rng([self.task_seed, SPLITS.index(split)])
-        if finite:
-            return [finite[index] for index in sorted(rng.permutation(len(finite))[:setting])]
-        return [self.family.sample_task(rng) for _ in range(setting)]
+    def sample_task(self, rng: np.random.Generator, split: str = "train") -> Task:
+        """A fresh task from the distribution that ``split`` is drawn from."""
+        return self._splits.sample(split, rng)
 
     def train_dataloader(self) -> Any:
         return _Batches(self.batches_per_epoch, lambda _: self._training_batch())
@@ -123,7 +123,7 @@ class TaskDataModule(Rebuildable, LightningDataModule):
         rows = math.ceil(self.num_envs / self.trainer.world_size)
         rng = np.random.default_rng(draw_seed())
         if (known := self.tasks["train"]) is None:
-            ids, tasks = [-1] * rows, [self.family.sample_task(rng) for _ in range(rows)]
+            ids, tasks = [-1] * rows, [self.sample_task(rng) for _ in range(rows)]
         else:
             ids = np.resize(rng.permutation(len(known)), rows).tolist()
             tasks = [known[index] for index in ids]
@@ -158,7 +158,8 @@ class TaskDataModule(Rebuildable, LightningDataModule):
         tasks = [self.tasks[split][index] for index in batches[batch]]
         entropy = np.random.SeedSequence([self.task_seed, SPLITS.index(split), batch])
         env_seed, agent_seed = entropy.generate_state(2).tolist()
-        collector = self._collector(len(batches[0]), device)
+        protocol = self.family.test_protocol if split == "test" else None
+        collector = self._collector(len(batches[0]), device, protocol)
         with separate_streams(agent_seed, device):
             return collector.collect(agent, tasks, batches[batch], env_seed, deterministic=True)
 
@@ -176,10 +177,13 @@ class TaskDataModule(Rebuildable, LightningDataModule):
             references[name] = Scores(*(torch.cat(column).cpu() for column in zip(*parts, strict=True)))
         return references
 
-    def _collector(self, rows: int, device: torch.device) -> TrialCollector:
-        if (rows, device) not in self._collectors:
-            self._collectors[rows, device] = TrialCollector(self.family, self.spec, rows, device)
-        return self._collectors[rows, device]
+    def _collector(
+        self, rows: int, device: torch.device, protocol: tuple[int, int] | None = None
+    ) -> TrialCollector:
+        if (key := (rows, device, protocol)) not in self._collectors:
+            example = (self.tasks["train"] or self.tasks["val"])[0]
+            self._collectors[key] = TrialCollector(self.family, self.spec, rows, device, example, protocol)
+        return self._collectors[key]
 
     def setup(self, stage: str) -> None:
         assert self.trainer is not None
@@ -190,6 +194,9 @@ class TaskDataModule(Rebuildable, LightningDataModule):
         for collector in self._collectors.values():
             collector.close()
         self._collectors.clear()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown("fit")
 
 
 class _Batches:

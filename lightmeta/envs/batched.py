@@ -9,7 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightmeta import checks
+from lightmeta.envs.drawing import draw_scene
 from lightmeta.envs.family import Outcome, Simulator, Task, TaskFamily, task_numbers, task_vectors
+from lightmeta.errors import ConfigError
 
 
 class BatchedFamily(TaskFamily):
@@ -54,6 +57,15 @@ class BatchedFamily(TaskFamily):
     def simulator(self, num_envs: int, device: torch.device) -> Simulator:
         return BatchedSimulator(self, num_envs, device)
 
+    def draw(self, state: Tensor, task: Task) -> np.ndarray:
+        """An RGB image of one env in ``state [n]``."""
+        if (scene := self.scene(task)) is None:
+            raise ConfigError(f"{type(self).__name__} does not render.")
+        return draw_scene(scene, state.tolist())
+
+    def rendering_env(self) -> gymnasium.Env:
+        return SingleEnv(self, "rgb_array")
+
 
 class BatchedSimulator(Simulator):
     def __init__(self, family: BatchedFamily, num_envs: int, device: torch.device) -> None:
@@ -93,8 +105,11 @@ class BatchedSimulator(Simulator):
 class SingleEnv(gymnasium.Env):
     """One env of a batched family, for Gymnasium. ``reset`` keeps the task, and ``set_task`` changes it."""
 
-    def __init__(self, family: BatchedFamily) -> None:
-        self.family = family
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
+
+    def __init__(self, family: BatchedFamily, render_mode: str | None = None) -> None:
+        checks.one_of(["rgb_array"], render_mode=render_mode)
+        self.family, self.render_mode = family, render_mode
         self.observation_space, self.action_space = family.observation_space, family.action_space
         self._simulator = BatchedSimulator(family, 1, torch.device("cpu"))
         self.set_task(family.example_task())
@@ -112,6 +127,9 @@ class SingleEnv(gymnasium.Env):
         self._elapsed = 0
         state = self._simulator.start([self.task], int(self.np_random.integers(2**31)))
         return self._raw(state), {}
+
+    def render(self) -> Any:
+        return self.family.draw(self._simulator.state[0], self.task) if self.render_mode else None
 
     def _raw(self, observations: Tensor) -> np.ndarray:
         return (

@@ -56,11 +56,16 @@ class TaskFamily(ABC):
 
     Attributes:
         all_tasks: Every task of a small finite family, which then serves each split. Otherwise ``None``.
+        split_tasks: A benchmark's own tasks for ``train``, ``val`` and ``test``. Otherwise ``None``.
         split_sizes: The default number of tasks of each split; ``None`` is a fresh task in every trial.
         evaluation_trials: The default least number of trials in a validation and in a test.
+        test_protocol: How many episodes a test trial adapts for, and how many it then scores, each from the
+            adapted memory. By default a test trial is like any other, and its last episode is scored.
+        parameters: Names that a task may set beside its own keys.
         parallel_envs: The most envs that an evaluation steps at once.
         rewards_vary: Whether tasks may differ in their rewards.
         dynamics_vary: Whether tasks may differ in where actions lead.
+        has_dense_reward: Whether steps carry a shaped reward that the agent does not see.
     """
 
     observation_space: gymnasium.Space
@@ -68,10 +73,14 @@ class TaskFamily(ABC):
     episode_steps: int
     episodes_per_trial = 1
     all_tasks: Sequence[Task] | None = None
+    split_tasks: Mapping[str, Sequence[Task]] | None = None
     split_sizes: Mapping[str, int | None] = {"train": 40, "val": 10, "test": 10}
     evaluation_trials: Mapping[str, int] = {"val": 10, "test": 100}
+    test_protocol: tuple[int, int] | None = None
+    parameters: tuple[str, ...] = ()
     parallel_envs = 16
     rewards_vary = dynamics_vary = True
+    has_dense_reward = False
 
     @abstractmethod
     def sample_task(self, rng: np.random.Generator) -> Task:
@@ -80,6 +89,10 @@ class TaskFamily(ABC):
     @abstractmethod
     def simulator(self, num_envs: int, device: torch.device) -> Simulator:
         """A batch of envs whose tensors are on ``device``."""
+
+    def rendering_env(self) -> gymnasium.Env:
+        """One env whose ``render`` returns images."""
+        raise ConfigError(f"{type(self).__name__} does not render.")
 
     def example_task(self) -> Task:
         """One task, always the same."""
@@ -116,6 +129,7 @@ class TaskFamily(ABC):
             task_size=len(task_numbers(self.example_task())),
             rewards_vary=self.rewards_vary,
             dynamics_vary=self.dynamics_vary,
+            has_dense_reward=self.has_dense_reward,
         )
 
 
@@ -158,9 +172,9 @@ def _observation_fields(space: gymnasium.Space) -> tuple[Field, ...]:
 def _action_fields(space: gymnasium.Space) -> dict[str, Any]:
     if isinstance(space, spaces.Discrete):
         return {"action_shape": (int(space.n),), "action_bounds": None, "action_start": int(space.start)}
-    if not isinstance(space, spaces.Box):
+    if not (isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating)):
         raise ConfigError(
-            f"The env's action space is {space}, but must be Box or Discrete. "
+            f"The env's action space is {space}, but must be a Box of floats or Discrete. "
             "Convert it with a gymnasium.ActionWrapper."
         )
     bounds = tuple(tuple(map(float, side.flat)) for side in (space.low, space.high))

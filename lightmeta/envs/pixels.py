@@ -44,6 +44,10 @@ class PixelPointRobot(PointRobot):
         blank = torch.zeros_like(robot)
         return torch.stack([robot, self._spot(task) if self.shows_goal else blank, blank], -1).flatten(1)
 
+    def draw(self, state: Tensor, task: Task) -> np.ndarray:
+        image = self.observe(state[None], torch.tensor([task["goal"]]))
+        return image.view(self.image_size, self.image_size, 3).byte().numpy()
+
     def position(self, observation: Tensor) -> Tensor:
         """Where the red spot is."""
         red = observation.unflatten(-1, (self.image_size, self.image_size, 3))[..., 0]

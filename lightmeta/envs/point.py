@@ -71,6 +71,8 @@ class PointRobot(PointFamily):
 class HalfCircleFamily(PointFamily):
     """Goals lie on the upper half of the unit circle, and only steps within ``goal_radius`` are paid."""
 
+    has_dense_reward = True
+
     def __init__(self, episode_steps: int, goal_radius: float) -> None:
         super().__init__(episode_steps)
         checks.positive(goal_radius=goal_radius)
@@ -85,9 +87,6 @@ class HalfCircleFamily(PointFamily):
 
     def dense_reward(self, state: Tensor, task: Tensor) -> Tensor:
         return -distance(state, task)
-
-    def spec(self) -> Spec:
-        return dataclasses.replace(super().spec(), has_dense_reward=True)
 
     def scene(self, task: Task) -> Scene:
         return Scene(bounds=(-1.5, 1.5, -0.5, 1.5), goal=tuple(task["goal"]), goal_radius=self.goal_radius)

@@ -4,48 +4,78 @@ import difflib
 import importlib
 import inspect
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
 import gymnasium
+from gymnasium.envs.registration import load_env_creator
 
 from lightmeta.catalog import FAMILIES
 from lightmeta.envs.batched import BatchedFamily, SingleEnv
 from lightmeta.envs.family import TaskFamily
+from lightmeta.envs.group import crash_message
 from lightmeta.envs.gym import GymFamily
-from lightmeta.errors import ConfigError
+from lightmeta.envs.parameters import Parameter, Parameterized, constructor_arguments
+from lightmeta.errors import ConfigError, LightmetaError
 
 
 def make_family(
-    env: str, env_kwargs: Mapping[str, Any] | None = None, episode_steps: int | None = None
+    env: str,
+    env_kwargs: Mapping[str, Any] | None = None,
+    episode_steps: int | None = None,
+    *,
+    parameters: Mapping[str, Parameter] | None = None,
+    workers: int = 0,
 ) -> TaskFamily:
-    """The family for a built-in name, a Gymnasium id (``module:Env-v0`` too) or ``module:Class``."""
+    """The family for a built-in name, a Gymnasium id (``module:Env-v0`` too) or ``module:Class``.
+
+    ``parameters`` are what tasks will set, and ``workers`` is ``TaskDataModule``'s setting.
+    """
     kwargs = dict(env_kwargs or {})
     name = env.removeprefix("lightmeta/").removesuffix("-v0") if env.startswith("lightmeta/") else env
     try:
-        if name in FAMILIES:
-            limit = {"episode_steps": episode_steps} if episode_steps else {}
-            make = partial(_built_in_class(name), **{**kwargs, **limit})
-            return make() if issubclass(make.func, TaskFamily) else GymFamily(make)  # type: ignore[arg-type]
-        if (cls := _named_class(env)) is not None:
-            return GymFamily(partial(cls, **kwargs), episode_steps)
-        make = partial(
-            gymnasium.make, env, max_episode_steps=episode_steps, disable_env_checker=True, **kwargs
-        )
-        return GymFamily(make)
-    except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv) as error:
-        raise ConfigError(_unknown_env(env, error)) from None
+        creator: Any = _built_in_class(name) if name in FAMILIES else _named_class(env)
+        if name in FAMILIES and episode_steps:
+            kwargs["episode_steps"] = episode_steps
+        if name in FAMILIES and issubclass(creator, TaskFamily):
+            if workers:
+                raise ConfigError(f"workers must be 0 for {name}, which is batched in torch.")
+            return creator(**kwargs)
+        if creator is None:
+            registered = gymnasium.spec(env.rpartition(":")[2])
+            creator = registered.entry_point
+            creator = load_env_creator(creator) if isinstance(creator, str) else creator
+            make = partial(
+                gymnasium.make,
+                registered,
+                max_episode_steps=episode_steps,
+                disable_env_checker=True,
+                **kwargs,
+            )
+        else:
+            make = partial(creator, **kwargs)
+        if parameters:
+            make = partial(_parameterized, make, constructor_arguments(creator), parameters)
+        return GymFamily(make, episode_steps, workers)
+    except LightmetaError:
+        raise
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
         raise ConfigError(_missing_dependency(env, error)) from None
-    except gymnasium.error.Error as error:
-        raise ConfigError(f"env {env!r} cannot be made: {error}") from None
-    except TypeError as error:
-        if not kwargs:
-            raise
-        cause = str(error).partition(" was raised from the environment creator")[0]
-        raise ConfigError(f"env_kwargs {kwargs} do not fit {env}: {cause}") from None
+    except Exception as error:
+        if isinstance(error, gymnasium.error.Error) and env.rpartition(":")[2] not in gymnasium.registry:
+            raise ConfigError(_unknown_env(env, error)) from None
+        if isinstance(error, TypeError) and env_kwargs:
+            cause = str(error).partition(" was raised from the environment creator")[0]
+            raise ConfigError(f"env_kwargs {kwargs} do not fit {env}: {cause}") from None
+        raise ConfigError(f"env {env} cannot be made. {crash_message(error)}") from error
+
+
+def _parameterized(
+    make: Callable[..., gymnasium.Env], arguments: Any, parameters: Mapping[str, Parameter], **kwargs: Any
+) -> gymnasium.Env:
+    return Parameterized(partial(make, **kwargs), arguments, parameters)
 
 
 def make_env(family: str, **kwargs: Any) -> gymnasium.Env:
@@ -53,9 +83,8 @@ def make_env(family: str, **kwargs: Any) -> gymnasium.Env:
     cls = _built_in_class(family)
     if not issubclass(cls, BatchedFamily):
         return cast(gymnasium.Env, cls(**kwargs))
-    if kwargs.pop("render_mode", None) is not None:
-        raise ConfigError(f"{family} does not render.")
-    return SingleEnv(cls(**kwargs))
+    render_mode = kwargs.pop("render_mode", None)
+    return SingleEnv(cls(**kwargs), render_mode)
 
 
 def _built_in_class(name: str) -> type:
@@ -92,6 +121,8 @@ def _unknown_env(env: str, error: Exception) -> str:
 
 
 def _missing_dependency(env: str, error: Exception) -> str:
+    if getattr(error, "name", None) == "metaworld":
+        return f"env {env} needs Meta-World. Install the metaworld extra: pip install metaworld"
     if getattr(error, "name", None) == "mujoco" or "mujoco is not installed" in str(error).lower():
         return f'env {env} needs MuJoCo. Install the mujoco extra: pip install "gymnasium[mujoco]"'
     return f"env {env!r} cannot be loaded: {error}"

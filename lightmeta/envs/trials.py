@@ -26,6 +26,7 @@ class TrialEnv(EnvBase):
 
     Attributes:
         starts: ``[rows]``; whether the current observation comes from a reset.
+        episode: ``[rows]``; how many episodes each trial has finished.
         elapsed: The steps since the trials began.
     """
 
@@ -58,7 +59,7 @@ class TrialEnv(EnvBase):
     def _reset(self, tensordict: TensorDict | None = None, **kwargs: Any) -> TensorDict:
         self._active, self.starts = self._wanted, self._wanted
         self.elapsed = 0
-        self._clock, self._episode = np.zeros((2, self.rows), dtype=int)
+        self._clock, self.episode = np.zeros((2, self.rows), dtype=int)
         return self.observation_spec.zero().set("observation", self.simulator.start(self._tasks, self._seed))
 
     def _step(self, tensordict: TensorDict) -> TensorDict:
@@ -70,8 +71,8 @@ class TrialEnv(EnvBase):
         truncated = (outcome.truncated | (self._clock >= self.episode_steps)) & valid
         ended = terminated | truncated
         self._clock[ended] = 0
-        self._episode += ended
-        self._active = valid & (self._episode < self.episodes)
+        self.episode += ended
+        self._active = valid & (self.episode < self.episodes)
         self.starts = ended & self._active
         step: dict[str, Tensor] = {
             "observation": self.simulator.reset(self.starts) if self.starts.any() else outcome.observation,

@@ -1,6 +1,6 @@
 """Return distributions as quantiles, and the risk measures on them.
 
-A distribution is its ``values [..., n]`` at the midpoints of n bins of probability, whose ``widths`` sum to 1.
+A distribution is its ``values [..., n]`` at the midpoints of n probability bins, whose ``widths`` sum to 1.
 """
 
 from typing import Literal

@@ -41,7 +41,7 @@ def stratified_times(length: Tensor, longest: int, samples: int | None) -> tuple
 
 
 def clock_features(clock: Tensor, episode_steps: int) -> Tensor:
-    """For ``clock [...]`` steps into an episode: the time on [-1, 1] and a flag for its start, ``[..., 2]``."""
+    """For ``clock [...]`` steps into an episode: the time on [-1, 1] and a start flag, ``[..., 2]``."""
     return torch.stack([2 * (clock / episode_steps).clamp(max=1) - 1, (clock == 0).float()], -1)
 
 

@@ -13,13 +13,13 @@ def symexp(values: Tensor) -> Tensor:
 
 
 def symlog_bins(count: int, limit: float) -> Tensor:
-    """An odd ``count`` of values, exactly symmetric, that are evenly spaced on [-limit, limit] after symlog."""
+    """An odd ``count`` of values, exactly symmetric, and evenly spaced on [-limit, limit] after symlog."""
     upper = symexp(torch.linspace(0, limit, count // 2 + 1))
     return torch.cat([-upper[1:].flip(0), upper])
 
 
 def two_hot_loss(logits: Tensor, target: Tensor, bins: Tensor) -> Tensor:
-    """The cross-entropy ``[...]`` of ``logits [..., bins]`` with ``target [...]``, split between its two bins."""
+    """The cross-entropy ``[...]`` of ``logits [..., bins]`` with ``target [...]``, split over two bins."""
     above = torch.bucketize(target.contiguous(), bins).clamp(1, len(bins) - 1)
     share = ((target - bins[above - 1]) / (bins[above] - bins[above - 1])).clamp(0, 1)
     lower, upper = logits.log_softmax(-1).gather(-1, torch.stack([above - 1, above], -1)).unbind(-1)

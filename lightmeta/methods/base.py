@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from lightning.pytorch.strategies import DDPStrategy
@@ -42,7 +42,7 @@ class Method(EvaluatedModule):
 
     Args:
         spec: The environment's sizes and bounds, ``data.spec``.
-        discount: γ.
+        discount: γ. With ``auto`` values look a quarter of an episode ahead, within 0.5 to 0.99.
         learning_rate: Adam's rate for every network that has none of its own.
         learning_rate_decay_steps: The environment steps over which all rates fall linearly to 5%.
         max_grad_norm: Clips the gradient of each network to this norm.
@@ -56,7 +56,7 @@ class Method(EvaluatedModule):
         self,
         spec: Spec,
         *,
-        discount: float = 0.99,
+        discount: float | Literal["auto"] = 0.99,
         learning_rate: float = 1e-3,
         learning_rate_decay_steps: int | None = None,
         max_grad_norm: float | None = None,
@@ -67,6 +67,8 @@ class Method(EvaluatedModule):
         if not isinstance(spec, Spec):
             raise ConfigError(f"spec must be a DataModule's spec, but is a {type(spec).__name__}.")
         super().__init__(spec)
+        if discount == "auto":
+            discount = min(max(1 - 4 / spec.episode_steps, 0.5), 0.99)
         checks.fraction(discount=discount)
         checks.positive(
             learning_rate=learning_rate,

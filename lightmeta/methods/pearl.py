@@ -141,7 +141,7 @@ class PEARL(ActorCriticMethod):
         return torch.cat([*states, seen.action, seen.reward], -1)
 
     def condition(self, steps: Steps, seen: Evidence, z: Tensor) -> Transitions:
-        """Append the task's z ``[tasks, n, latent_size]`` to the features of both observations of each step."""
+        """Append the task's z ``[tasks, n, latent_size]`` to both observations' features in each step."""
         return Transitions(
             features=torch.cat([seen.observation, z], -1),
             action=steps.action,

@@ -17,7 +17,7 @@ class Actor(Part):
     """What PPO and Dreamer need of a policy. ``features`` are ``[..., feature_size]``."""
 
     def build(self, spec: Spec, new_network: Callable[[int], nn.Module]) -> None:
-        """Create the layers. ``new_network(n)`` makes the method's kind of network, from features to n outputs."""
+        """Create the layers. ``new_network(n)`` makes the method's kind of network, with n outputs."""
         raise NotImplementedError
 
     def forward(self, features: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from lightmeta import checks
 from lightmeta.errors import ConfigError
+from lightmeta.nn.gru import run_gru
 from lightmeta.nn.normalizer import Evidence
 from lightmeta.nn.part import Part
 from lightmeta.spec import Spec
@@ -94,8 +95,7 @@ class GRUEncoder(HistoryEncoder):
         # Rounding would add up over the steps, and the acting agent runs in float32.
         with torch.autocast(embedded.device.type, enabled=False):
             for chunk in embedded.split(self.gradient_steps or embedded.shape[1], 1):
-                carried = summaries[-1][:, -1].detach().unsqueeze(0).contiguous()
-                summaries.append(self.gru(chunk, carried)[0])
+                summaries.append(run_gru(self.gru, chunk, summaries[-1][:, -1].detach()))
         return torch.cat(summaries, 1)
 
     def remember(self, memory: dict[str, Tensor], evidence: Evidence) -> dict[str, Tensor]:

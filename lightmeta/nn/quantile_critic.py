@@ -1,4 +1,4 @@
-"""The distributional critic of DSAC (Ma et al., 2020), with IQN's and FQF's fractions and TQC's truncation."""
+"""DSAC's distributional critic (Ma et al., 2020), with IQN's and FQF's fractions and TQC's truncation."""
 
 import math
 from collections.abc import Sequence
@@ -27,7 +27,8 @@ class QuantileCritic(Critic):
         quantiles: How many fractions τ describe a distribution.
         fractions: ``fixed`` spaces them evenly, with one output each. ``iqn`` draws them for every row, and
             ``fqf`` learns where to put them; both feed τ to the network, which costs a pass for each.
-        risk: What the policy maximises: the ``neutral`` mean, ``cvar``, ``var``, ``wang``, ``cpw`` or ``mean_std``.
+        risk: What the policy maximises: the ``neutral`` mean, ``cvar``, ``var``, ``wang``, ``cpw`` or
+            ``mean_std``.
         risk_level: η of that measure; by default 0.1, 0.1, 0.75, 0.71 and 1.
         risk_seeking: Use the measure's mirror image, which looks at the upper tail.
         kappa: κ, below which errors count as squared. Near the returns' spread it blurs the tails.
@@ -124,7 +125,7 @@ class QuantileCritic(Critic):
         return values.flatten(-3, -2)
 
     def forward(self, features: Tensor, actions: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Every member's quantiles ``[members, ..., choices, n]``, and their bins' widths ``[..., choices, n]``."""
+        """The quantiles ``[members, ..., choices, n]``, and their bins' widths ``[..., choices, n]``."""
         inputs = self._inputs(features, actions)
         widths = self._widths(inputs).detach()
         values = self._values(inputs, actions, midpoints(widths))

@@ -195,7 +195,7 @@ class WorldModel(Part):
         )
 
     def open_loop(self, arrivals: Arrivals, normalizer: Normalizer, seen: int) -> Tensor:
-        """The likeliest states ``[batch, time - seen]`` that follow ``seen`` arrivals, given only the actions."""
+        """The likeliest states ``[batch, time - seen]`` after ``seen`` arrivals, given only the actions."""
         state = self(Arrivals(*(column[:, :seen] for column in arrivals)), normalizer, mode=True)[0][:, -1]
         states = []
         for action in arrivals.action[:, seen:].unbind(1):

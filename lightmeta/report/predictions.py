@@ -25,7 +25,7 @@ def predicted_rewards(real: np.ndarray, predicted: np.ndarray, episode_start: np
 
 
 def return_distribution(quantiles: np.ndarray, fractions: np.ndarray, earned: np.ndarray) -> Figure:
-    """``quantiles [trials, time, n]`` at their ``fractions``, and the discounted returns ``earned [trials, time]``."""
+    """``quantiles [trials, time, n]`` at ``fractions``, and the returns ``earned [trials, time]``."""
     figure, panels = panels_of(
         len(earned), 2, 4.2, 1.7, "The critic's return distribution, entropy bonus included"
     )

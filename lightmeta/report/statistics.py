@@ -37,7 +37,7 @@ def estimate(runs: np.ndarray, statistic: Callable[[np.ndarray], np.ndarray] = m
 
 
 def mean_curve(curves: Sequence[np.ndarray], points: int = 200) -> tuple[np.ndarray, Estimate]:
-    """The steps ``[n]`` and the mean of ``curves``, each ``[length, 2]``. A run counts for as far as it got."""
+    """The steps ``[n]`` and the mean of ``curves``, each ``[length, 2]``. A run counts as far as it got."""
     ends = np.array([curve[-1, 0] for curve in curves])
     logged = np.unique(np.concatenate([curve[:, 0] for curve in curves]))
     steps = logged if len(logged) <= points else np.linspace(logged[0], logged[-1], points)

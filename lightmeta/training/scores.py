@@ -18,6 +18,7 @@ class Scores(NamedTuple):
         task_id: ``[trials]``, the task's place in its split.
         returns: ``[trials, episodes]``.
         success: ``[trials]``, 1 if the last episode ever raised the flag; NaN if the env has no flag.
+            Under a test protocol it is the share of the scored episodes that did.
     """
 
     task_id: Tensor
@@ -42,8 +43,14 @@ def score(trials: Mapping[str, Tensor]) -> Scores:
     last = int(episode.max())
     reward = trials["reward"].double() * valid
     returns = reward.new_zeros(len(reward), last + 1).scatter_add_(1, episode, reward)
-    flags = trials["success"].where(valid & (episode == last), torch.nan)
-    success = flags.nan_to_num().amax(1).where(~flags.isnan().all(1), torch.nan)
+    # A protocol may score several episodes. Each counts once, however long its flag stays up.
+    scored = valid & trials.get("scored", episode == last)
+    flags = trials["success"].where(scored, torch.nan)
+    raised, counted = (
+        torch.zeros_like(returns).scatter_reduce_(1, episode, column.double(), "amax")
+        for column in (flags > 0, scored)
+    )
+    success = (raised.sum(1) / counted.sum(1)).where(~flags.isnan().all(1), torch.nan)
     return Scores(trials["task_id"][:, 0], returns, success)
 
 

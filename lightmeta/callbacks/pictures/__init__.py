@@ -16,7 +16,13 @@ class Pictures(Callback):
     """After a test, draws what suits the method and the family into ``pictures/`` of the Trainer's folder.
 
     TensorBoard gets them too, as does any logger with a ``log_image`` method.
+
+    Args:
+        mark_training_tasks: Whether the picture of return against the task shows the training split's range.
     """
+
+    def __init__(self, *, mark_training_tasks: bool = True) -> None:
+        self.mark_training_tasks = mark_training_tasks
 
     def on_test_end(self, trainer: Trainer, method: Any) -> None:
         # Matplotlib takes a while to import, and a mistake in a config should not wait for it.
@@ -26,7 +32,7 @@ class Pictures(Callback):
         if not (trainer.is_global_zero and isinstance(data, TaskDataModule) and "test" in method.scores):
             return
         with torch.no_grad(), separate_streams(0, method.device):
-            for name, figure in draw(method, data):
+            for name, figure in draw(method, data, self.mark_training_tasks):
                 path = Path(trainer.default_root_dir, "pictures", f"{name}.png")
                 with replacing(path, binary=True) as file:
                     figure.savefig(file, format="png", dpi=100)

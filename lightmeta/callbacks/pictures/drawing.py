@@ -1,5 +1,6 @@
 """Which pictures suit a method and a family."""
 
+import numpy as np
 import torch
 
 from lightmeta.agents import PolicyAgent
@@ -10,17 +11,19 @@ from lightmeta.functional import discounted_sums, midpoints
 from lightmeta.methods import ActorCriticMethod, Method, ModelBasedMethod
 from lightmeta.nn import Arrivals, BeliefVAE, QuantileCritic
 from lightmeta.report import pictures, predictions
+from lightmeta.report.generalisation import return_by_task
 from lightmeta.spec import Steps
 
 OPEN_LOOP_STEPS = 15
 
 
-def draw(method: Method, data: TaskDataModule) -> Figures:
+def draw(method: Method, data: TaskDataModule, mark_training_tasks: bool) -> Figures:
     """Each picture that applies, under its name."""
     if method.acts:
         references = data.reference_scores("test", method.device)
         returns = {name: scores.returns.numpy() for name, scores in references.items()}
         yield "return_by_episode", pictures.return_by_episode(method.scores["test"].returns.numpy(), returns)
+        yield from _return_by_task(method, data, mark_training_tasks)
     sample, agent = Sample(method, data), method.agent()
     if sample.paths:
         yield "trajectories", pictures.trajectories(sample.paths)
@@ -33,6 +36,16 @@ def draw(method: Method, data: TaskDataModule) -> Figures:
         yield from _return_distribution(method, sample.shown)
     if isinstance(method, ModelBasedMethod):
         yield from _open_loop(method, sample.shown)
+
+
+def _return_by_task(method: Method, data: TaskDataModule, mark_training_tasks: bool) -> Figures:
+    scores, rng = method.scores["test"], np.random.default_rng(0)
+    ids = scores.task_id.unique().tolist()
+    returns = np.stack([scores.returns[scores.task_id == each].mean(0) for each in ids])
+    training = data.tasks["train"] or [data.sample_task(rng) for _ in range(1000)]
+    tasks = [data.tasks["test"][each] for each in ids]
+    if figure := return_by_task(tasks, returns, training if mark_training_tasks else []):
+        yield "return_by_task", figure
 
 
 def _return_distribution(method: ActorCriticMethod, trials: Steps) -> Figures:

@@ -1,0 +1,85 @@
+"""Train the two examples of docs/own-env.md with shipped configs, the motor beside controls without context.
+
+    python benchmarks/own_envs.py [motor-pearl] [motor-varibad] [gravity-pearl] [gravity-varibad]
+
+An agent and its control meet the same test tasks and starts, so their last episodes are compared in pairs.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+import yaml
+
+import lightmeta
+from lightmeta.training.scores import score
+
+ROOT = Path(__file__).resolve().parents[1]
+FOLDER = Path("runs/benchmarks/own-envs")
+PAGE = (ROOT / "docs" / "own-env.md").read_text(encoding="utf-8")
+DATA = {"motor": "--data.env=motor:Motor", "gravity": "--config=gravity.yaml"}
+CONTROLS = {
+    "pearl": "--config=pearl.yaml --model.encoder=lightmeta.nn.NoContext",
+    "varibad": "--config=blind.yaml",
+}
+
+
+def write_inputs() -> None:
+    for name, language in [("motor.py", "python"), ("gravity.yaml", "yaml")]:
+        Path(name).write_text(re.findall(rf"```{language}\n(.*?)```", PAGE, re.DOTALL)[0], encoding="utf-8")
+    # VariBAD without its belief is PPO.
+    config = yaml.safe_load((ROOT / "configs" / "varibad.yaml").read_text(encoding="utf-8"))
+    settings = {key: value for key, value in config["model"]["init_args"].items() if "vae" not in key}
+    config["model"] = {"class_path": "lightmeta.PPO", "init_args": settings}
+    Path("blind.yaml").write_text(yaml.safe_dump(config), encoding="utf-8")
+
+
+def train(arguments: str, folder: str) -> tuple[torch.Tensor, int]:
+    """The test returns ``[trials, episodes]``, and the seconds that the command took."""
+    start = time.perf_counter()
+    command = [sys.executable, "-m", "lightmeta", "fit", *arguments.split()]
+    subprocess.run([*command, f"--trainer.default_root_dir={folder}"], check=True)
+    seconds = round(time.perf_counter() - start)
+    stored = yaml.safe_load(Path(folder, "config.yaml").read_text(encoding="utf-8"))["data"]["init_args"]
+    data = lightmeta.TaskDataModule(**stored | {"test_tasks": 208})
+    agent = lightmeta.Method.load_from_checkpoint(Path(folder, "checkpoints/last.ckpt")).eval().agent()
+    return torch.cat(
+        [score(data.evaluation_trials(agent, "test", batch)).returns for batch in range(13)]
+    ), seconds
+
+
+def compare(name: str) -> None:
+    example, method = name.split("-")
+    # The motor is held to five minutes, start-up and testing included.
+    rest = DATA[example] + " --trainer.max_time=00:00:04:30" * (example == "motor")
+    returns, seconds = train(f"--config={method}.yaml {rest}", name)
+    found = {"agent": returns.mean(0)}
+    if example == "motor":
+        control, _ = train(f"{CONTROLS[method]} {rest}", f"{name}-control")
+        gain = (returns - control)[:, -1]
+        found |= {
+            "control": control.mean(0),
+            "gain": gain.mean(),
+            "standard_error": gain.std() / len(gain) ** 0.5,
+        }
+    line = json.dumps(
+        {"seconds": seconds} | {key: value.round(decimals=2).tolist() for key, value in found.items()}
+    )
+    (ROOT / "benchmarks" / "results" / f"{name}.jsonl").write_text(f"{line}\n")
+    print(f"{name}: {line}")
+
+
+if __name__ == "__main__":
+    names = [f"{example}-{method}" for example in DATA for method in CONTROLS]
+    if not set(sys.argv[1:]) <= set(names):
+        sys.exit(__doc__)
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    os.chdir(FOLDER)
+    write_inputs()
+    for name in sys.argv[1:] or names:
+        compare(name)

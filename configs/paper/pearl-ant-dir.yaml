@@ -1,0 +1,28 @@
+# PEARL on ant-dir, at the settings of the authors' code; it needs a GPU to be quick
+total_steps: 2504000
+model:
+  class_path: lightmeta.PEARL
+  init_args:
+    discount: 0.99
+    learning_rate: 3.0e-4
+    hidden_sizes: [300, 300, 300]
+    replay_capacity: 2000000
+    warmup_steps: 4000
+    updates_per_step: 0.8
+    reward_scale: 5
+    tune_temperature: false
+    tasks_per_batch: 4
+    steps_per_task: 256
+    context: transitions
+    context_size: 256
+    context_trials: 1
+    next_observation_in_context: false
+    kl_weight: 0.4    # their 0.1, on a KL that is summed over the 4 tasks
+    encoder:
+      class_path: lightmeta.nn.ProductEncoder
+      init_args: {hidden_sizes: [200, 200, 200]}
+data:
+  env: AntDir
+  episodes_per_trial: 3
+  num_envs: 8
+  batches_per_epoch: 150

@@ -1,0 +1,54 @@
+"""``lightmeta check-env``."""
+
+import sys
+import textwrap
+from collections.abc import Sequence
+
+from lightning.pytorch.cli import LightningArgumentParser
+
+from lightmeta.cli.layers import drop_other_families, read_layers, without_training
+from lightmeta.cli.parsing import blaming, make_parser, parse
+from lightmeta.cli.trainers import prepare_process
+from lightmeta.data import TaskDataModule
+from lightmeta.data.diagnosis import Diagnosis
+
+
+def checking_parser() -> LightningArgumentParser:
+    description = "Describe a task family, and look for faults in it. The exit status is 0 if it is sound."
+    parser = make_parser("check-env", description, trainer=False)
+    parser.add_class_arguments(TaskDataModule, "data", fail_untyped=False)
+    return parser
+
+
+def run(arguments: Sequence[str]) -> None:
+    prepare_process()
+    layers = [without_training(layer, "trainer") for layer in read_layers(arguments)]
+    drop_other_families(layers)
+    parser = checking_parser()
+    config = parse(parser, layers)
+    with blaming(layers):
+        data: TaskDataModule = parser.instantiate(config).data
+    spec, family = data.spec, data.family
+    counts = [f"{'fresh' if tasks is None else len(tasks)} {split}" for split, tasks in data.tasks.items()]
+    _show("Env", data.env)
+    _show("Observations", family.observation_space)
+    _show("Actions", family.action_space)
+    _show("Trial", f"{spec.episodes_per_trial} episode(s) of at most {spec.episode_steps} steps")
+    _show("Tasks", f"{', '.join(counts)}; such as {data.tasks['val'][0]}" if spec.has_tasks else "one")
+
+    found = Diagnosis(data)
+    returns, (shortest, longest) = found.scores.returns, found.episode_lengths
+    _show("Speed", f"{found.steps_per_second:,.0f} steps a second, with {len(returns):,} envs")
+    spread = f"{returns.mean():.2f} per episode (from {returns.min():.2f} to {returns.max():.2f})"
+    _show("Random policy", f"return {spread}, in episodes of {shortest} to {longest} steps")
+    if (rate := found.scores.summary().get("success_rate")) is not None:
+        _show("Success rate", f"{rate:.1%}")
+    for problem in found.problems:
+        print(f"problem: {problem}", file=sys.stderr)
+    if found.problems:
+        sys.exit(1)
+    print("No problems found.")
+
+
+def _show(label: str, value: object) -> None:
+    print(f"{label:<15}{textwrap.shorten(str(value), 200, placeholder=' …')}", flush=True)

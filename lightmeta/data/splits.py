@@ -1,0 +1,109 @@
+"""The training, validation and test tasks."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from lightmeta.envs.family import Task, TaskFamily
+from lightmeta.envs.parameters import Parameter
+from lightmeta.envs.variation import read_variation
+from lightmeta.errors import ConfigError
+
+SPLITS = ("train", "val", "test")
+
+
+class SplitSettings:
+    """``vary``, ``test_vary`` and each split's count or list, checked against each other.
+
+    Attributes:
+        parameters: Every name that these settings give a value.
+    """
+
+    def __init__(self, vary: Any, test_vary: Any, tasks: Mapping[str, Any]) -> None:
+        training, testing = read_variation(vary, "vary"), read_variation(test_vary, "test_vary")
+        self.variations = {"train": training, "val": training, "test": training | testing}
+        self.tasks = tasks
+        if testing and self.listed("test"):
+            raise ConfigError("test_vary draws the test tasks, but test_tasks lists them. Remove one.")
+        for name in training.keys() & testing.keys():
+            if training[name].scales != testing[name].scales:
+                raise ConfigError(f"test_vary and vary must agree on scale for {name}.")
+        written = [task for split in SPLITS for task in self.listed(split) if isinstance(task, Mapping)]
+        self.parameters = {str(name): Parameter(value) for task in written for name, value in task.items()}
+        for name, distribution in (testing | training).items():
+            example = distribution.sample(np.random.default_rng(0))
+            self.parameters[name] = Parameter(example, distribution.scales)
+
+    def listed(self, split: str) -> list[Task]:
+        """The tasks that are written out for ``split``, if any."""
+        return list(self.tasks[split]) if isinstance(self.tasks[split], list | tuple) else []
+
+
+class Splits:
+    """Draws tasks from a family, with the varied parameters laid over them.
+
+    Attributes:
+        tasks: The task list of each split; ``None`` for training on fresh tasks.
+    """
+
+    def __init__(self, family: TaskFamily, settings: SplitSettings, seed: int) -> None:
+        self.family, self.settings, self.seed = family, settings, seed
+        example = family.example_task()
+        own = set(example) if isinstance(example, Mapping) else set()
+        for name, distribution in settings.variations["test"].items():
+            key = "vary" if name in settings.variations["train"] else "test_vary"
+            if name not in own and name not in family.parameters:
+                raise ConfigError(f"{key} names {name}, but this env's tasks look like {example}.")
+            if name in own and distribution.scales:
+                raise ConfigError(f"{key} cannot scale {name}, which is a key of the env's own tasks.")
+        for split in SPLITS:
+            for task in settings.listed(split):
+                family.check_task(task)
+        # A parameter that only the training list sets has no distribution but that list.
+        undrawn = set(family.parameters) - own - set(settings.variations["train"])
+        training = settings.listed("train")
+        self._pool = training if any(undrawn & set(task) for task in training if undrawn) else None
+        self.tasks: dict[str, Any] = {split: self._make(split) for split in SPLITS}
+
+    @property
+    def training_varies(self) -> bool:
+        """Whether these settings make tasks, whatever the env does itself."""
+        return bool(self.settings.variations["train"] or self._pool)
+
+    def sample(self, split: str, rng: np.random.Generator) -> Task:
+        """A fresh task from the distribution of ``split``."""
+        pool = self._pool or (self.family.split_tasks or {}).get(split)
+        task = pool[int(rng.integers(len(pool)))] if pool else self.family.sample_task(rng)
+        if not (variation := self.settings.variations[split]):
+            return task
+        return {**task, **{name: each.sample(rng, task.get(name)) for name, each in variation.items()}}
+
+    def _known(self, split: str) -> Sequence[Task] | None:
+        if self.settings.variations[split]:
+            return None
+        return self._pool or (self.family.split_tasks or {}).get(split) or self.family.all_tasks
+
+    def _make(self, split: str) -> list[Task] | None:
+        setting, known = self.settings.tasks[split], self._known(split)
+        if listed := self.settings.listed(split):
+            return listed
+        if setting == "default":
+            if known:
+                return list(known)
+            setting = self.family.split_sizes[split]
+        if setting is None and split == "train":
+            return None
+        if not isinstance(setting, int) or setting < 1:
+            raise ConfigError(
+                f"{split}_tasks must be a count above 0 or a list of tasks, but is {setting!r}."
+            )
+        # One stream for each split, so that resizing one leaves the others as they were.
+        rng = np.random.default_rng([self.seed, SPLITS.index(split)])
+        if known:
+            return [known[index] for index in sorted(rng.permutation(len(known))[:setting])]
+        tasks = [self.sample(split, rng) for _ in range(setting)]
+        if self.settings.variations[split]:
+            for task in tasks:
+                self.family.check_task(task)
+        return tasks

@@ -1,0 +1,1 @@
+"""The MuJoCo families, on Gymnasium's models."""
