@@ -12,7 +12,7 @@ from lightmeta.catalog import FAMILIES, METHODS
 from lightmeta.errors import CheckpointError, ConfigError, LightmetaError, TrainingError
 
 if TYPE_CHECKING:
-    from lightmeta.data import TaskDataModule
+    from lightmeta.data import OfflineDataModule, TaskDataModule
     from lightmeta.exporting import export
     from lightmeta.loading import load
     from lightmeta.methods import (
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         RSSM,
         SAC,
         ActorCriticMethod,
+        BOReL,
         Dreamer,
         Method,
         ModelBasedMethod,
@@ -46,6 +47,7 @@ __all__ = [
     "RSSM",
     "SAC",
     "ActorCriticMethod",
+    "BOReL",
     "CheckpointError",
     "ConfigError",
     "Dreamer",
@@ -54,6 +56,7 @@ __all__ = [
     "ModelBasedMethod",
     "OffPolicyMethod",
     "OffPolicyVariBAD",
+    "OfflineDataModule",
     "OnPolicyMethod",
     "Spec",
     "Steps",
@@ -73,6 +76,7 @@ _MODULES = {
     ),
     "Spec": "lightmeta.spec",
     "Steps": "lightmeta.spec",
+    "OfflineDataModule": "lightmeta.data",
     "TaskDataModule": "lightmeta.data",
     "export": "lightmeta.exporting",
     "load": "lightmeta.loading",

@@ -19,6 +19,7 @@ METHODS = {
     "PEARL": Entry("lightmeta.methods", "infers the task between episodes, and acts on a posterior sample"),
     "VariBAD": Entry("lightmeta.methods", "PPO on a belief that is updated at every step"),
     "OffPolicyVariBAD": Entry("lightmeta.methods", "SAC or DQN on VariBAD's belief"),
+    "BOReL": Entry("lightmeta.methods", "learns to explore from logs alone"),
     "VariBADVAE": Entry("lightmeta.methods", "VariBAD's belief model alone; it does not act"),
     "RL2": Entry("lightmeta.methods", "PPO with a memory that lasts for the trial"),
     "Dreamer": Entry("lightmeta.methods", "an actor and a critic that learn inside a world model"),

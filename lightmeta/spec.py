@@ -155,6 +155,14 @@ class Spec:
         scaled = (high + low) / 2 + (high - low) / 2 * actions
         return scaled.clip(low, high).reshape(len(actions), *self.action_shape)
 
+    def from_env_actions(self, actions: np.ndarray) -> np.ndarray:
+        """The inverse of ``to_env_actions``."""
+        actions = np.reshape(actions, (len(actions), -1))
+        if self.action_bounds is None:
+            return (actions == self.action_start + np.arange(self.action_size)).astype(np.float32)
+        low, high = self.action_limits
+        return ((2 * actions - high - low) / (high - low)).clip(-1, 1).astype(np.float32)
+
     def require_compatible(self, model: Spec, *, training: bool) -> None:
         """Refuse a model that was built for other spaces or, for ``training``, for other trials."""
         names = ["observation_fields", "action_shape", "action_bounds"]
@@ -171,8 +179,16 @@ class Spec:
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Spec:
+        data = _with_tuples(data)
         fields = tuple(Field(**field) for field in data["observation_fields"])
         return cls(**{**data, "observation_fields": fields})
+
+
+def _with_tuples(data: Any) -> Any:
+    """JSON turns tuples into lists."""
+    if isinstance(data, Mapping):
+        return {key: _with_tuples(value) for key, value in data.items()}
+    return tuple(map(_with_tuples, data)) if isinstance(data, list | tuple) else data
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,6 +15,7 @@ COMMANDS = {
     "fit": "train a method, or continue its run",
     "test": "score a checkpoint on test tasks",
     "check-env": "describe a task family, and look for faults in it",
+    "collect": "train an agent for each task, and write a dataset of all that they did",
     "report": "compare runs on one page, with figures and a table",
     "export": "write an agent as an ONNX model",
     "list": "show the shipped configs, methods and task families",

@@ -12,17 +12,18 @@ from lightning.pytorch import Callback, LightningDataModule, Trainer, seed_every
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser
 
-import lightmeta.data  # noqa: F401  (so that configs can name its classes without their module)
 from lightmeta import checks
 from lightmeta.callbacks import Pictures, StepBudget, StepProgressBar
 from lightmeta.callbacks.checkpoints import RunCheckpoints
 from lightmeta.callbacks.metrics_file import MetricsFile
 from lightmeta.cli.config_files import read_config
-from lightmeta.cli.layers import File, config_name, drop_other_families, read_layers
+from lightmeta.cli.layers import File, config_name, drop_other_families, read_layers, turn_to_logs
 from lightmeta.cli.parsing import blaming, make_parser, parse
 from lightmeta.cli.results import print_results, write_results
 from lightmeta.cli.run_folder import run_folder
 from lightmeta.cli.trainers import as_list, make_trainer, prepare_process
+from lightmeta.data import OfflineDataModule
+from lightmeta.data.tasks import evaluation_of
 from lightmeta.errors import ConfigError, Interrupted
 from lightmeta.methods import Method
 from lightmeta.settings import Settings
@@ -35,6 +36,8 @@ def run(arguments: Sequence[str]) -> None:
         raise ConfigError(
             "Name a config, as in `lightmeta fit --config pearl.yaml`. `lightmeta list` has more."
         )
+    name = config_name(layers)
+    turn_to_logs(layers)
     drop_other_families(layers)
     parser = fit_parser()
     config = parse(parser, layers)
@@ -51,7 +54,7 @@ def run(arguments: Sequence[str]) -> None:
         checkpoints, metrics = RunCheckpoints(config.checkpoint_seconds), MetricsFile(lambda: model.env_steps)
         trainer = _make_trainer(built, checkpoints, metrics)
 
-    name = config_name(layers) or type(model).__name__.lower()
+    name = name or type(model).__name__.lower()
     with run_folder(settings, name, partial(_read_settings, parser)) as folder:
         trainer._default_root_dir = str(folder)  # type: ignore[attr-defined]
         metrics.open(folder / "metrics.csv")
@@ -123,11 +126,18 @@ def _train(trainer: Trainer, model: Method, data: Any, folder: Path) -> None:
     resumes = last.exists()
     if trainer.is_global_zero:
         print(f"{'Continuing' if resumes else 'Training'} {type(model).__name__} in {folder}", flush=True)
+        if isinstance(data, OfflineDataModule):
+            print(data, flush=True)
     trainer.fit(model, data, ckpt_path=last if resumes else None)
-    trainer.test(model, data, verbose=False)
-    if trainer.is_global_zero and "test" in model.scores:
-        references = data.reference_scores("test", trainer.strategy.root_device)
-        write_results(folder, model, data.tasks["test"], references)
-        print_results(model, references)
+    if simulator := evaluation_of(data):
+        trainer.test(model, data, verbose=False)
+    if trainer.is_global_zero:
+        if simulator and "test" in model.scores:
+            references = simulator.reference_scores("test", trainer.strategy.root_device)
+            write_results(folder, model, simulator.tasks["test"], references)
+            print_results(model, references)
+        else:
+            write_results(folder, model, [], {})
+            print("It has not been scored. `lightmeta test --ckpt_path FILE --data.env=NAME` does that.")
         print(f"{model.env_steps:,} env steps and {model.updates:,} updates in {model.seconds:,.0f} s.")
         print(f"The results and checkpoints are in {folder}")

@@ -104,6 +104,19 @@ def drop_other_families(layers: Sequence[Layer]) -> None:
                 earlier.pop(key, None)
 
 
+def turn_to_logs(layers: list[Layer]) -> None:
+    """Where ``data.path`` is set, choose the offline DataModule, and drop the env of earlier shipped configs."""
+    index = next((index for index, layer in enumerate(layers) if "path" in layer.data), None)
+    if index is None:
+        return
+    files = [layer for layer in layers[:index] if isinstance(layer, File)]
+    for shipped in (file for file in files if not Path(file.name).expanduser().is_file()):
+        for key in ("env", *FAMILY_KEYS):
+            shipped.data.pop(key, None)
+    # A layer that names another class comes later, and wins.
+    layers.insert(0, File("data.path", {"data": {"class_path": "lightmeta.OfflineDataModule"}}))
+
+
 def _lists_test_tasks(data: dict[str, Any]) -> bool:
     return str(data.get("test_tasks")).lstrip().startswith("[")
 

@@ -48,24 +48,19 @@ def _print_scores(scores: Scores, references: Mapping[str, Scores]) -> None:
 def write_results(
     folder: Path, model: Method, tasks: Sequence[Any], references: Mapping[str, Scores]
 ) -> None:
-    """Write ``tasks.csv`` and then ``result.json``, from the model's test scores."""
-    scores = model.scores["test"]
-    if model.acts:
+    """Write ``tasks.csv`` and then ``result.json``, from the model's test scores if it has any."""
+    result = {"env_steps": model.env_steps, "updates": model.updates, "seconds": round(model.seconds, 2)}
+    outcome: dict[str, Any] = {"returns_by_episode": [], "test_trials": 0, "references": {}}
+    if scores := model.scores.get("test"):
+        outcome["test_trials"] = len(scores.returns)
+        outcome |= {name: value for name, value in model.summary("test").items() if name == "success_rate"}
+        outcome |= {"losses": model.losses["test"]} if model.losses["test"] else {}
+    if scores and model.acts:
         _write_tasks(folder, scores, tasks)
-    means = {name: reference.returns.mean(0).tolist() for name, reference in references.items()}
-    result = {
-        "env_steps": model.env_steps,
-        "updates": model.updates,
-        "seconds": round(model.seconds, 2),
-        "returns_by_episode": scores.returns.mean(0).tolist() if model.acts else [],
-        **{name: value for name, value in model.summary("test").items() if name == "success_rate"},
-        **({"losses": model.losses["test"]} if model.losses["test"] else {}),
-        "test_trials": len(scores.returns),
-        "references": means if model.acts else {},
-        "version": lightmeta.__version__,
-    }
+        outcome["returns_by_episode"] = scores.returns.mean(0).tolist()
+        outcome["references"] = {name: each.returns.mean(0).tolist() for name, each in references.items()}
     with replacing(folder / "result.json") as file:
-        file.write(json.dumps(result, indent=2) + "\n")
+        file.write(json.dumps(result | outcome | {"version": lightmeta.__version__}, indent=2) + "\n")
 
 
 def _write_tasks(folder: Path, scores: Scores, tasks: Sequence[Any]) -> None:

@@ -14,7 +14,8 @@ from lightmeta.cli.layers import File, Flag, drop_other_families, read_layers, w
 from lightmeta.cli.parsing import blaming, make_parser, parse
 from lightmeta.cli.results import print_results, write_results
 from lightmeta.cli.trainers import make_trainer, prepare_process
-from lightmeta.data import TaskDataModule
+from lightmeta.data import OfflineDataModule, TaskDataModule
+from lightmeta.data.offline import EVALUATION_KEYS
 from lightmeta.errors import ConfigError
 from lightmeta.methods import Method
 from lightmeta.recipe import Recipe, import_class
@@ -28,10 +29,8 @@ def run(arguments: Sequence[str]) -> None:
     path = flags.get("--ckpt_path")
     if not path and not flags.keys() & {"-h", "--help"}:
         raise ConfigError("Name a checkpoint, as in --ckpt_path runs/pearl/seed-0/checkpoints/last.ckpt.")
-    recipe: Recipe | None = read_checkpoint(Path(path).expanduser())[KEY]["data"] if path else None
-    data_class: Any = import_class(recipe["class_path"], LightningDataModule) if recipe else TaskDataModule
-    stored = File(str(path), {"data": recipe["init_args"] if recipe else {}})
-    layers = [stored, *layers]
+    data_class, stored = _stored_data(read_checkpoint(Path(path).expanduser())[KEY] if path else {})
+    layers = [File(str(path), {"data": stored}), *layers]
     drop_other_families(layers)
 
     parser = scoring_parser(data_class)
@@ -41,7 +40,9 @@ def run(arguments: Sequence[str]) -> None:
         data, settings = built.data, dict(vars(built.trainer))
         out = _output_folder(config.out)
         # The training split is the one that the agent had only if no setting but the test's was changed.
-        as_trained = all(key.startswith("test_") for layer in layers[1:] for key in layer.data)
+        as_trained = "train_tasks" in stored and all(
+            key.startswith("test_") for layer in layers[1:] for key in layer.data
+        )
         trainer = make_trainer(
             settings | ({"default_root_dir": out} if out else {}),
             [Pictures(mark_training_tasks=as_trained)] if out else [],
@@ -66,6 +67,21 @@ def run(arguments: Sequence[str]) -> None:
             DeployedAgent(model.cpu().eval().agent(), model.spec, seed=0), data.spec.episodes_per_trial
         )
         print(f"Wrote {recorder.path}, a trial of the first test task")
+
+
+def _stored_data(entry: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The class and the settings of the DataModule that scores a checkpoint."""
+    recipe: Recipe | None = entry.get("data")
+    if not recipe:
+        return TaskDataModule, {}
+    cls = import_class(recipe["class_path"], LightningDataModule)
+    if not issubclass(cls, OfflineDataModule):
+        return cls, recipe["init_args"]
+    # Scoring needs the simulator, and not the logs.
+    settings = {key: value for key, value in recipe["init_args"].items() if key in EVALUATION_KEYS and value}
+    return TaskDataModule, settings | {
+        key: entry["spec"][key] for key in ("episodes_per_trial", "episode_steps")
+    }
 
 
 def _output_folder(name: str | None) -> Path | None:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import numpy as np
@@ -12,6 +11,7 @@ from tensordict import TensorDict
 
 from lightmeta import checks
 from lightmeta.agents import Agent
+from lightmeta.data.batches import Batches
 from lightmeta.data.collection import ScriptedAgent, TrialCollector
 from lightmeta.data.splits import SPLITS, Splits, SplitSettings
 from lightmeta.envs.family import Task, task_numbers, task_vectors
@@ -107,7 +107,7 @@ class TaskDataModule(Rebuildable, LightningDataModule):
         return self._splits.sample(split, rng)
 
     def train_dataloader(self) -> Any:
-        return _Batches(self.batches_per_epoch, lambda _: self._training_batch())
+        return Batches(self.batches_per_epoch, lambda _: self._training_batch())
 
     def val_dataloader(self) -> Any:
         return self._evaluation_batches("val")
@@ -142,7 +142,7 @@ class TaskDataModule(Rebuildable, LightningDataModule):
             method: Any = trainer.lightning_module
             return self.evaluation_trials(method.agent(), split, index, method.device)
 
-        return _Batches(math.ceil(count / trainer.world_size), batch)
+        return Batches(math.ceil(count / trainer.world_size), batch)
 
     def _evaluation_ids(self, split: str) -> list[list[int]]:
         """The task ids of each evaluation batch."""
@@ -199,21 +199,7 @@ class TaskDataModule(Rebuildable, LightningDataModule):
         self.teardown("fit")
 
 
-class _Batches:
-    """Makes each batch on demand. Lightning would prefetch from an iterable without a length."""
-
-    def __init__(self, count: int, make: Callable[[int], TensorDict]) -> None:
-        self.count, self.make = count, make
-
-    def __len__(self) -> int:
-        return self.count
-
-    def __iter__(self) -> Iterator[TensorDict]:
-        return map(self.make, range(self.count))
-
-    # A batch depends only on the module's state, so there is nothing to save: these tell Lightning so.
-    def state_dict(self) -> dict[str, Any]:
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        pass
+def evaluation_of(data: Any) -> TaskDataModule | None:
+    """The simulator on which a DataModule scores agents, if it has one."""
+    simulator = getattr(data, "evaluation", data)
+    return simulator if isinstance(simulator, TaskDataModule) else None

@@ -18,6 +18,7 @@ from lightmeta.spec import Spec
 class HiddenArm(BatchedFamily):
     """One of two arms pays 1, and the other 0. The observation is always 0."""
 
+    can_relabel = False
     episodes_per_trial = 2
     all_tasks: Sequence[Task] = ({"arm": 0}, {"arm": 1})
     evaluation_trials: Mapping[str, int] = {"val": 20, "test": 200}

@@ -24,7 +24,7 @@ class BatchedFamily(TaskFamily):
     split_sizes: Mapping[str, int | None] = {"train": None, "val": 200, "test": 1000}
     evaluation_trials: Mapping[str, int] = {"val": 200, "test": 1000}
     parallel_envs = 1024
-    dynamics_vary = False
+    dynamics_vary, can_relabel = False, True
 
     def start(self, task: Tensor, generator: torch.Generator) -> Tensor:
         """The first state of an episode; the origin by default."""
@@ -53,6 +53,11 @@ class BatchedFamily(TaskFamily):
     def success(self, state: Tensor, task: Tensor) -> Tensor | None:
         """Whether ``state`` solves the task, if the family defines that."""
         return None
+
+    def relabel(
+        self, observation: np.ndarray, action: np.ndarray, next_observation: np.ndarray, task: Task
+    ) -> np.ndarray:
+        return self.reward(torch.from_numpy(next_observation), torch.tensor([task_numbers(task)])).numpy()
 
     def simulator(self, num_envs: int, device: torch.device) -> Simulator:
         return BatchedSimulator(self, num_envs, device)

@@ -1,5 +1,6 @@
 """What a task family is."""
 
+import dataclasses
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -65,6 +66,7 @@ class TaskFamily(ABC):
         parallel_envs: The most envs that an evaluation steps at once.
         rewards_vary: Whether tasks may differ in their rewards.
         dynamics_vary: Whether tasks may differ in where actions lead.
+        can_relabel: Whether tasks differ only in a reward that ``relabel`` gives.
         has_dense_reward: Whether steps carry a shaped reward that the agent does not see.
     """
 
@@ -80,7 +82,7 @@ class TaskFamily(ABC):
     parameters: tuple[str, ...] = ()
     parallel_envs = 16
     rewards_vary = dynamics_vary = True
-    has_dense_reward = False
+    has_dense_reward = can_relabel = False
 
     @abstractmethod
     def sample_task(self, rng: np.random.Generator) -> Task:
@@ -89,6 +91,12 @@ class TaskFamily(ABC):
     @abstractmethod
     def simulator(self, num_envs: int, device: torch.device) -> Simulator:
         """A batch of envs whose tensors are on ``device``."""
+
+    def relabel(
+        self, observation: np.ndarray, action: np.ndarray, next_observation: np.ndarray, task: Task
+    ) -> np.ndarray:
+        """The rewards ``[steps]`` that flat steps ``[steps, size]`` would earn in ``task``."""
+        raise NotImplementedError
 
     def rendering_env(self) -> gymnasium.Env:
         """One env whose ``render`` returns images."""
@@ -120,9 +128,8 @@ class TaskFamily(ABC):
 
     def spec(self) -> Spec:
         """What a method needs to know of this family."""
-        return Spec(
-            observation_fields=_observation_fields(self.observation_space),
-            **_action_fields(self.action_space),
+        return dataclasses.replace(
+            spec_of_spaces(self.observation_space, self.action_space),
             episode_steps=self.episode_steps,
             episodes_per_trial=self.episodes_per_trial,
             has_tasks=self.all_tasks is None or len(self.all_tasks) > 1,
@@ -148,6 +155,12 @@ def task_vectors(tasks: Sequence[Task], size: int, device: torch.device) -> Tens
     """``[tasks, size]``. A task with another count of numbers is cut or padded to fit."""
     rows = [(task_numbers(task) + [0.0] * size)[:size] for task in tasks]
     return torch.tensor(rows, dtype=torch.float32, device=device).view(len(tasks), size)
+
+
+def spec_of_spaces(observation_space: gymnasium.Space, action_space: gymnasium.Space) -> Spec:
+    """A spec that knows only the spaces."""
+    fields = _observation_fields(observation_space)
+    return Spec(observation_fields=fields, **_action_fields(action_space), episode_steps=1)
 
 
 def _observation_fields(space: gymnasium.Space) -> tuple[Field, ...]:

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 import torch
@@ -28,7 +29,9 @@ class GridFamily(BatchedFamily):
     # Starts and moves are certain, so a greedy agent needs few trials of each goal.
     evaluation_trials = {"val": 100, "test": 200}  # noqa: RUF012
 
-    def __init__(self, episode_steps: int, step_reward: float) -> None:
+    def __init__(self, episode_steps: int, step_reward: float, start: str) -> None:
+        checks.one_of(["origin", "random"], start=start)
+        self.random_start = start == "random"
         checks.positive(episode_steps=episode_steps)
         if not -np.inf < step_reward < 1:
             raise ConfigError(f"step_reward must be below the goal's 1, but is {step_reward}.")
@@ -50,6 +53,10 @@ class GridFamily(BatchedFamily):
             raise ConfigError(f"The task {task} is not a cell of the {self.shape[0]}×{self.shape[1]} grid.")
 
     def start(self, task: Tensor, generator: torch.Generator) -> Tensor:
+        if self.random_start:
+            # Any cell: leaving out the goal, as BOReL does, would let the start say something about the task.
+            cells = torch.randint(len(self.cells), (len(task),), generator=generator, device=task.device)
+            return task.new_tensor(self.cells)[cells]
         return task.new_tensor(self.origin).repeat(len(task), 1)
 
     def move(self, state: Tensor, action: Tensor, task: Tensor) -> Tensor:
@@ -93,6 +100,8 @@ class GridFamily(BatchedFamily):
         controllers: dict[str, Controller] = {
             "oracle": lambda position, goal, _: head_for(position, self._index(goal))
         }
+        if self.random_start:
+            return controllers
         if route := best_search(successors, start, goals, spec.episode_steps, spec.episodes_per_trial):
 
             def search(position: Tensor, goal: Tensor, step: int) -> Tensor:
@@ -110,8 +119,14 @@ class GridNavi(GridFamily):
 
     shape, origin, episodes_per_trial = (5, 5), (0, 0), 4
 
-    def __init__(self, *, episode_steps: int = 15, step_reward: float = -0.1) -> None:
-        super().__init__(episode_steps, step_reward)
+    def __init__(
+        self,
+        *,
+        episode_steps: int = 15,
+        step_reward: float = -0.1,
+        start: Literal["origin", "random"] = "origin",
+    ) -> None:
+        super().__init__(episode_steps, step_reward, start)
 
     def can_be_goal(self, x: int, y: int) -> bool:
         return max(x, y) > 1
@@ -122,8 +137,14 @@ class TwoRooms(GridFamily):
 
     shape, origin, episodes_per_trial = (10, 5), (0, 2), 2
 
-    def __init__(self, *, episode_steps: int = 30, step_reward: float = -0.1) -> None:
-        super().__init__(episode_steps, step_reward)
+    def __init__(
+        self,
+        *,
+        episode_steps: int = 30,
+        step_reward: float = -0.1,
+        start: Literal["origin", "random"] = "origin",
+    ) -> None:
+        super().__init__(episode_steps, step_reward, start)
 
     def can_be_goal(self, x: int, y: int) -> bool:
         return x >= 5

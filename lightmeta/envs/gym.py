@@ -63,6 +63,7 @@ class GymFamily(TaskFamily):
         if self.has_tasks and set(self.parameters) - set(self.example_task() if self.parameters else ()):
             # The env speaks of its own tasks, and a parameter can change anything.
             self.rewards_vary = self.dynamics_vary = True
+        self.can_relabel = env.has_wrapper_attr("relabel") and not self.dynamics_vary
 
     def sample_task(self, rng: np.random.Generator) -> Task:
         try:
@@ -84,6 +85,14 @@ class GymFamily(TaskFamily):
 
     def simulator(self, num_envs: int, device: torch.device) -> Simulator:
         return GymSimulator(self, num_envs, device)
+
+    def relabel(
+        self, observation: np.ndarray, action: np.ndarray, next_observation: np.ndarray, task: Task
+    ) -> np.ndarray:
+        actions = self.spec().to_env_actions(action)
+        return np.reshape(
+            self._env.get_wrapper_attr("relabel")(observation, actions, next_observation, task), -1
+        )
 
     def rendering_env(self) -> gymnasium.Env:
         if "rgb_array" not in self._env.metadata.get("render_modes", ()):

@@ -19,7 +19,7 @@ VIEW, EDGE, BLUR = 1.4, 1.3, 0.12
 class PixelPointRobot(PointRobot):
     """``PointRobot`` as an RGB image: the robot is a red spot, and the goal is hidden."""
 
-    shows_goal = False
+    shows_goal = can_relabel = False
     split_sizes: Mapping[str, int | None] = {"train": None, "val": 100, "test": 400}
     evaluation_trials: Mapping[str, int] = {"val": 100, "test": 400}
     parallel_envs = 50

@@ -150,7 +150,7 @@ class SemiCircle(HalfCircleFamily):
 class Wind(PointFamily):
     """The goal is always (0, 1), and a hidden wind is added to every move. The reward is 1 near the goal."""
 
-    rewards_vary, dynamics_vary = False, True
+    rewards_vary, dynamics_vary, can_relabel = False, True, False
 
     def __init__(self, *, episode_steps: int = 75, goal_radius: float = 0.03, max_wind: float = 0.08) -> None:
         super().__init__(episode_steps)
@@ -194,7 +194,7 @@ class EscapeRoom(PointFamily):
     """A wall on the unit circle has one door, in its upper half. The reward is 1 outside the wall."""
 
     episodes_per_trial = 2
-    rewards_vary, dynamics_vary = False, True
+    rewards_vary, dynamics_vary, can_relabel = False, True, False
 
     def __init__(self, *, episode_steps: int = 60, door_width: float = math.pi / 8) -> None:
         super().__init__(episode_steps)
@@ -241,6 +241,7 @@ class RiskyPoint(PointFamily):
 
     episodes_per_trial = 2
     all_tasks: Sequence[Task] = ({"goal": [1, 0]}, {"goal": [-1, 0]})
+    can_relabel = False
     ACCIDENT_CHANCE, ACCIDENT_COST = 0.1, 2.0
 
     def __init__(self, *, episode_steps: int = 20) -> None:

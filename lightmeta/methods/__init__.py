@@ -2,6 +2,7 @@
 
 from lightmeta.methods.actor_critic import ActorCriticMethod
 from lightmeta.methods.base import Method
+from lightmeta.methods.borel import BOReL
 from lightmeta.methods.dqn import DQN
 from lightmeta.methods.dreamer import Dream, Dreamer
 from lightmeta.methods.iqn import IQN
@@ -27,6 +28,7 @@ __all__ = [
     "RSSM",
     "SAC",
     "ActorCriticMethod",
+    "BOReL",
     "Dream",
     "Dreamer",
     "Method",

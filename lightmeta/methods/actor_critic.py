@@ -41,6 +41,9 @@ class ActorCriticMethod(OffPolicyMethod):
         temperature: α, the weight of the entropy bonus; only its start if it is tuned.
         tune_temperature: Adjust α so that the policy's entropy meets ``target_entropy``.
         target_entropy: In nats. By default minus the action size, or 0.3·ln n for n discrete actions.
+        cql_weight: Above 0, the critic is conservative (Kumar et al., 2020): it pushes down the values of
+            actions that the data does not hold.
+        cql_samples: For continuous actions, CQL draws this many uniformly, and as many from the policy.
     """
 
     def __init__(
@@ -58,6 +61,8 @@ class ActorCriticMethod(OffPolicyMethod):
         temperature: float = 1.0,
         tune_temperature: bool = True,
         target_entropy: float | None = None,
+        cql_weight: float = 0.0,
+        cql_samples: int = 10,
         **kwargs: Any,
     ) -> None:
         super().__init__(spec, **kwargs)
@@ -67,13 +72,16 @@ class ActorCriticMethod(OffPolicyMethod):
             target_rate=target_rate,
             reward_scale=reward_scale,
             temperature=temperature,
+            cql_samples=cql_samples,
         )
+        checks.non_negative(cql_weight=cql_weight)
         checks.fraction(target_rate=target_rate)
         checks.finite(target_entropy=target_entropy)
         checks.instance_of(Policy, policy=policy)
         checks.instance_of(Critic, critic=critic)
         self.policy_learning_rate = policy_learning_rate
         self.target_rate, self.reward_scale = target_rate, reward_scale
+        self.cql_weight, self.cql_samples = cql_weight, cql_samples
         if target_entropy is None:
             target_entropy = 0.3 * math.log(spec.action_size) if spec.discrete else -spec.action_size
         self.target_entropy = target_entropy
@@ -114,6 +122,25 @@ class ActorCriticMethod(OffPolicyMethod):
         """Σ_j mean (Q_j(s, a) - y)². Its gradient also reaches whatever computed ``batch.features``."""
         return self.critic.loss(batch.features, batch.action, *self.critic_target(batch))
 
+    def cql_loss(self, batch: Transitions) -> Tensor:
+        """w·Σ_j mean [log ∫ exp Q_j(s, a) da - Q_j(s, a_data)]. For discrete actions the sum is exact."""
+        actions, log_weight = (None, 0) if self.spec.discrete else self._integration_points(batch)
+        everywhere = (self.critic.means(batch.features, actions) + log_weight).logsumexp(-1)
+        taken = self.critic.means(batch.features, batch.action.unsqueeze(-2)).squeeze(-1)
+        return self.cql_weight * (everywhere - taken).sum(0).mean()
+
+    @torch.no_grad()
+    def _integration_points(self, batch: Transitions) -> tuple[Tensor, Tensor]:
+        """Uniform and policy actions ``[..., n, action_size]``, and their log importance weights ``[..., n]``."""
+        shape = (*batch.reward.shape, self.cql_samples, -1)
+        uniform = 2 * torch.rand_like(batch.action.unsqueeze(-2).expand(shape)) - 1
+        volume = torch.full_like(uniform[..., 0], self.spec.action_size * math.log(2))
+        own = self.policy(batch.features.unsqueeze(-2).expand(shape))
+        log_weight = torch.cat([volume, (own.weight.log() - own.log_prob).flatten(-2)], -1)
+        return torch.cat([uniform, own.actions.flatten(-3, -2)], -2), log_weight - math.log(
+            2 * self.cql_samples
+        )
+
     def actor_loss(self, batch: Transitions, choices: Choices) -> Tensor:
         """mean [α log π(ã|s) - min_j Q_j(s, ã)], for ``choices`` ã of the policy."""
         with frozen(self.critic):
@@ -130,6 +157,8 @@ class ActorCriticMethod(OffPolicyMethod):
         One backward pass serves all, because no loss has a gradient for another's network.
         """
         losses = {"critic_loss": self.critic_loss(batch), **other_losses}
+        if self.cql_weight:
+            losses["cql_loss"] = self.cql_loss(batch)
         metrics = {}
         if self._policy_learns:
             choices = self.policy(batch.features.detach())

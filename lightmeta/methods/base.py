@@ -50,7 +50,12 @@ class Method(EvaluatedModule):
         normalize_returns: Divide rewards by the running spread of the discounted return.
         capture: Whether a GPU runs each update as a CUDA graph. By default it does when the method and
             its parts are all lightmeta's own, because Python branches and numbers freeze in a graph.
+
+    Attributes:
+        needs_own_trials: Whether it learns only from what its current agent collected, and so not from logs.
     """
+
+    needs_own_trials = False
 
     def __init__(
         self,
@@ -98,6 +103,10 @@ class Method(EvaluatedModule):
     def take_in(self, trials: Steps, task_ids: Tensor) -> None:
         """Receive this rank's fresh ``trials [trials, time]`` and ``task_ids [trials]``: -1 for a one-off."""
         raise NotImplementedError
+
+    def update_statistics(self, trials: Steps) -> None:
+        """Let the normaliser see fresh ``trials``, before ``take_in`` does."""
+        self.normalizer.update(trials, self.sum_over_devices)
 
     def plan_updates(self, new_steps: int, new_trials: int) -> dict[str, int]:
         """How often to call each update method, by name and in order, before collecting again.
@@ -214,7 +223,7 @@ class Method(EvaluatedModule):
         new_steps, new_trials = self._ranks.sum(counts).tolist()
         self._progress.env_steps += new_steps
         self._means.add(("return",), (steps.reward * steps.valid).sum(1).mean(0, keepdim=True))
-        self.normalizer.update(steps, self._ranks.sum)
+        self.update_statistics(steps)
         if self.learning_rate_decay_steps:
             decay_rates(self.trainer.optimizers, self.env_steps / self.learning_rate_decay_steps)
         # As in collection, so that a policy's likelihoods here are those that it acted with.

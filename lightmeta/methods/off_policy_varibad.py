@@ -81,12 +81,16 @@ class OffPolicyVariBAD(ActorCriticMethod):
         stored, agent = self.replay.sample_trials(self.per_device(self.encoded_trials)), self.agent()
         summaries = agent.summaries(stored)
         agent.track(summaries[:, :-1][stored.valid.bool()], self.sum_over_devices)
-        transitions = agent.transitions(stored, summaries)
-        if self.belief_reward_samples:
-            reward = self.belief_reward(stored, self.vae.belief(summaries[:, :-1]))
-            transitions = transitions._replace(reward=reward)
+        transitions = self.belief_transitions(stored, summaries)
         steps = {name: column.flatten(0, 1) for name, column in transitions._asdict().items()}
         self.encoded.fill(steps, usable=stored.valid.flatten())
+
+    def belief_transitions(self, trials: Steps, summaries: Tensor) -> Transitions:
+        """``trials [trials, time]`` between hyper-states (s, q), given the encoder's ``summaries``."""
+        transitions = self.agent().transitions(trials, summaries)
+        if not self.belief_reward_samples:
+            return transitions
+        return transitions._replace(reward=self.belief_reward(trials, self.vae.belief(summaries[:, :-1])))
 
     def belief_reward(self, trials: Steps, beliefs: Gaussian) -> Tensor:
         """E_{z ~ q_t} R(step t | z), ``[trials, time]``, for the belief held before each step."""

@@ -57,6 +57,7 @@ class OnPolicyMethod(Method):
         value_weight: The weight of the value loss.
     """
 
+    needs_own_trials = True
     rollout: WorkingSet
 
     def __init__(

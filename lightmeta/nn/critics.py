@@ -33,6 +33,10 @@ class Critic(Part):
         value = self.value(features, actions).unsqueeze(-1)
         return value, torch.ones_like(value)
 
+    def means(self, features: Tensor, actions: Tensor | None) -> Tensor:
+        """Each member's expected return, ``[members, ..., choices]``. Only CQL needs it."""
+        raise NotImplementedError
+
     def loss(self, features: Tensor, action: Tensor, target: Tensor, mass: Tensor) -> Tensor:
         """The loss of the taken ``action [..., action_size]`` against ``target`` and ``mass [..., n]``."""
         raise NotImplementedError
@@ -86,6 +90,9 @@ class QCritic(Critic):
 
     def value(self, features: Tensor, actions: Tensor | None) -> Tensor:
         return self(features, actions).min(0).values
+
+    def means(self, features: Tensor, actions: Tensor | None) -> Tensor:
+        return self(features, actions)
 
     def loss(self, features: Tensor, action: Tensor, target: Tensor, mass: Tensor) -> Tensor:
         q = self(features, action.unsqueeze(-2))

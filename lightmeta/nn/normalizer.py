@@ -89,10 +89,16 @@ class Normalizer(nn.Module):
         self.rewards = RunningMoments(1) if inputs else None
         self.returns = RunningMoments(1) if returns else None
 
-    def update(self, trials: Steps, sum_over_ranks: Callable[[Tensor], Tensor] = lambda sums: sums) -> None:
-        """Take in the valid steps of ``trials [trials, time]``."""
+    def update(
+        self,
+        trials: Steps,
+        sum_over_ranks: Callable[[Tensor], Tensor] = lambda sums: sums,
+        *,
+        inputs: bool = True,
+    ) -> None:
+        """Take in the valid steps of ``trials [trials, time]``; without ``inputs``, only their returns."""
         valid = trials.valid.bool()
-        if self.observations and self.changes and self.rewards:
+        if inputs and self.observations and self.changes and self.rewards:
             before, after = (
                 each[..., : self.vector_size][valid] for each in (trials.observation, trials.next_observation)
             )

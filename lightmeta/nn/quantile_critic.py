@@ -136,6 +136,10 @@ class QuantileCritic(Critic):
         worth = risk_value(values, widths, self.risk, self.risk_level, seeking=self.risk_seeking)
         return worth.min(0).values if self.truncation is None else worth.mean(0)
 
+    def means(self, features: Tensor, actions: Tensor | None) -> Tensor:
+        values, widths = self(features, actions)
+        return (values * widths).sum(-1)
+
     def atoms(self, features: Tensor, actions: Tensor | None) -> tuple[Tensor, Tensor]:
         values, widths = self(features, actions)
         if self.truncation is None:

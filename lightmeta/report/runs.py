@@ -61,7 +61,7 @@ class Group:
     @property
     def problem(self) -> str:
         """Groups with the same one share axes."""
-        options = [self.settings.get("data.env", "data")]
+        options = [self.settings.get("data.env") or self.settings.get("data.path", "data")]
         options += [
             f"{key[5:]}={value}" for key, value in self.settings.items() if _defines_problem(key, value)
         ]
@@ -70,7 +70,7 @@ class Group:
 
 def _defines_problem(key: str, value: Any) -> bool:
     return value is not None and key.startswith(
-        ("data.env_kwargs", "data.episodes_per_trial", "data.episode_steps")
+        ("data.env_kwargs", "data.vary", "data.test_vary", "data.episodes_per_trial", "data.episode_steps")
     )
 
 
@@ -116,6 +116,9 @@ def _read_run(folder: Path, config: Settings) -> Run:
         result = json.loads(path.read_bytes()) if path.exists() else None
         # A run that is being extended still has the result of its smaller budget.
         if result and result["env_steps"] < logged:
+            result = None
+        # A run on logs alone has nothing to compare.
+        if result and not (result["returns_by_episode"] or "losses" in result):
             result = None
         scores = [result["losses"]["loss"]] if result and not result["returns_by_episode"] else []
     if result and not scores:

@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from lightmeta.data import TaskDataModule
+from lightmeta.data.tasks import evaluation_of
 from lightmeta.files import replacing
 from lightmeta.training.randomness import separate_streams
 
@@ -28,11 +28,12 @@ class Pictures(Callback):
         # Matplotlib takes a while to import, and a mistake in a config should not wait for it.
         from lightmeta.callbacks.pictures.drawing import draw
 
-        data = trainer.datamodule  # type: ignore[attr-defined]
-        if not (trainer.is_global_zero and isinstance(data, TaskDataModule) and "test" in method.scores):
+        source = trainer.datamodule  # type: ignore[attr-defined]
+        data = evaluation_of(source)
+        if not (trainer.is_global_zero and data and "test" in method.scores):
             return
         with torch.no_grad(), separate_streams(0, method.device):
-            for name, figure in draw(method, data, self.mark_training_tasks):
+            for name, figure in draw(method, data, self.mark_training_tasks and data is source):
                 path = Path(trainer.default_root_dir, "pictures", f"{name}.png")
                 with replacing(path, binary=True) as file:
                     figure.savefig(file, format="png", dpi=100)

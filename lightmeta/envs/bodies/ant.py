@@ -83,3 +83,6 @@ class AntSemiCircle(Ant):
         success = bool(np.linalg.norm(self.offset()) <= 0.2)
         dense_reward = -np.abs(self.offset()).sum() - 0.1 * effort
         return Result(success - 0.1 * effort, False, {"success": success, "dense_reward": dense_reward})
+
+    def relabel(self, before: np.ndarray, action: np.ndarray, after: np.ndarray, task: Task) -> np.ndarray:
+        return (np.linalg.norm(after[:, :2] - task["goal"], axis=1) <= 0.2) - 0.1 * np.square(action).sum(1)

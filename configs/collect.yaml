@@ -1,0 +1,9 @@
+# For `lightmeta collect`: an agent for each task, and all that it did
+steps_per_task: 30000
+cpu_threads: 1
+agent:
+  hidden_sizes: [32, 32]
+  discount: 0.9
+  updates_per_step: 0.1
+data:
+  env: GridNavi

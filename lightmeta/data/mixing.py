@@ -1,0 +1,99 @@
+"""Batches of logged trials, with episodes of other tasks' agents spliced in.
+
+If each task's log shows only its own agent, an encoder can tell the task from the behaviour. It then never
+learns from rewards, and the policy never learns to explore: BOReL's "MDP ambiguity".
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+
+from lightmeta.datasets.logs import Columns, Log
+from lightmeta.envs.family import task_vectors
+from lightmeta.spec import Spec
+
+Relabel = Callable[[Columns, int], np.ndarray]
+"""The rewards that some steps would have earned in the task of this index."""
+
+
+class TrialSampler:
+    """Draws a task, and then one of its trials: a run of consecutive episodes.
+
+    Args:
+        mixed_episodes: How many of a trial's first episodes are replaced.
+        relabel: With it they come from other tasks' logs, and get this task's rewards. Without it they come
+            from the task's ``replayed`` log.
+    """
+
+    def __init__(self, logs: Sequence[Log], spec: Spec, mixed_episodes: int, relabel: Relabel | None) -> None:
+        self.spec, self.mixed_episodes, self.relabel, self.task_count = (
+            spec,
+            mixed_episodes,
+            relabel,
+            len(logs),
+        )
+        self.logs = [*logs, *(log.replayed for log in logs if log.replayed)]
+        self.vectors = task_vectors([log.task for log in logs], spec.task_size, torch.device("cpu"))
+        self.counts = np.array([len(log.episodes) for log in self.logs])
+        self.offsets = self.counts.cumsum() - self.counts
+        self.episodes = np.concatenate([log.episodes for log in self.logs])
+
+    def sample(self, count: int, rng: np.random.Generator) -> TensorDict:
+        """``[count, trial_steps]``, as a collector would give them."""
+        per_trial = self.spec.episodes_per_trial
+        tasks = rng.integers(self.task_count, size=(count, 1))
+        place = np.arange(per_trial)
+        own = self._some_trial(tasks, rng) + place
+        if self.relabel:
+            donors = (tasks + rng.integers(1, self.task_count, size=own.shape)) % self.task_count
+        else:
+            donors = np.broadcast_to(tasks + self.task_count * bool(self.mixed_episodes), own.shape)
+        borrowed = self._some_trial(donors, rng) + place
+        # A log's last trial can be short.
+        exists = own < self.counts[tasks]
+        mixed = exists & (place < self.mixed_episodes) & (borrowed < self.counts[donors])
+        sources = np.where(mixed, donors, tasks)
+        starts, lengths = self.episodes[self.offsets[sources] + np.where(mixed, borrowed, own) * exists].T
+        return self._assemble(tasks[:, 0], sources, starts.T, lengths.T * exists)
+
+    def _some_trial(self, logs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """The first episode of a random trial of each log."""
+        per_trial = self.spec.episodes_per_trial
+        return rng.integers(-(-self.counts[logs] // per_trial)) * per_trial
+
+    def _assemble(
+        self, tasks: np.ndarray, sources: np.ndarray, starts: np.ndarray, lengths: np.ndarray
+    ) -> TensorDict:
+        """Read the episodes that ``sources``, ``starts`` and ``lengths [trials, episodes]`` describe."""
+
+        def by_step(of_episodes: np.ndarray) -> np.ndarray:
+            return np.broadcast_to(of_episodes, lengths.shape).ravel().repeat(lengths.ravel())
+
+        clock = np.arange(lengths.sum()) - by_step(lengths.cumsum().reshape(lengths.shape) - lengths)
+        source, rows, task = by_step(sources), by_step(starts) + clock, by_step(tasks[:, None])
+        steps: Columns = {}
+        for index in np.unique(source):
+            chosen = np.flatnonzero(source == index)
+            for name, column in self.logs[index].read(rows[chosen]).items():
+                steps.setdefault(name, np.empty((len(rows), *column.shape[1:]), np.float32))[chosen] = column
+        if self.relabel:
+            for index in np.unique(task[source != task]):
+                chosen = np.flatnonzero((task == index) & (source != task))
+                steps["reward"][chosen] = self.relabel(
+                    {name: each[chosen] for name, each in steps.items()}, index
+                )
+
+        ends = clock == by_step(lengths) - 1
+        terminated = ends & (steps["terminated"] != 0)
+        steps |= {"terminated": terminated, "truncated": ends & ~terminated, "episode_start": clock == 0}
+        steps |= {"dense_reward": steps["reward"], "success": np.full(len(rows), np.nan, np.float32)}
+        valid = np.arange(self.spec.trial_steps) < lengths.sum(1, keepdims=True)
+        trials = {"valid": torch.from_numpy(valid)}
+        for name, column in steps.items():
+            padded = np.zeros((*valid.shape, *column.shape[1:]), column.dtype)
+            padded[valid] = column
+            trials[name] = torch.from_numpy(padded)
+        ids = torch.from_numpy(tasks).unsqueeze(1).expand(valid.shape)
+        return TensorDict(trials | {"task": self.vectors[ids], "task_id": ids}, valid.shape)

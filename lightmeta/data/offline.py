@@ -1,0 +1,211 @@
+"""The DataModule for learning from logs."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from lightning.pytorch import LightningDataModule
+from tensordict import TensorDict
+
+from lightmeta import checks
+from lightmeta.data.batches import Batches
+from lightmeta.data.mixing import TrialSampler
+from lightmeta.data.relabelling import origin_family, relabeller, why_not_relabel
+from lightmeta.data.tasks import TaskDataModule
+from lightmeta.datasets import minari_format
+from lightmeta.datasets.folders import read_folders, task_folders
+from lightmeta.datasets.logs import REPLAYED, Dataset, Known, read_description
+from lightmeta.envs.family import task_numbers
+from lightmeta.errors import ConfigError
+from lightmeta.recipe import Rebuildable
+from lightmeta.spec import Spec
+from lightmeta.training.randomness import draw_seed
+
+
+class OfflineDataModule(Rebuildable, LightningDataModule):
+    """Serves logged trials, drawn at random, in place of collected ones. It never changes the files.
+
+    A method's ``env_steps``, and so its budget and its schedules, count the steps that it has read.
+
+    Args:
+        path: A folder of task folders or of Minari datasets, or ``minari:<dataset id or namespace>``.
+        mixing: How other tasks' agents get into a trial. ``relabelling`` borrows their episodes and recomputes
+            the rewards, ``replaying`` takes episodes that they played in this task, and ``auto`` is the first
+            of those that the dataset allows, if any.
+        mixed_share: The share of a trial's episodes that is replaced, from the first.
+        action_bounds: ``[low, high]`` of the actions in ``.npy`` files, if they are not scaled to [-1, 1].
+        episodes_per_trial: How many consecutive episodes form a trial; by default the dataset's or the env's.
+        episode_steps: The time limit; by default the dataset's or the env's.
+        num_envs: The trials in a batch, summed over the devices.
+        batches_per_epoch: The training steps in an epoch, and so between validations.
+        env: A task family to evaluate on. Without one there is no validation and no test.
+        env_kwargs: This and the rest mean what they do for a ``TaskDataModule``.
+
+    Attributes:
+        spec: What a method's constructor needs to know.
+        mixing: What ``auto`` came to.
+        evaluation: The ``TaskDataModule`` of ``env``, or ``None``.
+    """
+
+    def __init__(
+        self,
+        path: str | Path,
+        *,
+        mixing: Literal["none", "auto", "relabelling", "replaying"] = "none",
+        mixed_share: float = 0.5,
+        action_bounds: list[Any] | None = None,
+        episodes_per_trial: int | None = None,
+        episode_steps: int | None = None,
+        num_envs: int = 64,
+        batches_per_epoch: int = 50,
+        env: str | None = None,
+        env_kwargs: dict[str, Any] | None = None,
+        vary: dict[str, Any] | None = None,
+        test_vary: dict[str, Any] | None = None,
+        val_tasks: int | list[Any] | Literal["default"] = "default",
+        test_tasks: int | list[Any] | Literal["default"] = "default",
+        task_seed: int = 0,
+        workers: int = 0,
+        val_trials: int | None = None,
+        test_trials: int | None = None,
+    ) -> None:
+        super().__init__()
+        checks.one_of(["none", "auto", "relabelling", "replaying"], mixing=mixing)
+        checks.fraction(mixed_share=mixed_share)
+        checks.positive(episodes_per_trial=episodes_per_trial, episode_steps=episode_steps)
+        checks.positive(num_envs=num_envs, batches_per_epoch=batches_per_epoch)
+        self.num_envs, self.batches_per_epoch = num_envs, batches_per_epoch
+        by_id = str(path).startswith(minari_format.PREFIX)
+        root = minari_format.path_of_id(str(path)) if by_id else Path(path).expanduser()
+        description = read_description(root)
+        spec = Spec.from_dict(description["spec"]) if description else None
+        if spec:
+            episode_steps = episode_steps or spec.episode_steps
+            episodes_per_trial = episodes_per_trial or spec.episodes_per_trial
+
+        def simulator(**overrides: Any) -> TaskDataModule | None:
+            settings = {name: value for name, value in self._arguments.items() if name in EVALUATION_KEYS}
+            return TaskDataModule(**settings | overrides) if env else None
+
+        self.evaluation = simulator(episode_steps=episode_steps, episodes_per_trial=episodes_per_trial)
+        if spec and self.evaluation:
+            _require_same_spaces(spec, self.evaluation)
+        spec = spec or (self.evaluation.spec if self.evaluation else None)
+        dataset = _read(
+            root, description, Known(spec, spec.episode_steps if spec else episode_steps, action_bounds)
+        )
+        self.logs = dataset.logs
+        usual = spec.episodes_per_trial if spec else min(2, len(self.logs))
+        self.spec = _spec_of(dataset, episodes_per_trial or dataset.episodes_per_trial or usual)
+        if self.evaluation and self.spec.episodes_per_trial != usual:
+            self.evaluation = simulator(episodes_per_trial=self.spec.episodes_per_trial)
+
+        family = self.evaluation.family if self.evaluation else origin_family(description)
+        self.mixing = self._choose(mixing, why_not_relabel(family, self.logs))
+        relabel = relabeller(family, self.logs) if family and self.mixing == "relabelling" else None
+        mixed = 0 if self.mixing == "none" else math.floor(mixed_share * self.spec.episodes_per_trial + 1e-9)
+        self._sampler = TrialSampler(self.logs, self.spec, mixed, relabel)
+
+    def _choose(self, mixing: str, cannot_relabel: str | None) -> str:
+        lacking = next((log.name for log in self.logs if not log.replayed), None)
+        obstacles = {
+            "relabelling": cannot_relabel,
+            "replaying": lacking and f"{lacking} has no {REPLAYED} folder",
+        }
+        if mixing == "auto":
+            return next((name for name, obstacle in obstacles.items() if not obstacle), "none")
+        if obstacles.get(mixing):
+            raise ConfigError(f"mixing cannot be {mixing}: {obstacles[mixing]}.")
+        return mixing
+
+    def __str__(self) -> str:
+        steps = sum(int(log.episodes[:, 1].sum()) for log in self.logs)
+        trials = f"{self.spec.episodes_per_trial} episode(s) of at most {self.spec.episode_steps} steps"
+        actions = f"{self.spec.action_size} {'discrete' if self.spec.discrete else 'continuous'} action(s)"
+        return (
+            f"{steps:,} logged steps of {len(self.logs):,} task(s): {self.spec.observation_size} observed "
+            f"number(s), {actions}, trials of {trials}. Mixing: {self.mixing}."
+        )
+
+    def sample_trials(self, count: int, rng: np.random.Generator) -> TensorDict:
+        """``[count, trial_steps]`` trials, mixed as for training. Each task is equally likely."""
+        return self._sampler.sample(count, rng)
+
+    def train_dataloader(self) -> Any:
+        return Batches(self.batches_per_epoch, lambda _: self._training_batch())
+
+    def _training_batch(self) -> TensorDict:
+        assert self.trainer is not None
+        method: Any = self.trainer.lightning_module
+        if not method.wants_trials:
+            return TensorDict(batch_size=(0,))
+        rows = math.ceil(self.num_envs / self.trainer.world_size)
+        return self.sample_trials(rows, np.random.default_rng(draw_seed())).to(method.device)
+
+    def val_dataloader(self) -> Any:
+        return self._simulator().val_dataloader()
+
+    def test_dataloader(self) -> Any:
+        return self._simulator().test_dataloader()
+
+    def _simulator(self) -> TaskDataModule:
+        if self.evaluation is None:
+            raise ConfigError("An agent can be scored only in a simulator. Set env in the data settings.")
+        self.evaluation.trainer = self.trainer
+        return self.evaluation
+
+    def setup(self, stage: str) -> None:
+        assert self.trainer is not None
+        method: Any = self.trainer.lightning_module
+        self.spec.require_compatible(method.spec, training=stage == "fit")
+        if stage == "fit" and method.needs_own_trials:
+            raise ConfigError(
+                f"{type(method).__name__} learns only from its own trials, not from logs. Use BOReL, PEARL, SAC or DQN."
+            )
+        if stage == "fit" and self.evaluation is None:
+            self.trainer.limit_val_batches = 0
+
+    def teardown(self, stage: str) -> None:
+        if self.evaluation:
+            self.evaluation.teardown(stage)
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown("fit")
+
+
+EVALUATION_KEYS = (
+    *("env", "env_kwargs", "vary", "test_vary", "val_tasks", "test_tasks", "task_seed", "workers"),
+    *("val_trials", "test_trials", "episodes_per_trial", "episode_steps"),
+)
+
+
+def _read(root: Path, description: Mapping[str, Any], known: Known) -> Dataset:
+    if not root.is_dir():
+        raise ConfigError(f"path {root} is not a folder. Name one that holds a folder for each task.")
+    if description and not description["finished"]:
+        raise ConfigError(f"path {root} is an unfinished collection. Repeat its `lightmeta collect` command.")
+    if folders := task_folders(root):
+        return read_folders(folders, known)
+    if folders := minari_format.minari_folders(root):
+        return minari_format.read_minari(folders, known)
+    raise ConfigError(f"path {root} holds neither folders with obs.npy and the like, nor a Minari dataset.")
+
+
+def _require_same_spaces(logged: Spec, evaluation: TaskDataModule) -> None:
+    for name in ("observation_fields", "action_shape", "action_bounds"):
+        if (ours := getattr(logged, name)) != (theirs := getattr(evaluation.spec, name)):
+            raise ConfigError(f"env {evaluation.env} has {name} {theirs}, but the dataset has {ours}.")
+
+
+def _spec_of(dataset: Dataset, episodes_per_trial: int) -> Spec:
+    sizes = {len(task_numbers(log.task)) for log in dataset.logs}
+    return dataclasses.replace(
+        dataset.spec,
+        episodes_per_trial=episodes_per_trial,
+        has_tasks=len(dataset.logs) > 1,
+        task_size=sizes.pop() if len(sizes) == 1 else 0,
+        has_dense_reward=False,
+    )

@@ -1,0 +1,69 @@
+"""The rewards that logged steps would have earned in another task."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from lightmeta.catalog import FAMILIES
+from lightmeta.data.mixing import Relabel
+from lightmeta.datasets.logs import Columns, Log
+from lightmeta.envs.family import Task, TaskFamily, task_numbers
+from lightmeta.envs.registry import make_family
+from lightmeta.errors import ConfigError
+
+# A folder's name rounds its goal, so a few steps at the goal's edge may disagree.
+MOST_DISAGREEMENT = 0.02
+
+
+def origin_family(description: Mapping[str, Any]) -> TaskFamily | None:
+    """The family that a dataset was collected from, if it is built in and needs no extra."""
+    data = description.get("settings", {}).get("data", {})
+    entry = FAMILIES.get(data.get("env"))
+    return make_family(data["env"], data["env_kwargs"]) if entry and "extra" not in entry.summary else None
+
+
+def why_not_relabel(family: TaskFamily | None, logs: Sequence[Log]) -> str | None:
+    if family is None:
+        return "it needs the reward function of an env. Set env"
+    if not family.can_relabel:
+        return "the env has no relabel(observation, action, next_observation, task), or its dynamics vary"
+    if len(logs) < 2:
+        return "there is only one task"
+    example = family.example_task()
+    for log in logs:
+        if log.task is None or len(task_numbers(log.task)) != len(task_numbers(example)):
+            return f"{log.name} does not name a task like {example}, in its task.json or after goal_"
+    return None
+
+
+def relabeller(family: TaskFamily, logs: Sequence[Log]) -> Relabel:
+    """The family's reward function, once it is seen to reproduce the logs' own rewards."""
+    example = family.example_task()
+    tasks = [
+        log.task if isinstance(log.task, Mapping) else _filled(example, iter(task_numbers(log.task)))
+        for log in logs
+    ]
+
+    def relabel(steps: Columns, index: int) -> np.ndarray:
+        return family.relabel(steps["observation"], steps["action"], steps["next_observation"], tasks[index])
+
+    for index, log in enumerate(logs):
+        first, (start, length) = log.episodes[0, 0], log.episodes[-1]
+        steps = log.read(np.unique(np.linspace(first, start + length - 1, 2000).astype(int)))
+        wrong = 1 - np.isclose(relabel(steps, index), steps["reward"], rtol=1e-3, atol=5e-3).mean()
+        if wrong > MOST_DISAGREEMENT:
+            raise ConfigError(
+                f"mixing cannot relabel: {wrong:.0%} of the rewards in {log.name} differ from the env's for "
+                f"the task {tasks[index]}. Check env_kwargs, or set mixing to none."
+            )
+    return relabel
+
+
+def _filled(like: Task, numbers: Iterator[float]) -> Task:
+    """``like`` with other numbers, in the order of ``task_numbers``."""
+    if isinstance(like, Mapping):
+        return {key: _filled(like[key], numbers) for key in sorted(like)}
+    if isinstance(like, list | tuple) or np.ndim(like):
+        return [_filled(item, numbers) for item in like]
+    return next(numbers) if task_numbers(like) else like

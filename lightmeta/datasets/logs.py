@@ -1,0 +1,94 @@
+"""What a dataset is, whatever its format."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lightmeta.envs.family import Task
+from lightmeta.errors import ConfigError
+from lightmeta.spec import Spec
+
+DESCRIPTION = "dataset.json"
+DATASET_FORMAT = 1
+REPLAYED = "replayed"
+
+Columns = dict[str, np.ndarray]
+"""Steps as agents see them, in float32: observation, action, reward, next_observation and terminated."""
+
+
+@dataclass
+class Log:
+    """The episodes of one task, in the order in which they were played.
+
+    Attributes:
+        name: Where it is, for messages.
+        task: Its task or that task's numbers; ``None`` if the log does not say.
+        episodes: ``[episodes, 2]``, each one's first row and its length.
+        read: Gives the columns of some rows.
+        replayed: Episodes that other tasks' agents played in this task.
+    """
+
+    name: str
+    task: Task
+    episodes: np.ndarray
+    read: Callable[[np.ndarray], Columns]
+    replayed: "Log | None" = None
+
+
+class Known(NamedTuple):
+    """What the settings say of a dataset. The files decide the rest."""
+
+    spec: Spec | None = None
+    episode_steps: int | None = None
+    action_bounds: Any = None
+
+
+class Dataset(NamedTuple):
+    """The logs, and a spec whose spaces and ``episode_steps`` fit them."""
+
+    logs: list[Log]
+    spec: Spec
+    episodes_per_trial: int | None = None
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ConfigError(f"{path} is not valid JSON: {error}.") from None
+
+
+def read_description(folder: Path) -> Mapping[str, Any]:
+    """What ``lightmeta collect`` noted of ``folder``; nothing for other datasets."""
+    path = folder / DESCRIPTION
+    description = read_json(path) if path.is_file() else None
+    if not (isinstance(description, dict) and "lightmeta_format" in description):
+        return {}
+    if description["lightmeta_format"] > DATASET_FORMAT:
+        raise ConfigError(
+            f"{path} has format {description['lightmeta_format']}. Upgrade lightmeta to read it."
+        )
+    return description
+
+
+def episodes_from_ends(ends: np.ndarray) -> np.ndarray:
+    """``[episodes, 2]`` for flags ``[rows]`` on each last step. Rows after the last flag are one more."""
+    stops = np.union1d(np.flatnonzero(ends) + 1, [len(ends)])
+    lengths = np.diff(stops, prepend=0)
+    return np.stack([stops - lengths, lengths], 1)
+
+
+def require_fit(logs: list[Log], episode_steps: int | None) -> int:
+    """The time limit: ``episode_steps`` if no episode is longer, and by default the longest one's length."""
+    longest = max(logs, key=lambda log: log.episodes[:, 1].max())
+    length = int(longest.episodes[:, 1].max())
+    if episode_steps and length > episode_steps:
+        raise ConfigError(
+            f"{longest.name} has an episode of {length} steps, but the time limit is {episode_steps}. "
+            "Check its end-of-episode flags, or set episode_steps."
+        )
+    return episode_steps or length

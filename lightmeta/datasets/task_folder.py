@@ -1,0 +1,137 @@
+"""One task's folder of ``.npy`` files, in BOReL's layouts or with a file of timeouts."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from lightmeta.datasets.logs import Known, episodes_from_ends, read_json
+from lightmeta.datasets.tables import Table, are_flags
+from lightmeta.envs.family import Task
+from lightmeta.errors import ConfigError
+
+REQUIRED = ("obs", "next_obs", "actions", "rewards", "terminals")
+# BOReL's transformed files end with another encoder's mean and log-variance, which no agent here could use.
+BELIEF_COLUMNS = 10
+
+
+class ActionFacts(NamedTuple):
+    low: float
+    high: float
+    whole: bool
+    one_hot: bool
+
+
+class TaskFolder:
+    """Checks every number of a folder, and finds its episodes.
+
+    Attributes:
+        size: How many of the observation's columns are the observation.
+        episodes: ``[episodes, 2]``, each one's first row and its length.
+        terminations: The file that says which episodes terminated.
+        flags_goals: Whether that file has flags in mid-episode, where they can only mean "at the goal".
+        reward_values: The lowest three distinct rewards.
+    """
+
+    def __init__(self, path: Path, known: Known) -> None:
+        self.path, self.task = path, _task_of(path)
+        self.obs = Table(path / "obs.npy")
+        self.next_obs, self.actions, terminals = map(self._table, ("next_obs", "actions", "terminals"))
+        # BOReL's ant data keeps the reward in two parts.
+        in_parts = not self._has("rewards") and self._has("reward_goal")
+        self.rewards = [*map(self._table, ["reward_goal", "reward_ctrl"] if in_parts else ["rewards"])]
+        self.reward_values = np.unique(np.sum([table.numbers() for table in self.rewards], 0))[:3]
+        if self.next_obs.width != self.obs.width:
+            raise ConfigError(
+                f"{self.next_obs.path} has {self.next_obs.width} columns, but obs.npy has {self.obs.width}."
+            )
+        self.terminations = self._table("terminations") if self._has("terminations") else terminals
+        stops = self.terminations.flags()
+        self.size, ends = self._ends(known, stops)
+        self.episodes = episodes_from_ends(ends)
+        self.flags_goals = bool((stops & ~ends)[:-1].any())
+        self.longest = int(self.episodes[:, 1].max())
+        self._skip_stale_starts()
+        self.action_facts = _facts(self.actions)
+
+    def _has(self, name: str) -> bool:
+        return (self.path / f"{name}.npy").exists()
+
+    def _table(self, name: str) -> Table:
+        table = Table(self.path / f"{name}.npy", time_major=self.obs.time_major)
+        if table.leading_shape != self.obs.leading_shape:
+            theirs, ours = ("×".join(map(str, each.leading_shape)) for each in (table, self.obs))
+            raise ConfigError(f"{table.path} has {theirs} steps, but obs.npy has {ours}.")
+        return table
+
+    def _ends(self, known: Known, stops: np.ndarray) -> tuple[int, np.ndarray]:
+        """The observation's size, and which rows end an episode."""
+        width, size = self.obs.width, known.spec and known.spec.observation_size
+        timeouts = next(filter(self._has, ["timeouts", "truncations"]), None)
+        places = [width - 1 - BELIEF_COLUMNS, width - 1] if self.obs.time_major else [width - 1]
+        if size and size not in [*places, width]:
+            raise ConfigError(
+                f"{self.obs.path} has {width} columns, but the env's observations have {size}. "
+                "One more column can flag the end of an episode."
+            )
+        places = [place for place in places if place > 0 and (place == size if size else not timeouts)]
+        self.obs.columns([])
+        self._flag_column = None
+        for place, column in zip(places, self.next_obs.columns(places), strict=True):
+            if self._flags_ends(column, None if size else known.episode_steps):
+                self._flag_column = place
+                return place, column != 0
+        if timeouts and not places:
+            return width, stops | self._table(timeouts).flags()
+        if known.episode_steps and not (size and places):
+            return width, _cut(stops, known.episode_steps)
+        layout = " of each (time, trials, size) array" if self.obs.time_major else ""
+        raise ConfigError(
+            f"{self.next_obs.path} does not show where episodes end: its last column{layout} is not a flag "
+            "on their last steps. Add such a column or a timeouts.npy, or set episode_steps."
+        )
+
+    def _flags_ends(self, column: np.ndarray, episode_steps: int | None) -> bool:
+        if not (are_flags(column) and column.any()):
+            return False
+        if self.obs.time_major and not column.reshape(-1, self.obs.leading_shape[0])[:, -1].all():
+            return False
+        return episode_steps in (None, episodes_from_ends(column)[:, 1].max())
+
+    def _skip_stale_starts(self) -> None:
+        """After a reset, BOReL logs the last episode's final observation. That step is no real transition."""
+        if self._flag_column is not None:
+            starts, lengths = self.episodes.T
+            repeats = self.obs[starts] == self.next_obs[np.maximum(starts - 1, 0)]
+            stale = repeats[:, : self.size + 1].all(1) & (starts > 0) & (lengths > 1)
+            self.episodes = self.episodes + np.outer(stale, [1, -1])
+
+
+def _cut(stops: np.ndarray, limit: int) -> np.ndarray:
+    """Flags on the rows where an episode terminates or has taken ``limit`` steps."""
+    starts, lengths = episodes_from_ends(stops).T
+    return stops | ((np.arange(len(stops)) - starts.repeat(lengths) + 1) % limit == 0)
+
+
+def _facts(actions: Table) -> ActionFacts:
+    parts = [
+        (
+            chunk.min(),
+            chunk.max(),
+            (chunk == chunk.round()).all(),
+            are_flags(chunk) and (chunk.sum(1) == 1).all(),
+        )
+        for chunk in actions.chunks()
+    ]
+    lows, highs, whole, one_hot = zip(*parts, strict=True)
+    return ActionFacts(float(min(lows)), float(max(highs)), all(whole), actions.width > 1 and all(one_hot))
+
+
+def _task_of(folder: Path) -> Task:
+    """``task.json``, or else the numbers after the last ``goal_`` in the folder's name."""
+    if (folder / "task.json").is_file():
+        return read_json(folder / "task.json")
+    number = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+    found = re.search(rf"goal_({number}(?:_{number})*)$", folder.name)
+    return [float(part) for part in found[1].split("_")] if found else None

@@ -1,0 +1,111 @@
+"""BOReL: Bayesian offline reinforcement learning (Dorfman et al., 2021)."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightmeta import checks
+from lightmeta.errors import ConfigError
+from lightmeta.methods.base import Method
+from lightmeta.methods.off_policy_varibad import OffPolicyVariBAD
+from lightmeta.nn import BeliefVAE, EpsilonGreedyPolicy, Policy
+from lightmeta.recipe import Recipe, rebuild
+from lightmeta.spec import Spec, Steps, Transitions
+
+
+class BOReL(OffPolicyVariBAD):
+    """Learns to explore from logs of agents that each knew their task, in two stages.
+
+    1. For the first ``vae_steps`` steps that it reads, only the VAE learns.
+    2. The VAE is then frozen. It turns trials into transitions between hyper-states (s, q), on which DQN
+       or SAC learns.
+
+    The remedy for MDP ambiguity comes before both, in the ``OfflineDataModule``'s ``mixing``.
+
+    Args:
+        vae_steps: The length of stage 1.
+        vae_checkpoint: A checkpoint of any method with a VAE. That VAE and its input statistics take the
+            place of ``vae`` and ``normalize_observations``, and stage 1 is skipped.
+        policy: By default greedy for discrete actions, which is double DQN, and otherwise SAC's.
+        terminal_reward: A step that earns at least this counts as terminal, as reaching the goal does in the
+            authors' code. The critic's values are then not returns.
+    """
+
+    def __init__(
+        self,
+        spec: Spec,
+        *,
+        vae_steps: int = 1_000_000,
+        vae_checkpoint: str | Path | None = None,
+        policy: Policy | None = None,
+        terminal_reward: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        checks.non_negative(vae_steps=vae_steps)
+        checks.finite(terminal_reward=terminal_reward)
+        source, reused = _trained_source(vae_checkpoint, spec) if vae_checkpoint else None, {}
+        if source:
+            reused = {
+                "vae": source.vae.recipe(),
+                "normalize_observations": bool(source.normalizer.observations),
+            }
+            kwargs |= reused | {"vae": rebuild(type(source.vae), reused["vae"])}
+        if policy is None and isinstance(spec, Spec) and spec.discrete:
+            policy = EpsilonGreedyPolicy()
+        super().__init__(spec, policy=policy, warmup_steps=0 if source else vae_steps, **kwargs)
+        self.terminal_reward, self._reused = terminal_reward, reused
+        if source:
+            self._copy_vae(source, vae_checkpoint)
+
+    @property
+    def trains_vae(self) -> bool:
+        """Whether this is stage 1."""
+        return self.env_steps <= self.warmup_steps
+
+    def update_statistics(self, trials: Steps) -> None:
+        # A frozen VAE needs frozen inputs.
+        self.normalizer.update(trials, self.sum_over_devices, inputs=self.trains_vae)
+
+    def plan_updates(self, new_steps: int, new_trials: int) -> dict[str, int]:
+        name = "update_vae" if self.trains_vae else "update"
+        return {name: super().plan_updates(new_steps, new_trials)[name]}
+
+    def belief_transitions(self, trials: Steps, summaries: Tensor) -> Transitions:
+        transitions = super().belief_transitions(trials, summaries)
+        if self.terminal_reward is None:
+            return transitions
+        at_goal = (trials.reward >= self.terminal_reward).float()
+        return transitions._replace(terminated=torch.maximum(transitions.terminated, at_goal))
+
+    def _copy_vae(self, source: Any, path: Any) -> None:
+        inputs = {
+            name: value for name, value in source.normalizer.state_dict().items() if "returns" not in name
+        }
+        self.normalizer.load_state_dict(inputs, strict=False)
+        try:
+            self.vae.load_state_dict(source.vae.state_dict())
+        except RuntimeError:
+            raise ConfigError(
+                f"vae_checkpoint {path} has other decoders than this data calls for. "
+                "Train it on the same dataset, or set the same env for both."
+            ) from None
+
+    def recipe(self) -> Recipe:
+        """A reused VAE is described in full, so that a checkpoint does not need the one that it came from."""
+        recipe = super().recipe()
+        if self._reused:
+            recipe["init_args"] |= self._reused | {"vae_checkpoint": None, "vae_steps": 0}
+        return recipe
+
+
+def _trained_source(path: str | Path, spec: Spec) -> Any:
+    source = Method.load_from_checkpoint(Path(path).expanduser())
+    if not isinstance(getattr(source, "vae", None), BeliefVAE):
+        raise ConfigError(f"vae_checkpoint {path} holds a {type(source).__name__}, which has no VAE.")
+    try:
+        spec.require_compatible(source.spec, training=False)
+    except ConfigError as error:
+        raise ConfigError(f"vae_checkpoint {path} does not fit. {error}") from None
+    return source
