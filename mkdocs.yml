@@ -4,10 +4,11 @@ watch: [lightmeta]
 
 nav:
   - index.md
-  - Guide: [usage.md, task-families.md, recipes.md, export.md, extending.md]
+  - Guide: [usage.md, task-families.md, own-env.md, logs.md, recipes.md, export.md, extending.md]
   - Methods:
       - methods/pearl.md
       - methods/varibad.md
+      - methods/borel.md
       - methods/rl2.md
       - methods/dreamer.md
       - methods/sac.md

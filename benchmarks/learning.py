@@ -33,6 +33,7 @@ class Benchmark(NamedTuple):
     The score is the return of the ``trial``, of its ``last`` episode, or of that in the ``worst`` task.
     On the run's own test trials it is the ``success`` rate, or the ``elbo`` of a model that does not act.
     ``measure`` adds figures; those in ``bounds`` must lie between the two numbers there, in every seed.
+    If it ``collects``, it first writes a dataset of its env, and that time counts too.
     """
 
     arguments: str
@@ -43,10 +44,12 @@ class Benchmark(NamedTuple):
     trials: int = 420
     measure: Callable[[Path, Played], dict[str, float]] | None = None
     bounds: tuple[tuple[str, float, float], ...] = ()
+    collects: bool = False
 
 
 NEAR = ("final_distance", 0, 0.2)
 GOOD_MODEL = (("open_loop_error", 0, 0.25), ("CEM", -400, 0), ("MPPI", -400, 0))
+BOREL = "--config borel.yaml --data.env="
 ARM = "--config dreamer-meta.yaml --data.env=HiddenArm"
 
 BENCHMARKS = {
@@ -64,6 +67,11 @@ BENCHMARKS = {
     "rl2": Benchmark("--config rl2.yaml", 28, 10, seeds=1),
     "rl2-point-robot": Benchmark("--config rl2.yaml --data.env=PointRobot", -7, 3, "last", seeds=1),
     "pearl-metaworld": Benchmark("--config pearl-metaworld.yaml", -math.inf, 30, "success", seeds=1),
+    "borel": Benchmark(f"{BOREL}GridNavi", 28, 15, collects=True),
+    "borel-semi-circle": Benchmark(f"{BOREL}SemiCircle", -math.inf, 20, seeds=1, collects=True),
+    "borel-semi-circle-unmixed": Benchmark(
+        f"{BOREL}SemiCircle --data.mixing=none", -math.inf, 20, seeds=1, collects=True
+    ),
     "iqn": Benchmark("--config iqn.yaml", -200, 10, trials=100),
     "pearl-cvar": Benchmark(
         "--config pearl-risk.yaml",
@@ -96,6 +104,11 @@ def run(benchmark: Benchmark, seed: int, folder: Path) -> dict[str, Any]:
     shutil.rmtree(folder, ignore_errors=True)
     command = [sys.executable, "-m", "lightmeta", "fit", *benchmark.arguments.split()]
     start = time.perf_counter()
+    if benchmark.collects:
+        env, logs = next(each for each in command if each.startswith("--data.env=")), folder / "logs"
+        collect = ["collect", "--config=collect.yaml", env, f"--seed_everything={seed}", f"--out={logs}"]
+        subprocess.run([*command[:3], *collect], check=True)
+        command.append(f"--data.path={logs}")
     subprocess.run(
         [*command, f"--seed_everything={seed}", f"--trainer.default_root_dir={folder}"], check=True
     )

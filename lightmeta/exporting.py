@@ -5,6 +5,7 @@ import logging
 import math
 import warnings
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -45,7 +46,8 @@ def export(path: str | Path, out: str | Path) -> None:
             traced, input_names=list(inputs), output_names=step.output_names(), verbose=False
         )
     assert program is not None
-    program.rename_axes({str(program.model.graph.inputs[0].shape[0]): "batch"})
+    shape: Any = program.model.graph.inputs[0].shape
+    program.rename_axes({str(shape[0]): "batch"})
     program.model.metadata_props.update(lightmeta=lightmeta.__version__, method=type(method).__name__)
     # The nodes' notes hold the paths of the source files on this machine.
     for node in program.model.graph.all_nodes():

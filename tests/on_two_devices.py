@@ -8,10 +8,12 @@ import torch
 import documented
 import lightmeta
 from recording import RecordingGraph, capture_on_cpu
-from support import CASES, REPLAY, SaveAt, make, small_data, trainer
+from support import CASES, REPLAY, SaveAt, make, small_data, stored_logs, trainer
 
 ACCELERATOR = sys.argv[1]
 results = {}
+# Before the second process starts.
+stored_logs()
 
 
 class FirstActions(lightning.Callback):

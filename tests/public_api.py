@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 
 from lightmeta import catalog, cli
-from lightmeta.cli import check_env, export, fit, report, test
+from lightmeta.cli import check_env, collect, export, fit, report, test
 from lightmeta.envs.registry import _built_in_class
 
 RECORD = Path(__file__).parent / "released" / "api.json"
@@ -89,7 +89,11 @@ def describe():
         "test": test.scoring_parser(),
         "check-env": check_env.checking_parser(),
     }
-    parsers |= {"report": report.make_parser(), "export": export.make_parser()}
+    parsers |= {
+        "report": report.make_parser(),
+        "export": export.make_parser(),
+        "collect": collect.collecting_parser(),
+    }
     api |= {f"lightmeta {command}": "command" for command in cli.COMMANDS}
     for command, parser in parsers.items():
         for action in parser._actions:

@@ -1,4 +1,4 @@
-"""Checkpoints and a run folder as a release wrote them. Run this file to add those that are missing."""
+"""Checkpoints, a run folder and a dataset as a release wrote them. Run this to add what is missing."""
 
 import shutil
 import tempfile
@@ -11,9 +11,8 @@ import torch
 import lightmeta
 from lightmeta.checkpoint import FORMAT_VERSION
 from lightmeta.cli import main
-from support import CASES, RUN, TINY, fit, make, some_trials
-
-RELEASED = Path(__file__).resolve().parent / "released"
+from lightmeta.datasets.logs import DATASET_FORMAT
+from support import CASES, COLLECT, RELEASED, RUN, TINY, fit, make, some_trials
 
 
 def behaviour(checkpoint, trials):
@@ -47,8 +46,12 @@ def recorded(checkpoint):
     return lightmeta.Steps(**{name: torch.from_numpy(array) for name, array in arrays.items()}), expected
 
 
-if __name__ == "__main__":
-    folder = RELEASED / f"format-{FORMAT_VERSION}"
+def store_what_is_missing():
+    folder, dataset = RELEASED / f"format-{FORMAT_VERSION}", RELEASED / f"dataset-{DATASET_FORMAT}"
+    hidden = shutil.ignore_patterns(".*", "pictures")
+    if not dataset.exists():
+        main([*COLLECT, "--out=collected"])
+        shutil.copytree("collected", dataset, ignore=hidden)
     for case in CASES:
         if not (path := folder / f"{case}.ckpt").exists():
             model, data = make(case)
@@ -56,7 +59,11 @@ if __name__ == "__main__":
             trials = some_trials(model, data)[:1]
             np.savez_compressed(path.with_suffix(".npz"), behaviour=behaviour(path, trials), **vars(trials))
     if not (folder / "run").exists():
-        with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
-            Path("tiny.yaml").write_text(TINY, encoding="utf-8")
-            main(["fit", "--config=tiny.yaml"])
-            shutil.copytree(RUN, folder / "run", ignore=shutil.ignore_patterns(".*", "pictures"))
+        Path("tiny.yaml").write_text(TINY, encoding="utf-8")
+        main(["fit", "--config=tiny.yaml"])
+        shutil.copytree(RUN, folder / "run", ignore=hidden)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+        store_what_is_missing()

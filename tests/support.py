@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ import lightmeta
 from lightmeta import nn
 from lightmeta.callbacks import StepBudget
 from lightmeta.cli import main
+from lightmeta.data.tasks import evaluation_of
 
 SCALED = {"normalize_observations": True, "normalize_returns": True, "learning_rate_decay_steps": 500}
 SMALL = {"hidden_sizes": [16], "max_grad_norm": 1.0, **SCALED}
@@ -23,6 +25,7 @@ VAE = nn.BeliefVAE(latent_size=3, encoder=nn.GRUEncoder(size=8), belief_samples=
 TASKS = {"tasks_per_batch": 4, "steps_per_task": 4, "context_size": 3}
 BELIEF = {"vae": VAE, "vae_batch_size": 4, "batch_size": 16}
 ENCODED = {"vae_updates_per_step": 0.05, "encoded_trials": 6, **BELIEF, **SMALL, **REPLAY}
+OFFLINE = {name: value for name, value in ENCODED.items() if name != "warmup_steps"}
 WARY = nn.QuantileCritic(fractions="iqn", quantiles=4, risk="wang", dropout=0.1, layer_norm=True)
 TQC = nn.QuantileCritic(quantiles=5, truncation=1)
 EYE = nn.ConvEncoder(channels=[4], size=3)
@@ -54,6 +57,7 @@ CASES = {
     ),
     "varibad-sac": ("OffPolicyVariBAD", "toys:Wide", {"belief_reward_samples": 2, **ENCODED}),
     "varibad-dqn": ("OffPolicyVariBAD", "GridNavi", {"policy": nn.EpsilonGreedyPolicy(), **ENCODED}),
+    "borel": ("BOReL", "logs", {"vae_steps": 64, "belief_reward_samples": 1, "cql_weight": 0.5, **OFFLINE}),
     "vae": ("VariBADVAE", "toys:Wide", {"vae": VAE, "batch_size": 4, **SCALED, **REPLAY}),
     "iqn": (
         "IQN",
@@ -92,6 +96,23 @@ data:
   test_trials: 4
 """
 RUN = Path("runs/tiny/seed-0")
+RELEASED = Path(__file__).resolve().parent / "released"
+COLLECT = [
+    "collect",
+    "--config=collect.yaml",
+    "--steps_per_task=96",
+    "--trials_at_once=2",
+    "--replayed_trials=4",
+]
+COLLECT += ["--agent.warmup_steps=32", "--data.episode_steps=4"]
+COLLECT += ["--data.train_tasks=[{goal: [0, 2]}, {goal: [2, 0]}, {goal: [2, 2]}]"]
+
+
+def stored_logs():
+    """The dataset that ``COLLECT`` once wrote, in the working folder."""
+    if not Path("logs").exists():
+        shutil.copytree(RELEASED / "dataset-1", "logs")
+    return "logs"
 
 
 def small_data(env, **settings):
@@ -103,7 +124,8 @@ def make(case, seed=0, **overrides):
     """A fresh model and DataModule for one of ``CASES``."""
     name, env, settings = CASES[case]
     lightning.seed_everything(seed, verbose=False)
-    data = small_data(env)
+    offline = {"env": "GridNavi", "mixing": "auto", "num_envs": 2, "batches_per_epoch": 5, "test_trials": 4}
+    data = lightmeta.OfflineDataModule(stored_logs(), **offline) if env == "logs" else small_data(env)
     return getattr(lightmeta, name)(data.spec, **settings | overrides), data
 
 
@@ -157,7 +179,7 @@ def returns_after(method, env, steps, data=None, precision="32-true", **settings
 
 
 def some_trials(model, data):
-    return lightmeta.Steps.from_trials(data.evaluation_trials(model.agent()))
+    return lightmeta.Steps.from_trials(evaluation_of(data).evaluation_trials(model.agent()))
 
 
 def steps_of(shape, observation_size=1, action_size=1, task_size=0, **columns):

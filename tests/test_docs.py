@@ -10,6 +10,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import lightmeta
@@ -32,7 +33,8 @@ posix = pytest.mark.skipif(sys.platform == "win32", reason="needs bash")
 def readers_files(monkeypatch):
     """What the pages ask a reader to save."""
     Path("mine.py").write_text(blocks("extending.md")[0])
-    Path("planets.py").write_text(blocks("task-families.md")[0])
+    Path("motor.py").write_text(blocks("own-env.md")[0])
+    Path("gravity.yaml").write_text(blocks("own-env.md", "yaml")[0])
     Path("mine.yaml").write_text(blocks("task-families.md", "yaml")[0])
     monkeypatch.setenv(
         "PATH",
@@ -65,7 +67,8 @@ def test_no_python_example_is_left_out():
     tested = {
         "extending.md": 2,
         "usage.md": 2,
-        "task-families.md": 1,
+        "own-env.md": 1,
+        "logs.md": 1,
         "export.md": 1,
         "recipes.md": 1,
         "dreamer.md": 1,
@@ -83,11 +86,28 @@ def test_training_loading_and_exporting():
     assert names["env"].action_space.contains(names["action"][0]) and names["memory"].any()
 
 
-def test_a_task_family_of_ones_own():
-    tasks = [{"gravity": 0}, {"gravity": 20}]
-    data = lightmeta.TaskDataModule("planets:Planets", test_tasks=tasks, test_trials=2)
-    speeds = data.evaluation_trials(lightmeta.SAC(data.spec).agent())["observation"][..., 2].abs().amax(1)
-    assert speeds[0] < 2 < speeds[1]
+def test_the_families_of_ones_own_are_sound(capsys):
+    Path("hopper.yaml").write_text(blocks("own-env.md", "yaml")[1])
+    for argument in ("--config=gravity.yaml", "--config=hopper.yaml", "--data.env=motor:Motor"):
+        main(["check-env", argument])
+        assert "No problems" in capsys.readouterr().out
+
+
+def test_writing_ones_own_logs():
+    exec(blocks("logs.md")[0], names := {})
+    step = ([0.0, 1.0], [0.5], 2.0, [3.0, 4.0])
+    names["save_task"]("logs/a", [[(*step, False), (*step, True)], [(*step, False)] * 3])
+    trial = lightmeta.OfflineDataModule("logs", episodes_per_trial=2).sample_trials(
+        1, np.random.default_rng(0)
+    )[0]
+    assert (trial["terminated"].tolist(), trial["truncated"].tolist()) == (
+        [0, 1, 0, 0, 0, 0],
+        [0, 0, 0, 0, 1, 0],
+    )
+    assert (
+        tuple(trial[0][name].tolist() for name in ("observation", "action", "reward", "next_observation"))
+        == step
+    )
 
 
 def test_planning_with_a_trained_model():

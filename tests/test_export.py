@@ -10,6 +10,7 @@ import lightmeta
 from lightmeta import CheckpointError, ConfigError, nn
 from lightmeta.agents import CEM
 from lightmeta.cli import main
+from lightmeta.data.tasks import evaluation_of
 from lightmeta.exporting import _erfinv
 from support import ACTING, fit, make, python
 
@@ -78,7 +79,7 @@ def test_onnx_runtime_reproduces_a_trial_without_torch(case, overrides, monkeypa
     main(["export", "--ckpt_path", "agent.ckpt", "--out", "agent.onnx"])
     assert capfd.readouterr() == ("Wrote agent.onnx\n", "")
     assert str(Path(lightmeta.__file__).parent).encode() not in Path("agent.onnx").read_bytes()
-    np.savez("agent.npz", **record(data.family.observation_space, monkeypatch))
+    np.savez("agent.npz", **record(evaluation_of(data).family.observation_space, monkeypatch))
     python(Path(__file__).with_name("onnx_player.py"), "agent")
 
 

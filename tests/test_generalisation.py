@@ -33,7 +33,8 @@ tested.__test__ = False
 
 def test_other_tasks_replace_the_stored_ones(capsys):
     train(
-        "env: 'toys:Spring', vary: {'lengths[1]': {uniform: [1, 2]}}, test_vary: {settings.drag: {choice: [3]}}"
+        "env: 'toys:Spring', vary: {'lengths[1]': {uniform: [1, 2]}}, "
+        "test_vary: {settings.drag: {choice: [3]}}"
     )
     before = result()
     assert {task["settings.drag"] for task in tested()} == {3} and result(Path("far")) | before == before

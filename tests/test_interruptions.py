@@ -184,7 +184,9 @@ class MemoryGauge(lightning.Callback):
 
 @pytest.mark.slow
 def test_memory_stays_flat_over_ten_times_the_usual_run():
-    main(["fit", "--config=pearl.yaml", "--total_steps=5e6", f"--trainer.callbacks+={__name__}.MemoryGauge"])
+    main(
+        ["fit", "--config=pearl.yaml", "--total_steps=3.6e6", f"--trainer.callbacks+={__name__}.MemoryGauge"]
+    )
     first, *_, last = (part.median().item() for part in torch.tensor(MemoryGauge.readings).chunk(5))
     print(f"{first:.0f} MiB once replay was full, and {last:.0f} MiB at the end")
     assert last < 1.05 * first

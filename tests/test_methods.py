@@ -9,6 +9,7 @@ from lightning.pytorch.plugins import MixedPrecision
 
 import lightmeta
 from lightmeta import CheckpointError, LightmetaError, TrainingError
+from lightmeta.data.tasks import evaluation_of
 from support import ACTING, CASES, SaveAt, fit, make, same_weights, trainer
 from toys import Wide
 
@@ -49,7 +50,7 @@ def test_the_loaded_agent_acts_as_in_evaluation(case):
     # Without noise in z, every method is deterministic.
     model, data = make(case, **({"encoder": lightmeta.nn.DeterministicEncoder()} if "pearl" in case else {}))
     fit(model, data, 100).save_checkpoint("agent.ckpt", weights_only=True)
-    agent, spec = lightmeta.load("agent.ckpt"), data.spec
+    agent, spec, data = lightmeta.load("agent.ckpt"), data.spec, evaluation_of(data)
 
     def raw(flat):
         parts = dict(

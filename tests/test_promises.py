@@ -14,9 +14,9 @@ import public_api
 from lightmeta.catalog import METHODS
 from lightmeta.checkpoint import FORMAT_VERSION
 from lightmeta.cli import main
-from lightmeta.recipe import rebuild
-from stored_runs import RELEASED, behaviour, recorded
-from support import result, table, trainer
+from lightmeta.recipe import import_class, rebuild
+from stored_runs import behaviour, recorded
+from support import RELEASED, result, stored_logs, table, trainer
 
 CHECKPOINTS = sorted(RELEASED.glob("format-*/*.ckpt"))
 RECORD = json.loads(public_api.RECORD.read_text(encoding="utf-8"))
@@ -65,10 +65,11 @@ def test_every_method_has_a_stored_checkpoint_of_this_format():
 def test_a_stored_checkpoint_acts_the_same_and_resumes(path):
     trials, expected = recorded(path)
     np.testing.assert_allclose(behaviour(path, trials), expected, atol=1e-4, rtol=1e-4)
+    stored_logs()
     entry = torch.load(path, weights_only=True)["lightmeta"]
     model, data = (
         lightmeta.Method.load_from_checkpoint(path),
-        rebuild(lightmeta.TaskDataModule, entry["data"]),
+        rebuild(import_class(entry["data"]["class_path"], object), entry["data"]),
     )
     trainer(entry["progress"]["env_steps"] + 20, limit_val_batches=0).fit(model, data, ckpt_path=path)
     assert model.updates > entry["progress"]["updates"] > 0
@@ -87,3 +88,13 @@ def test_a_stored_run_is_reported_and_continued(stored):
     assert all(
         old.items() <= new.items() for old, new in zip(rows[:-1], table(run / "metrics.csv"), strict=False)
     )
+
+
+@pytest.mark.parametrize("stored", sorted(RELEASED.glob("dataset-*")), ids=lambda path: path.name)
+def test_a_stored_dataset_opens_whole(stored):
+    data = lightmeta.OfflineDataModule(stored, mixing="auto")
+    assert (data.spec.grid_shape, data.spec.trial_steps, data.mixing) == ((5, 5), 16, "relabelling")
+    for log in [*data.logs, *(log.replayed for log in data.logs)]:
+        rewards = np.load(Path(log.name, "rewards.npy"))[:, 0]
+        assert log.episodes[:, 1].sum() == len(rewards)
+        assert np.array_equal(log.read(np.arange(len(rewards)))["reward"], rewards)

@@ -43,3 +43,16 @@ jobs:
           activate-environment: true
       - run: uv pip install --resolution ${{ matrix.versions.resolution }} -r pyproject.toml --extra test -e .
       - run: pytest -n 2
+
+  meta-world:
+    # Apart, because Meta-World pins an older MuJoCo.
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: astral-sh/setup-uv@v6
+        with:
+          python-version: "3.12"
+          activate-environment: true
+      - run: uv pip install -e ".[test,metaworld]"
+      - run: pytest -n 2 tests/test_meta_world.py tests/test_bodies.py tests/test_families.py tests/test_promises.py

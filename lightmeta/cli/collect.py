@@ -1,37 +1,32 @@
 """``lightmeta collect``."""
 
 import inspect
-import json
 import math
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import yaml
-from filelock import FileLock, Timeout
 from jsonargparse import Namespace
 from lightning.pytorch import Trainer, seed_everything
 from lightning.pytorch.cli import LightningArgumentParser
+from tensordict import TensorDict
 
-import lightmeta
 from lightmeta import checks
 from lightmeta.callbacks import StepBudget, StepProgressBar
 from lightmeta.catalog import FAMILIES
 from lightmeta.cli.layers import drop_other_families, read_layers
 from lightmeta.cli.parsing import blaming, make_parser, parse
-from lightmeta.cli.trainers import prepare_process
+from lightmeta.cli.trainers import leave_signals_alone, prepare_process
 from lightmeta.data import TaskDataModule
 from lightmeta.data.histories import Histories
-from lightmeta.datasets.logs import DATASET_FORMAT, DESCRIPTION, read_description
-from lightmeta.datasets.writing import folder_names, write_json, write_task
+from lightmeta.datasets.writing import collecting, folder_names, write_task
 from lightmeta.envs.family import Task
-from lightmeta.errors import ConfigError
 from lightmeta.methods.task_agents import TaskAgents
-from lightmeta.settings import flatten
 from lightmeta.training.scores import score
 
 # As many as BOReL has, for a family whose default is a fresh task in every trial.
@@ -82,15 +77,16 @@ def run(arguments: Sequence[str]) -> None:
     tasks = data.tasks["train"] or [data.sample_task(rng) for _ in range(FRESH_TASKS)]
     out = Path(config.out).expanduser()
     folders = [out / name for name in folder_names(tasks, config.seed_everything)]
-    with _collection(out, yaml.safe_load(parser.dump(config, skip_unset=False)), data):
-        for first in range(0, len(tasks), config.tasks_at_once):
-            group = slice(first, first + config.tasks_at_once)
+    settings = yaml.safe_load(parser.dump(config, skip_unset=False))
+    del settings["out"], settings["cpu_threads"], settings["data"]["workers"]
+    with collecting(out, settings, data.spec):
+        # Even groups, because an agent alone has no other to replay.
+        for part in np.array_split(np.arange(len(tasks)), math.ceil(len(tasks) / config.tasks_at_once)):
+            group = slice(part[0], part[-1] + 1)
             if not all(folder.exists() for folder in folders[group]):
-                print(f"Training the agents of tasks {first + 1} to {first + len(tasks[group])}", flush=True)
-                seed_everything(
-                    int(np.random.SeedSequence([config.seed_everything, first]).generate_state(1)[0]),
-                    verbose=False,
-                )
+                print(f"Training the agents of tasks {group.start + 1} to {group.stop}", flush=True)
+                seed = np.random.SeedSequence([config.seed_everything, group.start]).generate_state(1)
+                seed_everything(int(seed[0]), verbose=False)
                 _collect_group(config, data, tasks[group], folders[group])
     print(f"The dataset of {len(tasks)} task(s) is in {out}")
 
@@ -100,54 +96,14 @@ def _family(config: Namespace) -> TaskDataModule:
     data = TaskDataModule(**settings)
     offers = data.env in FAMILIES and "start" in inspect.signature(type(data.family)).parameters
     if config.random_starts and offers:
-        return TaskDataModule(
-            **settings | {"env_kwargs": {"start": "random"} | (settings["env_kwargs"] or {})}
-        )
+        settings["env_kwargs"] = {"start": "random"} | (settings["env_kwargs"] or {})
+        return TaskDataModule(**settings)
     return data
 
 
 def _agents(config: Namespace, data: TaskDataModule, tasks: int) -> TaskAgents:
     capacity = tasks * (config.steps_per_task + config.trials_at_once * data.spec.trial_steps)
     return TaskAgents(data.spec, tasks, capacity, **config.agent.as_dict())
-
-
-@contextmanager
-def _collection(out: Path, config: dict[str, Any], data: TaskDataModule) -> Iterator[None]:
-    """Claim ``out``, unless it holds anything but this same collection, and mark it finished at the end."""
-    settings = json.loads(
-        json.dumps({key: config[key] for key in config if key not in ("out", "cpu_threads")})
-    )
-    if (
-        out.exists()
-        and not read_description(out)
-        and any(not path.name.startswith(".") for path in out.iterdir())
-    ):
-        raise ConfigError(f"--out {out} already holds other files. Name a new folder.")
-    lock = FileLock(out / ".collect.lock")
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise ConfigError(f"Another process is collecting in {out}.") from None
-    try:
-        stored = read_description(out)
-        theirs, ours = (
-            flatten(each, without=("data.workers",)) for each in (stored.get("settings", settings), settings)
-        )
-        if key := next((key for key in theirs if theirs[key] != ours.get(key)), None):
-            raise ConfigError(
-                f"--out {out} was collected with {key}={theirs[key]}, not {ours.get(key)}. Name a new folder."
-            )
-        description = {
-            "lightmeta_format": DATASET_FORMAT,
-            "version": lightmeta.__version__,
-            "finished": False,
-        }
-        description |= {"spec": data.spec.to_dict(), "settings": settings} | stored
-        write_json(out / DESCRIPTION, description)
-        yield
-        write_json(out / DESCRIPTION, description | {"finished": True})
-    finally:
-        lock.release()
 
 
 def _collect_group(
@@ -163,8 +119,7 @@ def _collect_group(
         enable_model_summary=False,
         callbacks=[StepBudget(len(tasks) * config.steps_per_task), StepProgressBar()],
     )
-    # There is nothing to save, so SIGTERM should end the process as it usually does.
-    trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[attr-defined]
+    leave_signals_alone(trainer)
     with closing(Histories(data, tasks, config.trials_at_once)) as histories, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "You defined a `validation_step`|GPU available")
         trainer.fit(agents, histories)
@@ -176,4 +131,4 @@ def _collect_group(
     for index, (task, folder) in enumerate(zip(tasks, folders, strict=True)):
         own, others = ([each[index] for each in part] for part in (histories.rounds, replayed))
         if not folder.exists():
-            write_task(folder, task, torch.cat(own), torch.cat(others) if others else None)
+            write_task(folder, task, TensorDict.cat(own), TensorDict.cat(others) if others else None)

@@ -21,7 +21,7 @@ from lightmeta.cli.layers import File, config_name, drop_other_families, read_la
 from lightmeta.cli.parsing import blaming, make_parser, parse
 from lightmeta.cli.results import print_results, write_results
 from lightmeta.cli.run_folder import run_folder
-from lightmeta.cli.trainers import as_list, make_trainer, prepare_process
+from lightmeta.cli.trainers import as_list, leave_signals_alone, make_trainer, prepare_process
 from lightmeta.data import OfflineDataModule
 from lightmeta.data.tasks import evaluation_of
 from lightmeta.errors import ConfigError, Interrupted
@@ -116,8 +116,7 @@ def _make_trainer(built: Namespace, checkpoints: RunCheckpoints, metrics: Metric
     trainer = make_trainer(
         settings, callbacks, logger=[metrics, *as_list(settings["logger"])], max_epochs=epochs
     )
-    # Lightning's own handlers run collectives and save from inside the handler, which can hang.
-    trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[attr-defined]
+    leave_signals_alone(trainer)
     return trainer
 
 

@@ -105,7 +105,7 @@ def drop_other_families(layers: Sequence[Layer]) -> None:
 
 
 def turn_to_logs(layers: list[Layer]) -> None:
-    """Where ``data.path`` is set, choose the offline DataModule, and drop the env of earlier shipped configs."""
+    """Where ``data.path`` is set, choose the offline DataModule, and drop earlier shipped configs' env."""
     index = next((index for index, layer in enumerate(layers) if "path" in layer.data), None)
     if index is None:
         return

@@ -23,7 +23,7 @@ class TrialSampler:
 
     Args:
         mixed_episodes: How many of a trial's first episodes are replaced.
-        relabel: With it they come from other tasks' logs, and get this task's rewards. Without it they come
+        relabel: With it they come from any task's log, and get this task's rewards. Without it they come
             from the task's ``replayed`` log.
     """
 
@@ -47,7 +47,8 @@ class TrialSampler:
         place = np.arange(per_trial)
         own = self._some_trial(tasks, rng) + place
         if self.relabel:
-            donors = (tasks + rng.integers(1, self.task_count, size=own.shape)) % self.task_count
+            # The task itself is among them, or heading for a goal would show that it is the wrong one.
+            donors = rng.integers(self.task_count, size=own.shape)
         else:
             donors = np.broadcast_to(tasks + self.task_count * bool(self.mixed_episodes), own.shape)
         borrowed = self._some_trial(donors, rng) + place

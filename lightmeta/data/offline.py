@@ -32,9 +32,9 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
 
     Args:
         path: A folder of task folders or of Minari datasets, or ``minari:<dataset id or namespace>``.
-        mixing: How other tasks' agents get into a trial. ``relabelling`` borrows their episodes and recomputes
-            the rewards, ``replaying`` takes episodes that they played in this task, and ``auto`` is the first
-            of those that the dataset allows, if any.
+        mixing: How other tasks' agents get into a trial. ``relabelling`` borrows their episodes and
+            recomputes the rewards, ``replaying`` takes episodes that they played in this task, and ``auto``
+            is the first of those that the dataset allows, if any.
         mixed_share: The share of a trial's episodes that is replaced, from the first.
         action_bounds: ``[low, high]`` of the actions in ``.npy`` files, if they are not scaled to [-1, 1].
         episodes_per_trial: How many consecutive episodes form a trial; by default the dataset's or the env's.
@@ -163,7 +163,8 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
         self.spec.require_compatible(method.spec, training=stage == "fit")
         if stage == "fit" and method.needs_own_trials:
             raise ConfigError(
-                f"{type(method).__name__} learns only from its own trials, not from logs. Use BOReL, PEARL, SAC or DQN."
+                f"{type(method).__name__} learns only from its own trials, not from logs. "
+                "Use BOReL, PEARL, SAC or DQN."
             )
         if stage == "fit" and self.evaluation is None:
             self.trainer.limit_val_batches = 0

@@ -134,7 +134,8 @@ def _action_reader(folders: list[TaskFolder], spec: Spec, logged_bounds: Any) ->
         low, high, whole, one_hot = folder.action_facts
         if not (one_hot or (width == 1 and whole and choices[0] <= low and high <= choices[-1])):
             raise ConfigError(
-                f"{folder.actions.path} must hold one-hot rows, or whole numbers from {choices[0]} to {choices[-1]}."
+                f"{folder.actions.path} must hold one-hot rows, "
+                f"or whole numbers from {choices[0]} to {choices[-1]}."
             )
     return lambda actions: (actions == choices).astype(np.float32) if width == 1 else actions
 

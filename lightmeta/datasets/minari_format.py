@@ -39,7 +39,8 @@ def minari_folders(root: Path) -> list[Path]:
 
 def read_minari(folders: list[Path], known: Known) -> Dataset:
     """One log for each dataset, or for each value of ``task`` in its episodes' metadata."""
-    logs, spec = [], known.spec
+    logs: list[Log] = []
+    spec = known.spec
     for folder in folders:
         # Without them Minari would make the env that the file names, and so run code of its choosing.
         if not {"observation_space", "action_space"} <= set(read_json(folder / "metadata.json")):
@@ -93,8 +94,8 @@ def _columns(episode: Any, spec: Spec) -> Columns:
     steps, observations = len(episode.rewards), spec.flatten_observations(episode.observations)
     if not 0 < steps == len(observations) - 1 == len(episode.actions) == len(episode.terminations):
         raise ConfigError(
-            f"Episode {episode.id} has {len(observations)} observations for {len(episode.actions)} actions and "
-            f"{steps} rewards. It needs one more observation: the one that the last action led to."
+            f"Episode {episode.id} has {len(observations)} observations for {len(episode.actions)} actions "
+            f"and {steps} rewards. It needs one more observation: where the last action led."
         )
     columns = {
         "observation": observations,

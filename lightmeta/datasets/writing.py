@@ -1,20 +1,52 @@
-"""Writing one task's trials in BOReL's layout."""
+"""Writing a dataset in BOReL's layout."""
 
 import json
 import shutil
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock, Timeout
 from torch import Tensor
 
-from lightmeta.datasets.logs import REPLAYED
+import lightmeta
+from lightmeta.datasets.logs import DATASET_FORMAT, DESCRIPTION, REPLAYED, read_description
 from lightmeta.envs.family import Task, task_numbers
+from lightmeta.errors import ConfigError
 from lightmeta.files import replacing
+from lightmeta.settings import Settings, flatten
+from lightmeta.spec import Spec
 
 MOST_NUMBERS_IN_NAME = 8
+
+
+@contextmanager
+def collecting(root: Path, settings: Settings, spec: Spec) -> Iterator[None]:
+    """Claim ``root``, unless it holds anything but this same collection, and mark it finished at the end."""
+    if not read_description(root) and any(root.glob("[!.]*")):
+        raise ConfigError(f"--out {root} already holds other files. Name a new folder.")
+    try:
+        lock = FileLock(root / ".collect.lock").acquire(blocking=False)
+    except Timeout:
+        raise ConfigError(f"Another process is collecting in {root}.") from None
+    with lock:
+        description: Any = {
+            "lightmeta_format": DATASET_FORMAT,
+            "version": lightmeta.__version__,
+            "finished": False,
+        }
+        description |= {"spec": spec.to_dict(), "settings": settings, **read_description(root)}
+        theirs, ours = (flatten(each, without=()) for each in (description["settings"], settings))
+        if key := next((key for key in theirs if theirs[key] != ours.get(key)), None):
+            raise ConfigError(
+                f"--out {root} was collected with {key}={theirs[key]}, not {ours.get(key)}. Name a new folder."
+            )
+        write_json(root / DESCRIPTION, description)
+        yield
+        write_json(root / DESCRIPTION, description | {"finished": True})
 
 
 def folder_names(tasks: Sequence[Task], seed: int) -> list[str]:

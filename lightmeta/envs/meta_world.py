@@ -63,7 +63,7 @@ class MetaWorld(gymnasium.Env):
         self.goal_seed, self.episode_steps, self.render_mode = seed, episode_steps, render_mode
         self.test_protocol = (adaptation_episodes, scored_episodes)
         self._settings = {"render_mode": render_mode, "reward_function_version": reward_function_version}
-        self.split_tasks = {
+        self.split_tasks: dict[str, list[Task]] = {
             split: [
                 {"env": name, "split": split, "goal": goal}
                 for name in self.classes["test" if split == "test" else "train"]

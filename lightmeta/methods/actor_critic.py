@@ -131,7 +131,7 @@ class ActorCriticMethod(OffPolicyMethod):
 
     @torch.no_grad()
     def _integration_points(self, batch: Transitions) -> tuple[Tensor, Tensor]:
-        """Uniform and policy actions ``[..., n, action_size]``, and their log importance weights ``[..., n]``."""
+        """Uniform and policy actions ``[..., n, action_size]``, and their log-weights ``[..., n]``."""
         shape = (*batch.reward.shape, self.cql_samples, -1)
         uniform = 2 * torch.rand_like(batch.action.unsqueeze(-2).expand(shape)) - 1
         volume = torch.full_like(uniform[..., 0], self.spec.action_size * math.log(2))

@@ -69,7 +69,7 @@ def table_row(group: Group) -> dict[str, Any]:
     scores = [run.task_scores for run in group.finished]
     if len(set(map(len, scores))) > 1:
         scores = [each.mean(keepdims=True) for each in scores]
-    columns = {
+    columns: dict[str, tuple[list, Any]] = {
         "mean": (scores, np.mean),
         "iqm": (scores, interquartile_mean),
         "last_episode": ([each[-1] for result in results if (each := result["returns_by_episode"])], np.mean),

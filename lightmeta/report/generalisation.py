@@ -35,7 +35,7 @@ def return_by_task(tasks: Sequence[Any], returns: np.ndarray, training: Sequence
     Of many entries, those that correlate most with the return are shown. Without any there is no figure.
     """
     rows, trained = [_entries(task) for task in tasks], [_entries(task) for task in training]
-    columns = {name: [row.get(name) for row in rows] for row in rows for name in row}
+    columns: dict[str, Any] = {name: [row.get(name) for row in rows] for row in rows for name in row}
     columns = {name: values for name, values in columns.items() if len(set(map(str, values))) > 1}
     if not columns:
         return None

@@ -40,9 +40,9 @@ class RandomParameters(Body):
         return Result(velocity[0] + 1 - 1e-3 * effort, not self.is_healthy, {"x_velocity": velocity[0]})
 
 
-class WalkerRandParams(RandomParameters, Walker2dEnv):  # type: ignore[misc]
+class WalkerRandParams(RandomParameters, Walker2dEnv):
     """It observes 17 numbers."""
 
 
-class HopperRandParams(RandomParameters, HopperEnv):  # type: ignore[misc]
+class HopperRandParams(RandomParameters, HopperEnv):
     """It observes 11 numbers."""
