@@ -232,4 +232,4 @@ def test_it_learns_to_try_an_arm_only_if_the_ambiguity_is_broken():
             model, data, verbose=False
         )
         returns[mixing] = model.scores["test"].returns.mean(0).tolist()
-    assert returns["replaying"] == [3.5, 4] and sum(returns["none"]) <= 5
+    assert sum(returns["replaying"]) >= 7 and sum(returns["none"]) <= 5

@@ -130,7 +130,10 @@ def test_a_model_that_does_not_act_reports_its_losses(capsys):
     assert f"Test loss: {result(Path('vae'))['losses']['loss']:.4g}" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("name", shipped_configs())
+# These three have tests of their own, which supply a dataset or an extra.
+@pytest.mark.parametrize(
+    "name", sorted(shipped_configs().keys() - {"borel.yaml", "collect.yaml", "pearl-metaworld.yaml"})
+)
 def test_every_shipped_config_trains(name):
     settings = yaml.safe_load(shipped_configs()[name].read_text(encoding="utf-8"))
     flags = ["--trainer.max_steps=2", "--trainer.limit_val_batches=0", "--trainer.limit_test_batches=0"]
@@ -155,7 +158,7 @@ def test_every_shipped_config_trains(name):
         (["--data.env=nowhere:Env"], "No module named 'nowhere'"),
         (["--data.env=os:system"], "not a subclass of gymnasium.Env"),
         (["--data.env_kwargs={gravity: 3}"], "env_kwargs {'gravity': 3} do not fit"),
-        (["--data.env=toys:ManyButtons"], "must be Box or Discrete"),
+        (["--data.env=toys:ManyButtons"], "must be a Box of floats or Discrete"),
         (["--model=DQN"], "DQN needs Discrete actions"),
         (["--model=Nothing"], "Nothing, which is no such class"),
         (["--model.policy=CategoricalPolicy"], "needs Discrete actions"),
@@ -194,8 +197,11 @@ def test_a_mistake_in_a_file_names_the_file(old, new, expected, capsys):
 
 def test_a_missing_extra_names_the_install_command(capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "mujoco", None)
-    monkeypatch.delitem(sys.modules, "lightmeta.envs.cheetah", raising=False)
-    assert "pip install" in refusal(capsys, "fit", "--config=tiny.yaml", "--data.env=CheetahDir")
+    monkeypatch.setitem(sys.modules, "metaworld", None)
+    for name in ("bodies.base", "bodies.cheetah", "meta_world"):
+        monkeypatch.delitem(sys.modules, f"lightmeta.envs.{name}", raising=False)
+    assert "mujoco extra" in refusal(capsys, "fit", "--config=tiny.yaml", "--data.env=CheetahDir")
+    assert "metaworld extra" in refusal(capsys, "fit", "--config=tiny.yaml", "--data.env=MetaWorldML1")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

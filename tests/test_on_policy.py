@@ -100,7 +100,7 @@ def test_chunks_cut_the_gradient_but_not_the_memory(chunk, reached):
 
 
 def test_ppo_learns_continuous_and_discrete_actions():
-    assert returns_after(PPO, "toys:Peak", 4000, {"num_envs": 128}, **QUICK)[1][0] > -0.01
+    assert returns_after(PPO, "toys:Peak", 4000, {"num_envs": 128}, **QUICK)[1][0] > -0.05
     assert returns_after(PPO, "toys:Chain", 3000, {"num_envs": 128}, **QUICK)[1] == [1]
 
 

@@ -10,7 +10,8 @@ from lightmeta.callbacks import Pictures
 from lightmeta.callbacks.pictures.drawing import draw
 from support import Rows, small_data, trainer
 
-PATHS = ["return_by_episode", "trajectories"]
+RETURNS = ["return_by_episode", "return_by_task"]
+PATHS = [*RETURNS, "trajectories"]
 REWARDS = ["latent_space", "predicted_rewards"]
 
 
@@ -23,7 +24,7 @@ REWARDS = ["latent_space", "predicted_rewards"]
         ("PEARL", "PointRobot", [*PATHS, "latent_space"]),
         ("SAC", "toys:Peak", ["return_by_episode"]),
         ("IQN", "toys:Chain", ["return_by_episode", "return_distribution"]),
-        ("Dreamer", "PixelPointRobot", ["return_by_episode", "open_loop", "open_loop_images"]),
+        ("Dreamer", "PixelPointRobot", [*RETURNS, "open_loop", "open_loop_images"]),
         ("RSSM", "toys:Wide", ["open_loop"]),
     ],
 )
@@ -46,7 +47,7 @@ def test_the_reward_map_lights_the_cell_that_the_decoder_names():
     last.weight.zero_()
     last.bias.copy_(torch.where(torch.arange(50) == 7 * 5 + 1, 20, -20))
     trainer().test(model, data, verbose=False)
-    axes = dict(draw(model, data))["reward_belief"].axes[0]
+    axes = dict(draw(model, data, False))["reward_belief"].axes[0]
     expected = np.full((5, 10), -0.1)
     expected[1, 7] = 1
     np.testing.assert_allclose(axes.images[0].get_array(), expected, atol=1e-5)
