@@ -171,6 +171,8 @@ class Spec:
                 raise ConfigError(
                     f"The model was built for {name} {getattr(model, name)}, but the data has "
                     f"{getattr(self, name)}. Use the same env settings for both."
+                    + " A run on logs takes them from data.action_bounds."
+                    * (name == "action_bounds")
                 )
 
     def to_dict(self) -> dict[str, Any]:

@@ -38,7 +38,7 @@ class Recorder:
         except Exception as error:
             screen = "mujoco" in crash_message(error).lower() or "GL" in str(error)
             hint = " Without a screen, MuJoCo needs MUJOCO_GL=egl or osmesa." if screen else ""
-            raise ConfigError(f"The env cannot render. {crash_message(error)}{hint}") from error
+            raise ConfigError(f"The env cannot render. {crash_message(error)}.{hint}") from error
 
     def _begin(self, env: gymnasium.Env) -> np.ndarray:
         if env.has_wrapper_attr("set_task"):
@@ -67,7 +67,7 @@ def _captioned(env: gymnasium.Env, episode: int, earned: float) -> Image.Image:
     image = Image.fromarray(np.asarray(env.render(), dtype=np.uint8)).convert("RGB")
     zoom = max(1, LEAST_SIZE // max(image.size))
     image = image.resize((zoom * image.width, zoom * image.height), Image.Resampling.NEAREST)
-    caption = f"episode {episode}, return {earned:.1f}"
+    caption = f"episode {episode},  return  {earned:.1f}"
     ImageDraw.Draw(image).text((6, 4), caption, "black", font_size=14, stroke_width=2, stroke_fill="white")
     return image
 

@@ -13,6 +13,7 @@ from lightmeta import SAC, ConfigError, OfflineDataModule, nn
 from lightmeta.cli import main
 from lightmeta.spec import Transitions
 from support import (
+    COLLECT,
     VAE,
     SaveAt,
     fit,
@@ -75,6 +76,16 @@ def test_relabelling_is_the_envs_own_reward(env):
     assert data.family.relabel(*steps, {"goal": [0.0, 0.1]}) == pytest.approx(
         trial["reward"].numpy(), abs=1e-5
     )
+
+
+def test_ones_own_env_relabels_and_is_needed_with_its_tasks():
+    main([*COLLECT, "--data.env=toys:Arrays", "--data.train_tasks=3", "--out=own"])
+    found = OfflineDataModule("own", env="toys:Arrays", mixing="relabelling").sample_trials(
+        20, np.random.default_rng(0)
+    )
+    torch.testing.assert_close(found["reward"], found["task"].sum(-1))
+    with pytest.raises(ConfigError, match="has one task, but the logs have several"):
+        OfflineDataModule("own", env="toys:Constant")
 
 
 class Linear(nn.Critic):

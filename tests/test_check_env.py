@@ -43,6 +43,7 @@ def test_no_false_alarm(env, capsys):
             "env: 'toys:Faulty', env_kwargs: {fault: own tasks}",
             "sample_task gives other tasks for the same rng",
         ),
+        ("env: 'toys:Gossip'", "depend on the tasks of the other envs"),
         ("env: 'toys:Spring', vary: {mass: {choice: [2]}}", "Every task is {'mass': 2}"),
         (
             "env: 'toys:Spring', vary: {mass: {uniform: [1, 2]}, unused: {uniform: [1, 2]}}",

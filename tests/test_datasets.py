@@ -159,6 +159,20 @@ def test_actions_in_their_own_units():
     )
 
 
+@pytest.mark.parametrize(("logged", "expected"), [(-0.5, -0.5), (2.5, 0), (1, None)])
+def test_an_env_decides_the_units_only_if_that_is_beyond_doubt(logged, expected):
+    columns = {name: np.zeros(4) for name in ("obs", "next_obs")} | {
+        "terminals": np.ones(4),
+        "rewards": np.ones(4),
+    }
+    save("logs", lambda _: columns | {"actions": np.full(4, logged)}, tasks=[0])
+    if expected is None:
+        with pytest.raises(ConfigError, match=r"Set action_bounds to \[\[1.0\], \[4.0\]\] or to \[-1, 1\]"):
+            trials("logs", env="toys:Peak")
+    else:
+        assert (trials("logs", env="toys:Peak")["action"][:, 0] == expected).all()
+
+
 def test_the_authors_note_of_the_trial_length_is_read():
     (Path(save("logs", tasks=[0])) / "seed_0_goal_0_-0.5/online_config.json").write_text(
         '{"max_rollouts_per_task": 4}'
@@ -182,6 +196,13 @@ BROKEN = {
     "rewards.npy holds <U": lambda a: {"rewards": a["rewards"].astype(str)},
     "obs.npy has shape (0, 3)": lambda a: {name: array[:0] for name, array in a.items()},
     "next_obs.npy does not show where episodes end": without_flags,
+    "next_obs.npy does not show where episodes end: its last": lambda a: {
+        "next_obs": np.column_stack([a["next_obs"][:, :2], np.isin(np.arange(12), [2, 3, 7])])
+    },
+    "obs.npy has three axes": lambda a: {
+        name: array.reshape(4, 3, -1)
+        for name, array in (a | without_flags(a) | {"timeouts": a["next_obs"][:, 2:]}).items()
+    },
     "obs.npy has 3 numbers a step": lambda a: {n: np.tile(a[n], 2)[:, 2:] for n in ("obs", "next_obs")},
 }
 

@@ -59,6 +59,25 @@ def test_a_task_reaches_the_env_and_leaves_nothing_behind():
     assert seen == [[6, 5, 2, 0], [2, 1, 7, 9], [2, 1, 4, 0], [2, 1, 2, 0]]
 
 
+def test_envs_share_no_argument_and_scale_what_their_constructor_derived():
+    tasks = [{"settings.gain": 2}, {"settings.gain": 5}, {"size": 3, "mass": 2}]
+    settings = {"env_kwargs": {"settings": {"gain": 1}}, "vary": {"mass": {"choice": [1], "scale": True}}}
+    data = TaskDataModule("toys:Geared", test_tasks=tasks, test_trials=3, **settings)
+    assert play(data)["reward"][:, 0].tolist() == [2, 5, 54]
+
+
+def test_a_task_may_not_change_the_spaces():
+    with pytest.raises(TrainingError, match=r"{'reach': 2}. It changes the env's spaces"):
+        play(TaskDataModule("toys:Geared", vary={"reach": {"choice": [2]}}))
+
+
+@pytest.mark.parametrize(
+    "settings", [{"test_tasks": [{"goal": [2, 2]}]}, {"test_vary": {"goal": {"uniform": [2, 2]}}}]
+)
+def test_an_array_stays_an_array(settings):
+    assert (play(TaskDataModule("toys:Arrays", **settings))["reward"] == 4).all()
+
+
 def test_parameters_reach_through_wrappers():
     vary = {"stiffness": {"choice": [4]}, "mass": {"choice": [5]}, "bonus": {"choice": [6]}}
     data = TaskDataModule("toys:WrappedSpring", vary=vary)
@@ -139,6 +158,13 @@ def test_a_list_of_tasks_needs_no_vary():
         ({"test_vary": GRAVITY, "test_tasks": [{"g": 1}]}, "Remove one"),
         ({"env": "PointRobot", "vary": GRAVITY}, "vary names g, but this env's tasks look like"),
         ({"env": "GridNavi", "vary": {"goal": {"uniform": [0, 4]}}}, "not a cell"),
+        ({"env": "toys:Geared", "vary": {"settings.gain": {"choice": [2]}}}, "shared by all copies"),
+        (
+            {"env": "toys:Spring", "vary": {"observation_space.dtype": {"choice": [2]}}},
+            "shared by all copies",
+        ),
+        ({"env": "toys:Geared", "vary": {"unwrapped": {"choice": [2]}}}, "unwrapped cannot be set"),
+        ({"env": "toys.py:Geared"}, "write toys:Geared"),
         ({"env": "PointRobot", "workers": 2}, "batched in torch"),
         ({"env": "toys:Faulty"}, "cannot be made. TypeError.*fault"),
     ],

@@ -313,3 +313,42 @@ class Protocol(HasTasks, Toy):
     def apply(self, action):
         self.episode += self.time == 1
         return float(action[0]), False, {"success": self.episode in self.task["episodes"]}
+
+
+class Geared(Toy):
+    """Pays a gain that sits in a dict, times a mass that follows from the size."""
+
+    def __init__(self, settings={"gain": 1}, size=1, reach=1):  # noqa: B006
+        self.settings, self.mass = settings, size**3
+        self.action_space = spaces.Box(-reach, reach, (1,))
+
+    def apply(self, action):
+        return self.settings["gain"] * self.mass, False, {}
+
+
+class Gossip(Geared):
+    """Keeps its task in a dict that all instances share."""
+
+    def __init__(self, settings={"gain": 1}):  # noqa: B006
+        super().__init__(settings)
+
+    def sample_task(self, rng):
+        return {"gain": rng.uniform()}
+
+    def set_task(self, task):
+        self.settings.update(task)
+
+
+class Arrays(HasTasks, Toy):
+    """Its task is an array, and it can relabel."""
+
+    dynamics_vary = False
+
+    def sample_task(self, rng):
+        return {"goal": rng.normal(size=2)}
+
+    def apply(self, action):
+        return self.task["goal"].sum(), False, {}
+
+    def relabel(self, observation, action, next_observation, task):
+        return np.full(len(action), task["goal"].sum())

@@ -78,6 +78,11 @@ class Diagnosis:
                 "All tasks behave alike: with one seed and the same actions, their steps are identical. "
                 f"Check that the task reaches the simulator, and that reset keeps it. {sparse}"
             )
+        elif not _same(first[:1], self._play([tasks[0], *others[1:]])[:1]):
+            yield (
+                "An env's steps depend on the tasks of the other envs. Keep the task in the instance, and "
+                "not in a class attribute, a default argument or a global."
+            )
         elif len(names := self._separable(tasks)) > 1:
             for name in names:
                 mixed = [

@@ -36,7 +36,8 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
             recomputes the rewards, ``replaying`` takes episodes that they played in this task, and ``auto``
             is the first of those that the dataset allows, if any.
         mixed_share: The share of a trial's episodes that is replaced, from the first.
-        action_bounds: ``[low, high]`` of the actions in ``.npy`` files, if they are not scaled to [-1, 1].
+        action_bounds: ``[low, high]`` of the actions in ``.npy`` files. By default they are [-1, 1] or
+            the env's, whichever alone holds them.
         episodes_per_trial: How many consecutive episodes form a trial; by default the dataset's or the env's.
         episode_steps: The time limit; by default the dataset's or the env's.
         num_envs: The trials in a batch, summed over the devices.
@@ -85,6 +86,7 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
         if spec:
             episode_steps = episode_steps or spec.episode_steps
             episodes_per_trial = episodes_per_trial or spec.episodes_per_trial
+            action_bounds = [-1, 1]
 
         def simulator(**overrides: Any) -> TaskDataModule | None:
             settings = {name: value for name, value in self._arguments.items() if name in EVALUATION_KEYS}
@@ -102,6 +104,15 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
         self.spec = _spec_of(dataset, episodes_per_trial or dataset.episodes_per_trial or usual)
         if self.evaluation and self.spec.episodes_per_trial != usual:
             self.evaluation = simulator(episodes_per_trial=self.spec.episodes_per_trial)
+
+        if (
+            self.evaluation
+            and len({repr(log.task) for log in self.logs}) > 1
+            and self.evaluation.tasks["test"] == [{}]
+        ):
+            raise ConfigError(
+                f"env {env} has one task, but the logs have several. Set vary or test_tasks, as for them."
+            )
 
         family = self.evaluation.family if self.evaluation else origin_family(description)
         self.mixing = self._choose(mixing, why_not_relabel(family, self.logs))

@@ -8,7 +8,7 @@ import numpy as np
 from lightmeta.catalog import FAMILIES
 from lightmeta.data.mixing import Relabel
 from lightmeta.datasets.logs import Columns, Log
-from lightmeta.envs.family import Task, TaskFamily, task_numbers
+from lightmeta.envs.family import Task, TaskFamily, task_numbers, with_arrays
 from lightmeta.envs.registry import make_family
 from lightmeta.errors import ConfigError
 
@@ -44,6 +44,7 @@ def relabeller(family: TaskFamily, logs: Sequence[Log]) -> Relabel:
         log.task if isinstance(log.task, Mapping) else _filled(example, iter(task_numbers(log.task)))
         for log in logs
     ]
+    tasks = [with_arrays(task, example) for task in tasks]
 
     def relabel(steps: Columns, index: int) -> np.ndarray:
         return family.relabel(steps["observation"], steps["action"], steps["next_observation"], tasks[index])

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from lightmeta.envs.family import Task, TaskFamily
+from lightmeta.envs.family import Task, TaskFamily, with_arrays
 from lightmeta.envs.parameters import Parameter
 from lightmeta.envs.variation import read_variation
 from lightmeta.errors import ConfigError
@@ -49,7 +49,7 @@ class Splits:
 
     def __init__(self, family: TaskFamily, settings: SplitSettings, seed: int) -> None:
         self.family, self.settings, self.seed = family, settings, seed
-        example = family.example_task()
+        self._example = example = family.example_task()
         own = set(example) if isinstance(example, Mapping) else set()
         for name, distribution in settings.variations["test"].items():
             key = "vary" if name in settings.variations["train"] else "test_vary"
@@ -62,7 +62,7 @@ class Splits:
                 family.check_task(task)
         # A parameter that only the training list sets has no distribution but that list.
         undrawn = set(family.parameters) - own - set(settings.variations["train"])
-        training = settings.listed("train")
+        training = self._listed("train")
         self._pool = training if any(undrawn & set(task) for task in training if undrawn) else None
         self.tasks: dict[str, Any] = {split: self._make(split) for split in SPLITS}
 
@@ -77,7 +77,11 @@ class Splits:
         task = pool[int(rng.integers(len(pool)))] if pool else self.family.sample_task(rng)
         if not (variation := self.settings.variations[split]):
             return task
-        return {**task, **{name: each.sample(rng, task.get(name)) for name, each in variation.items()}}
+        drawn = {name: each.sample(rng, task.get(name)) for name, each in variation.items()}
+        return with_arrays({**task, **drawn}, self._example)
+
+    def _listed(self, split: str) -> list[Task]:
+        return [with_arrays(task, self._example) for task in self.settings.listed(split)]
 
     def _known(self, split: str) -> Sequence[Task] | None:
         if self.settings.variations[split]:
@@ -86,7 +90,7 @@ class Splits:
 
     def _make(self, split: str) -> list[Task] | None:
         setting, known = self.settings.tasks[split], self._known(split)
-        if listed := self.settings.listed(split):
+        if listed := self._listed(split):
             return listed
         if setting == "default":
             if known:

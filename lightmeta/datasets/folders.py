@@ -128,7 +128,9 @@ def _action_reader(folders: list[TaskFolder], spec: Spec, logged_bounds: Any) ->
             f"{folders[0].actions.path} has {width} columns, but the env needs {spec.action_size}."
         )
     if not spec.discrete:
-        return _continuous_reader(folders, *_bounds(logged_bounds or (-1, 1), width))
+        return _continuous_reader(
+            folders, _bounds(logged_bounds, width) if logged_bounds else _units(folders, spec)
+        )
     choices = np.arange(spec.action_start, spec.action_start + spec.action_size)
     for folder in folders:
         low, high, whole, one_hot = folder.action_facts
@@ -140,15 +142,37 @@ def _action_reader(folders: list[TaskFolder], spec: Spec, logged_bounds: Any) ->
     return lambda actions: (actions == choices).astype(np.float32) if width == 1 else actions
 
 
-def _continuous_reader(folders: list[TaskFolder], low: np.ndarray, high: np.ndarray) -> Convert:
-    def scaled(actions: np.ndarray) -> np.ndarray:
-        return ((actions - (high + low) / 2) / ((high - low) / 2)).astype(np.float32)
+def _units(folders: list[TaskFolder], spec: Spec) -> np.ndarray:
+    """The bounds of the logged actions: [-1, 1] or the env's, whichever alone holds them all."""
+    unit, own = _bounds((-1, 1), spec.action_size), np.array(spec.action_bounds)
+    if np.array_equal(own, unit) or _outside(folders, own):
+        return unit
+    if _outside(folders, unit):
+        return own
+    raise ConfigError(
+        f"{folders[0].actions.path} could hold the env's own actions, or those scaled to [-1, 1]. "
+        f"Set action_bounds to {own.round(6).tolist()} or to [-1, 1]."
+    )
 
+
+def _scaled(bounds: np.ndarray, actions: np.ndarray) -> np.ndarray:
+    low, high = bounds
+    return ((actions - (high + low) / 2) / ((high - low) / 2)).astype(np.float32)
+
+
+def _outside(folders: list[TaskFolder], bounds: np.ndarray) -> TaskFolder | None:
+    """The first folder with an action beyond ``bounds``."""
     for folder in folders:
-        if any(np.abs(scaled(chunk)).max() > 1 + SLACK for chunk in folder.actions.chunks()):
-            raise ConfigError(
-                f"{folder.actions.path} has actions from {folder.action_facts.low:g} to "
-                f"{folder.action_facts.high:g}, beyond the bounds of {low.min():g} and {high.max():g}. "
-                "Set action_bounds to those of the logs."
-            )
-    return scaled
+        if any(np.abs(_scaled(bounds, chunk)).max() > 1 + SLACK for chunk in folder.actions.chunks()):
+            return folder
+    return None
+
+
+def _continuous_reader(folders: list[TaskFolder], bounds: np.ndarray) -> Convert:
+    if folder := _outside(folders, bounds):
+        raise ConfigError(
+            f"{folder.actions.path} has actions from {folder.action_facts.low:g} to "
+            f"{folder.action_facts.high:g}, beyond the bounds of {bounds.min():g} and {bounds.max():g}. "
+            "Set action_bounds to those of the logs."
+        )
+    return partial(_scaled, bounds)

@@ -79,25 +79,27 @@ class TaskFolder:
         self.obs.columns([])
         self._flag_column = None
         for place, column in zip(places, self.next_obs.columns(places), strict=True):
-            if self._flags_ends(column, None if size else known.episode_steps):
+            if self._flags_ends(column) and (size or _lengths_agree(column, stops, known.episode_steps)):
                 self._flag_column = place
                 return place, column != 0
+        if self.obs.time_major:
+            raise ConfigError(
+                f"{self.obs.path} has three axes, but is not BOReL's (time, trials, size) with a column that "
+                "flags the end of each episode. Save one row for each step: (steps, size)."
+            )
         if timeouts and not places:
             return width, stops | self._table(timeouts).flags()
         if known.episode_steps and not (size and places):
             return width, _cut(stops, known.episode_steps)
-        layout = " of each (time, trials, size) array" if self.obs.time_major else ""
         raise ConfigError(
-            f"{self.next_obs.path} does not show where episodes end: its last column{layout} is not a flag "
+            f"{self.next_obs.path} does not show where episodes end: its last column is not a flag "
             "on their last steps. Add such a column or a timeouts.npy, or set episode_steps."
         )
 
-    def _flags_ends(self, column: np.ndarray, episode_steps: int | None) -> bool:
+    def _flags_ends(self, column: np.ndarray) -> bool:
         if not (are_flags(column) and column.any()):
             return False
-        if self.obs.time_major and not column.reshape(-1, self.obs.leading_shape[0])[:, -1].all():
-            return False
-        return episode_steps in (None, episodes_from_ends(column)[:, 1].max())
+        return not self.obs.time_major or bool(column.reshape(-1, self.obs.leading_shape[0])[:, -1].all())
 
     def _skip_stale_starts(self) -> None:
         """After a reset, BOReL logs the last episode's final observation. That step is no real transition."""
@@ -106,6 +108,13 @@ class TaskFolder:
             repeats = self.obs[starts] == self.next_obs[np.maximum(starts - 1, 0)]
             stale = repeats[:, : self.size + 1].all(1) & (starts > 0) & (lengths > 1)
             self.episodes = self.episodes + np.outer(stale, [1, -1])
+
+
+def _lengths_agree(flags: np.ndarray, stops: np.ndarray, episode_steps: int | None) -> bool:
+    """Tells end flags from an observed 0 or 1: an episode is short only if it terminates, or ends the log."""
+    starts, lengths = episodes_from_ends(flags).T
+    explained = (lengths == lengths.max()) | stops[starts + lengths - 1]
+    return bool(explained[:-1].all()) and episode_steps in (None, lengths.max())
 
 
 def _cut(stops: np.ndarray, limit: int) -> np.ndarray:

@@ -42,7 +42,7 @@ def collecting(root: Path, settings: Settings, spec: Spec) -> Iterator[None]:
         theirs, ours = (flatten(each, without=()) for each in (description["settings"], settings))
         if key := next((key for key in theirs if theirs[key] != ours.get(key)), None):
             raise ConfigError(
-                f"--out {root} was collected with {key}={theirs[key]}, not {ours.get(key)}. Name a new folder."
+                f"--out {root} was collected with {key}={theirs[key]}, not {ours.get(key)}. Name another."
             )
         write_json(root / DESCRIPTION, description)
         yield

@@ -151,6 +151,13 @@ def task_numbers(task: Task) -> list[float]:
     return [float(task)] if isinstance(task, int | float) else []
 
 
+def with_arrays(task: Task, like: Task) -> Task:
+    """``task`` with arrays wherever ``like`` has them. Configs and JSON hold only lists."""
+    if isinstance(task, Mapping) and isinstance(like, Mapping):
+        return {key: with_arrays(value, like.get(key)) for key, value in task.items()}
+    return np.array(task) if isinstance(like, np.ndarray) else task
+
+
 def task_vectors(tasks: Sequence[Task], size: int, device: torch.device) -> Tensor:
     """``[tasks, size]``. A task with another count of numbers is cut or padded to fit."""
     rows = [(task_numbers(task) + [0.0] * size)[:size] for task in tasks]

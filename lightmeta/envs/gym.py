@@ -49,8 +49,10 @@ class GymFamily(TaskFamily):
             raise ConfigError("The env has no time limit. Set episode_steps in the data settings.")
         self.episode_steps = int(limit)
 
-        self.parameters = tuple(env.parameters) if isinstance(env, Parameterized) else ()
-        own = env.env if isinstance(env, Parameterized) else env
+        own = env
+        if isinstance(env, Parameterized):
+            env.require_settable()
+            self.parameters, own = tuple(env.parameters), env.env
         self.has_tasks = own.has_wrapper_attr("set_task")
         if self.has_tasks != own.has_wrapper_attr("sample_task"):
             raise ConfigError("The env must define both sample_task(rng) and set_task(task), or neither.")
@@ -89,10 +91,13 @@ class GymFamily(TaskFamily):
     def relabel(
         self, observation: np.ndarray, action: np.ndarray, next_observation: np.ndarray, task: Task
     ) -> np.ndarray:
-        actions = self.spec().to_env_actions(action)
-        return np.reshape(
-            self._env.get_wrapper_attr("relabel")(observation, actions, next_observation, task), -1
-        )
+        arguments = observation, self.spec().to_env_actions(action), next_observation, task
+        try:
+            return np.reshape(self._env.get_wrapper_attr("relabel")(*arguments), len(action))
+        except Exception as error:
+            raise ConfigError(
+                f"The env's relabel must return a reward for each of a batch of steps. {crash_message(error)}"
+            ) from error
 
     def rendering_env(self) -> gymnasium.Env:
         if "rgb_array" not in self._env.metadata.get("render_modes", ()):

@@ -6,6 +6,7 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -69,11 +70,30 @@ class Parameterized(gymnasium.Wrapper):
         others = [name for name in parameters if name not in own]
         self._arguments = [name for name in others if name in arguments and not parameters[name].scales]
         self._own = set(own)
-        self._defaults = {
-            name: copy.deepcopy(_locate(self.env, name, [*own, *arguments]).get())
-            for name in others
-            if name not in self._arguments
-        }
+        self._attributes = [name for name in others if name not in self._arguments]
+        self._defaults = self._read_attributes([*own, *arguments])
+
+    def _read_attributes(self, known: Collection[str] = ()) -> dict[str, Any]:
+        return {name: copy.deepcopy(_locate(self.env, name, known).get()) for name in self._attributes}
+
+    def require_settable(self) -> None:
+        """Refuse an attribute that cannot be set, or that setting would change in other envs too."""
+        if not self._attributes:
+            return
+        with closing(self.make(**self._given)) as other:
+            for name, default in self._defaults.items():
+                ours, theirs = _locate(self.env, name), _locate(other, name)
+                if ours.owner is theirs.owner or (
+                    isinstance(default, np.ndarray) and ours.get() is theirs.get()
+                ):
+                    raise ConfigError(
+                        f"{name} is shared by all copies of the env, as a class attribute or a default "
+                        "argument is. Create it inside the constructor."
+                    )
+                try:
+                    ours.set(default)
+                except (AttributeError, TypeError, ValueError) as error:
+                    raise ConfigError(f"{name} cannot be set: {error}.") from None
 
     def sample_task(self, rng: np.random.Generator) -> Task:
         return self.env.get_wrapper_attr("sample_task")(rng) if self._has_tasks else {}
@@ -82,8 +102,7 @@ class Parameterized(gymnasium.Wrapper):
         """Apply ``task``. A parameter that it leaves out goes back to the env's own value."""
         given = self._required | {name: task[name] for name in self._arguments if name in task}
         if given != self._given:
-            self.env.close()
-            self.env, self._given = self.make(**given), given
+            self._remake(given)
         if self._has_tasks:
             self.env.get_wrapper_attr("set_task")({name: task[name] for name in self._own})
         # All are restored first, because one name can be an entry of another.
@@ -96,6 +115,17 @@ class Parameterized(gymnasium.Wrapper):
             )
         if any(name.startswith("model.") for name in self._defaults):
             refresh_mujoco(self.unwrapped)
+
+    def _remake(self, given: dict[str, Any]) -> None:
+        env = self.make(**given)
+        if (
+            env.action_space != self.action_space
+            or env.observation_space.shape != self.observation_space.shape
+        ):
+            raise ConfigError("It changes the env's spaces, which must be the same in every task.")
+        self.env.close()
+        self.env, self._given = env, given
+        self._defaults = self._read_attributes()
 
 
 def refresh_mujoco(env: Any) -> None:

@@ -1,5 +1,6 @@
 """From an env's name to its task family."""
 
+import copy
 import difflib
 import importlib
 import inspect
@@ -48,14 +49,11 @@ def make_family(
             creator = registered.entry_point
             creator = load_env_creator(creator) if isinstance(creator, str) else creator
             make = partial(
-                gymnasium.make,
-                registered,
-                max_episode_steps=episode_steps,
-                disable_env_checker=True,
-                **kwargs,
+                gymnasium.make, registered, max_episode_steps=episode_steps, disable_env_checker=True
             )
         else:
-            make = partial(creator, **kwargs)
+            make = partial(creator)
+        make = partial(_with_own_arguments, make, **kwargs)
         if parameters:
             make = partial(_parameterized, make, constructor_arguments(creator), parameters)
         return GymFamily(make, episode_steps, workers)
@@ -70,6 +68,11 @@ def make_family(
             cause = str(error).partition(" was raised from the environment creator")[0]
             raise ConfigError(f"env_kwargs {kwargs} do not fit {env}: {cause}") from None
         raise ConfigError(f"env {env} cannot be made. {crash_message(error)}") from error
+
+
+def _with_own_arguments(make: Callable[..., gymnasium.Env], /, **kwargs: Any) -> gymnasium.Env:
+    # Envs that shared a dict or a list would all run the task that was set last.
+    return make(**copy.deepcopy(kwargs))
 
 
 def _parameterized(
@@ -98,6 +101,8 @@ def _named_class(env: str) -> type | None:
     module, colon, name = env.partition(":")
     if not colon:
         return None
+    if module.endswith(".py"):
+        raise ConfigError(f"env {env} must name a module, not a file: write {Path(module).stem}:{name}.")
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     found = getattr(importlib.import_module(module), name, None)
