@@ -1,5 +1,5 @@
 # BOReL on the logs in --data.path
-total_steps: 6000000
+total_steps: 5000000
 cpu_threads: 1
 model:
   class_path: lightmeta.BOReL
@@ -7,14 +7,14 @@ model:
     vae_steps: 2000000
     vae_learning_rate: 3.0e-3
     vae_batch_size: 32
-    vae_updates_per_step: 0.002
+    vae_updates_per_step: 0.004
     vae:
       class_path: lightmeta.nn.BeliefVAE
-      init_args: {latent_size: 16, kl_weight: 0.02}
+      init_args: {latent_size: 32, kl_weight: 0.005}
     belief_reward_samples: 1
-    discount: 0.85
+    discount: auto
     learning_rate: 1.0e-3
-    learning_rate_decay_steps: 6000000
+    learning_rate_decay_steps: 5000000
     hidden_sizes: [128, 128]
     normalize_observations: true
     replay_capacity: 100000
