@@ -75,7 +75,7 @@ def table_row(group: Group) -> dict[str, Any]:
         "last_episode": ([each[-1] for result in results if (each := result["returns_by_episode"])], np.mean),
     }
     for name, (values, statistic) in columns.items():
-        found = estimate(np.array(values), statistic) if values else [np.nan] * 3
+        found: Any = estimate(np.array(values), statistic) if values else [np.nan] * 3
         for suffix, number in zip(["", "_low", "_high"], found, strict=True):
             row[name + suffix] = None if np.isnan(number) else float(f"{number:.6g}")
     return row

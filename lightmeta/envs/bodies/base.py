@@ -30,7 +30,7 @@ class Body(MujocoEnv):
         checks.positive(episode_steps=episode_steps)
         self.episode_steps = episode_steps
         # Gymnasium's default camera stands still, and the body would run out of the picture.
-        camera = {} if "camera_id" in kwargs else {"camera_name": "track"}
+        camera: Any = {} if "camera_id" in kwargs else {"camera_name": "track"}
         super().__init__(**camera | kwargs)
         EzPickle.__init__(self, episode_steps=episode_steps, **kwargs)  # type: ignore[arg-type]
         self.observation_space = spaces.Box(-np.inf, np.inf, self._get_obs().shape, np.float64)
