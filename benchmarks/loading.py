@@ -5,6 +5,7 @@
 The usual size is that of its semi-circle data: 80 tasks of 78,000 steps, in float64. It needs 5 GB of disk.
 """
 
+import os
 import tempfile
 import threading
 import time
@@ -26,6 +27,8 @@ def write(root: Path, tasks: int, steps: int) -> int:
         (folder := root / f"goal_{task}").mkdir()
         for name, array in arrays.items():
             np.save(folder / f"{name}.npy", array)
+    # Or the disk would still be busy while the clock runs.
+    os.sync()
     return tasks * sum(array.nbytes for array in arrays.values())
 
 
