@@ -55,6 +55,15 @@ def wait_for(condition, process):
         time.sleep(0.0005)
 
 
+def second_rank(process):
+    """Imports start short-lived helpers too, which look like their parent until they are replaced."""
+    for child in psutil.Process(process.pid).children():
+        with suppress(psutil.Error):
+            if child.environ().get("LOCAL_RANK") == "1":
+                return child
+    return None
+
+
 def saved_steps():
     return torch.load(LAST, weights_only=True)["lightmeta"]["progress"]["env_steps"] if LAST.exists() else 0
 
@@ -159,8 +168,8 @@ def test_twenty_sigterms_to_two_ranks_never_hang(start):
     rng = random.Random(0)
     for attempt in range(20):
         process, before = start("--trainer.devices=2", "--total_steps=1e9"), stamp(RUN / "metrics.csv")
-        wait_for(psutil.Process(process.pid).children, process)
-        ranks = [psutil.Process(process.pid), *psutil.Process(process.pid).children()]
+        wait_for(lambda process=process: second_rank(process), process)
+        ranks = [psutil.Process(process.pid), second_rank(process)]
         # Every fifth signal comes while the second rank is still starting.
         if not (early := attempt % 5 == 4):
             wait_for(lambda before=before: stamp(RUN / "metrics.csv") != before, process)
