@@ -224,11 +224,12 @@ def test_dreamer_remembers_a_cue():
         "window_steps": 11,
         "discrete_entropy_weight": 0.1,
         "horizon": 2,
-        "imagined_starts": 192,
+        "imagined_starts": 64,
     }
-    settings |= {"learning_rate": 4e-3, "discount": 0.95, "updates_per_step": 0.05}
+    settings |= {"learning_rate": 5e-3, "discount": 0.95, "updates_per_step": 0.05, "batch_size": 48}
+    settings |= {"learning_rate_decay_steps": 40_000, "max_grad_norm": 1.0, "actor_learning_rate": 2e-3}
     data = small_data("toys:Cue", episode_steps=11, num_envs=32, test_trials=16)
-    model = Dreamer(data.spec, world_model=world("categorical", representation_weight=0), **settings)
-    fit(model, data, 30_000)
+    memory = world(representation_weight=0, dynamics_weight=0.01, bins=7, symlog_limit=2.0)
+    fit(model := Dreamer(data.spec, world_model=memory, **settings), data, 40_000)
     trials = some_trials(model, data)
     assert trials.reward.sum(1).tolist() == (3 * (trials.observation[:, 0, 0] > 0)).tolist()
