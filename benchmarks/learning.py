@@ -168,6 +168,7 @@ def draw(name: str, runs: list[dict[str, Any]]) -> None:
         benchmark.score, "return, last episode"
     )
     axes.set(xlabel="environment steps", ylabel=f"validation {what}")
+    axes.locator_params(axis="x", nbins=6)
     axes.set_title(benchmark.arguments.removeprefix("--config "), fontsize="medium")
     figure.legend(loc="outside right center", frameon=False)
     figure.savefig(ROOT / "docs" / "curves" / f"{name}.png", dpi=90)

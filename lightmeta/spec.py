@@ -14,6 +14,9 @@ from torch import Tensor
 
 from lightmeta.errors import ConfigError
 
+# The attributes on which two specs must agree, for an agent of one to act in the other.
+SPACES = ("observation_fields", "action_shape", "action_bounds")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Field:
@@ -165,8 +168,7 @@ class Spec:
 
     def require_compatible(self, model: Spec, *, training: bool) -> None:
         """Refuse a model that was built for other spaces or, for ``training``, for other trials."""
-        names = ["observation_fields", "action_shape", "action_bounds"]
-        for name in names + ["episode_steps", "episodes_per_trial", "task_size"] * training:
+        for name in SPACES + ("episode_steps", "episodes_per_trial", "task_size") * training:
             if getattr(self, name) != getattr(model, name):
                 raise ConfigError(
                     f"The model was built for {name} {getattr(model, name)}, but the data has "

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from lightning.pytorch import LightningDataModule
 from tensordict import TensorDict
 
 
@@ -24,3 +25,14 @@ class Batches:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         pass
+
+
+def training_batches(data: LightningDataModule, count: int, fresh: Callable[[Any], TensorDict]) -> Batches:
+    """``fresh(method)`` whenever the method wants trials, and empty batches while it has updates due."""
+
+    def batch(_: int) -> TensorDict:
+        assert data.trainer is not None
+        method: Any = data.trainer.lightning_module
+        return fresh(method) if method.wants_trials else TensorDict(batch_size=(0,))
+
+    return Batches(count, batch)

@@ -9,7 +9,7 @@ from lightning.pytorch import LightningDataModule
 from tensordict import TensorDict
 
 from lightmeta.agents import Agent
-from lightmeta.data.batches import Batches
+from lightmeta.data.batches import training_batches
 from lightmeta.data.collection import TrialCollector
 from lightmeta.data.tasks import TaskDataModule
 from lightmeta.envs.family import Task
@@ -39,13 +39,9 @@ class Histories(LightningDataModule):
         return trials.view(len(self.tasks), self.width, -1)[torch.arange(len(self.tasks)).roll(shift)]
 
     def train_dataloader(self) -> Any:
-        return Batches(100, lambda _: self._training_batch())
+        return training_batches(self, 100, self._fresh_trials)
 
-    def _training_batch(self) -> TensorDict:
-        assert self.trainer is not None
-        method: Any = self.trainer.lightning_module
-        if not method.wants_trials:
-            return TensorDict(batch_size=(0,))
+    def _fresh_trials(self, method: Any) -> TensorDict:
         self.rounds.append(self.play(method.collecting_agent()))
         return self.rounds[-1].flatten(0, 1)
 

@@ -56,8 +56,8 @@ class TrialSampler:
         exists = own < self.counts[tasks]
         mixed = exists & (place < self.mixed_episodes) & (borrowed < self.counts[donors])
         sources = np.where(mixed, donors, tasks)
-        starts, lengths = self.episodes[self.offsets[sources] + np.where(mixed, borrowed, own) * exists].T
-        return self._assemble(tasks[:, 0], sources, starts.T, lengths.T * exists)
+        episodes = self.episodes[self.offsets[sources] + np.where(mixed, borrowed, own) * exists]
+        return self._assemble(tasks[:, 0], sources, episodes[..., 0], episodes[..., 1] * exists)
 
     def _some_trial(self, logs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """The first episode of a random trial of each log."""

@@ -11,7 +11,7 @@ from lightning.pytorch import LightningDataModule
 from tensordict import TensorDict
 
 from lightmeta import checks
-from lightmeta.data.batches import Batches
+from lightmeta.data.batches import training_batches
 from lightmeta.data.mixing import TrialSampler
 from lightmeta.data.relabelling import origin_family, relabeller, why_not_relabel
 from lightmeta.data.tasks import TaskDataModule
@@ -21,7 +21,7 @@ from lightmeta.datasets.logs import REPLAYED, Dataset, Known, read_description
 from lightmeta.envs.family import task_numbers
 from lightmeta.errors import ConfigError
 from lightmeta.recipe import Rebuildable
-from lightmeta.spec import Spec
+from lightmeta.spec import SPACES, Spec
 from lightmeta.training.randomness import draw_seed
 
 
@@ -146,14 +146,10 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
         return self._sampler.sample(count, rng)
 
     def train_dataloader(self) -> Any:
-        return Batches(self.batches_per_epoch, lambda _: self._training_batch())
+        return training_batches(self, self.batches_per_epoch, self._fresh_trials)
 
-    def _training_batch(self) -> TensorDict:
-        assert self.trainer is not None
-        method: Any = self.trainer.lightning_module
-        if not method.wants_trials:
-            return TensorDict(batch_size=(0,))
-        rows = math.ceil(self.num_envs / self.trainer.world_size)
+    def _fresh_trials(self, method: Any) -> TensorDict:
+        rows = method.per_device(self.num_envs)
         return self.sample_trials(rows, np.random.default_rng(draw_seed())).to(method.device)
 
     def val_dataloader(self) -> Any:
@@ -207,7 +203,7 @@ def _read(root: Path, description: Mapping[str, Any], known: Known) -> Dataset:
 
 
 def _require_same_spaces(logged: Spec, evaluation: TaskDataModule) -> None:
-    for name in ("observation_fields", "action_shape", "action_bounds"):
+    for name in SPACES:
         if (ours := getattr(logged, name)) != (theirs := getattr(evaluation.spec, name)):
             raise ConfigError(f"env {evaluation.env} has {name} {theirs}, but the dataset has {ours}.")
 

@@ -11,7 +11,7 @@ from tensordict import TensorDict
 
 from lightmeta import checks
 from lightmeta.agents import Agent
-from lightmeta.data.batches import Batches
+from lightmeta.data.batches import Batches, training_batches
 from lightmeta.data.collection import ScriptedAgent, TrialCollector
 from lightmeta.data.splits import SPLITS, Splits, SplitSettings
 from lightmeta.envs.family import Task, task_numbers, task_vectors
@@ -107,7 +107,7 @@ class TaskDataModule(Rebuildable, LightningDataModule):
         return self._splits.sample(split, rng)
 
     def train_dataloader(self) -> Any:
-        return Batches(self.batches_per_epoch, lambda _: self._training_batch())
+        return training_batches(self, self.batches_per_epoch, self._fresh_trials)
 
     def val_dataloader(self) -> Any:
         return self._evaluation_batches("val")
@@ -115,12 +115,8 @@ class TaskDataModule(Rebuildable, LightningDataModule):
     def test_dataloader(self) -> Any:
         return self._evaluation_batches("test")
 
-    def _training_batch(self) -> TensorDict:
-        assert self.trainer is not None
-        method: Any = self.trainer.lightning_module
-        if not method.wants_trials:
-            return TensorDict(batch_size=(0,))
-        rows = math.ceil(self.num_envs / self.trainer.world_size)
+    def _fresh_trials(self, method: Any) -> TensorDict:
+        rows = method.per_device(self.num_envs)
         rng = np.random.default_rng(draw_seed())
         if (known := self.tasks["train"]) is None:
             ids, tasks = [-1] * rows, [self.sample_task(rng) for _ in range(rows)]

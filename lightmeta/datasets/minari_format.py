@@ -12,7 +12,7 @@ import numpy as np
 from lightmeta.datasets.logs import Columns, Dataset, Known, Log, read_json, require_fit
 from lightmeta.envs.family import Task, spec_of_spaces
 from lightmeta.errors import ConfigError
-from lightmeta.spec import Spec
+from lightmeta.spec import SPACES, Spec
 
 PREFIX = "minari:"
 
@@ -48,7 +48,7 @@ def read_minari(folders: list[Path], known: Known) -> Dataset:
         try:
             dataset = _minari().MinariDataset(folder)
             own = spec_of_spaces(dataset.observation_space, dataset.action_space)
-            for name in ("observation_fields", "action_shape", "action_bounds"):
+            for name in SPACES:
                 if getattr(own, name) != getattr(spec := spec or own, name):
                     raise ConfigError(
                         f"It has {name} {getattr(own, name)}, but {getattr(spec, name)} is needed."

@@ -77,10 +77,8 @@ class TaskFolder:
             )
         places = [place for place in places if place > 0 and (place == size if size else not timeouts)]
         self.obs.columns([])
-        self._flag_column = None
         for place, column in zip(places, self.next_obs.columns(places), strict=True):
             if self._flags_ends(column) and (size or _lengths_agree(column, stops, known.episode_steps)):
-                self._flag_column = place
                 return place, column != 0
         if self.obs.time_major:
             raise ConfigError(
@@ -103,7 +101,7 @@ class TaskFolder:
 
     def _skip_stale_starts(self) -> None:
         """After a reset, BOReL logs the last episode's final observation. That step is no real transition."""
-        if self._flag_column is not None:
+        if self.size < self.obs.width:
             starts, lengths = self.episodes.T
             repeats = self.obs[starts] == self.next_obs[np.maximum(starts - 1, 0)]
             stale = repeats[:, : self.size + 1].all(1) & (starts > 0) & (lengths > 1)
