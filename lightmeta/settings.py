@@ -12,6 +12,8 @@ SURROUNDING_KEYS = (
     "checkpoint_seconds",
     "cpu_threads",
     "data.workers",
+    "model.capture",
+    "model.compile_losses",
     "trainer.accelerator",
     "trainer.default_root_dir",
     "trainer.enable_model_summary",

@@ -7,7 +7,7 @@ import torch
 
 import documented
 import lightmeta
-from recording import RecordingGraph, capture_on_cpu
+from cuda_graphs import RecordingGraph, capture_on_cpu
 from support import CASES, REPLAY, SaveAt, make, small_data, stored_logs, trainer
 
 ACCELERATOR = sys.argv[1]

@@ -1,23 +1,68 @@
+import lightning
 import pytest
 import torch
 from torch.testing import assert_close
 
+from cuda_graphs import RecordingGraph, capture_on_cpu
 from lightmeta import SAC, nn
-from recording import RecordingGraph, capture_on_cpu
-from support import CASES, fit, make, small_data
+from lightmeta.training.recording import Recording
+from support import CASES, fit, make, same_weights, small_data
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_recorded_update_equals_an_eager_one(case, monkeypatch):
+def test_captured_updates_equal_eager_ones(case, monkeypatch):
     """So an update never reads on the host, keeps its shapes, and sees new data, statistics and rates."""
-    eager, data = make(case)
-    fit(eager, data, 200)
+
+    def trained(capture):
+        model, data = make(case, capture=capture)
+        fit(model, data, 200)
+        return model
+
+    eager, replays, replay = trained(False), [], Recording.replay
+    monkeypatch.setattr(Recording, "replay", lambda recording: replays.append(replay(recording)))
+    recorded = trained(None)
+    assert len(replays) >= recorded.updates - 8 > 10
+    # Only the learning rate differs: a float32 tensor, in place of a float.
+    assert_close(recorded.state_dict(), eager.state_dict(), atol=1e-4, rtol=1e-4)
     capture_on_cpu(monkeypatch.setattr)
     monkeypatch.setattr(RecordingGraph, "replays", 0)
-    captured, data = make(case)
-    fit(captured, data, 200)
-    assert RecordingGraph.replays >= captured.updates - 6 > 10
-    assert_close(captured.state_dict(), eager.state_dict(), atol=1e-4, rtol=1e-4)
+    graphed = trained(None)
+    assert RecordingGraph.replays >= graphed.updates - 6
+    assert same_weights(graphed, recorded)
+
+
+def test_a_recording_follows_its_inputs_and_reuses_dead_memory():
+    x, total = torch.zeros(1000), torch.zeros(())
+    with Recording() as recording:
+        y = x
+        for _ in range(50):
+            y = (y + 1).relu()
+        total.add_(y[::2].sum())
+    x.fill_(2)
+    recording.replay()
+    assert total == 500 * 50 + 500 * 52 and recording.twin(y).unique().tolist() == [52]
+    assert len(recording._spare[4000]) == 2
+
+
+@pytest.mark.parametrize(
+    "work", [lambda x: x.sum().item(), lambda x: x[x > 0], lambda x: x.nonzero(), lambda x: torch.tensor([1])]
+)
+def test_a_recording_refuses_what_would_freeze(work):
+    x = torch.ones(3)
+    with pytest.raises(RuntimeError, match="cannot be captured"), Recording():
+        work(x)
+
+
+def test_a_callback_with_a_hook_inside_the_update_sees_every_update():
+    class Watcher(lightning.Callback):
+        calls = 0
+
+        def on_before_optimizer_step(self, *_):
+            self.calls += 1
+
+    model, data = make("sac")
+    fit(model, data, 120, callbacks=[watcher := Watcher()])
+    assert watcher.calls == model.updates > 10
 
 
 class Peeking(SAC):
@@ -26,8 +71,7 @@ class Peeking(SAC):
         return loss if loss < 100 else loss / 2
 
 
-def test_a_read_on_the_host_is_caught(monkeypatch):
-    capture_on_cpu(monkeypatch.setattr)
+def test_a_read_on_the_host_is_caught():
     data = small_data("toys:Constant")
     with pytest.raises(RuntimeError, match="cannot be captured") as caught:
         fit(Peeking(data.spec, warmup_steps=0, capture=True), data, 20)

@@ -53,7 +53,7 @@ class RunCheckpoints(Checkpoint):
         wishes = torch.tensor([self.stop_request.number, due], device=method.device)
         stop, save = Ranks(trainer.world_size).maximum(wishes).tolist()
         if stop or save:
-            self._save(trainer, "last.ckpt")
+            self._save(trainer, method, "last.ckpt")
             self._saved_at = time.monotonic()
         if stop:
             raise Interrupted(
@@ -68,12 +68,12 @@ class RunCheckpoints(Checkpoint):
         summary = method.summary("val")
         if (value := summary["return"] if method.acts else -summary["loss"]) > self.best_score:
             self.best_score = value
-            self._save(trainer, "best.ckpt", weights_only=True)
+            self._save(trainer, method, "best.ckpt", weights_only=True)
 
     def on_train_end(self, trainer: Trainer, method: Any) -> None:
-        self._save(trainer, "last.ckpt")
+        self._save(trainer, method, "last.ckpt")
 
-    def _save(self, trainer: Trainer, name: str, *, weights_only: bool = False) -> None:
-        trainer.save_checkpoint(
-            Path(trainer.default_root_dir, "checkpoints", name), weights_only=weights_only
-        )
+    def _save(self, trainer: Trainer, method: Any, name: str, *, weights_only: bool = False) -> None:
+        path = Path(trainer.default_root_dir, "checkpoints", name)
+        with method._stopwatch.timing("saving"):
+            trainer.save_checkpoint(path, weights_only=weights_only)

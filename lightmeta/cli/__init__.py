@@ -2,9 +2,11 @@
 
 import argparse
 import errno
+import gc
 import importlib
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 
 import lightmeta
 from lightmeta.errors import ConfigError, Interrupted, LightmetaError
@@ -44,6 +46,7 @@ examples:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command. The exit status is 2 for bad settings, 1 for other errors, and 128 + n for signal n."""
+    owns_process = arguments is None
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     parser = argparse.ArgumentParser(
         prog="lightmeta",
@@ -57,7 +60,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         commands.add_parser(name, help=summary)
     command = parser.parse_args(arguments[:1] or ["--help"]).command
     try:
-        importlib.import_module(f"lightmeta.cli.{command.replace('-', '_')}").run(arguments[1:])
+        load = _import_for_good if owns_process else importlib.import_module
+        load(f"lightmeta.cli.{command.replace('-', '_')}").run(arguments[1:])
     except Interrupted as stop:
         print(stop, file=sys.stderr)
         sys.exit(128 + stop.signal_number)
@@ -71,3 +75,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _import_for_good(module: str) -> ModuleType:
+    """Imports leave a million objects that never die. Searching them for garbage is a third of start-up."""
+    gc.disable()
+    try:
+        return importlib.import_module(module)
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -139,4 +139,9 @@ def _train(trainer: Trainer, model: Method, data: Any, folder: Path) -> None:
             write_results(folder, model, [], {})
             print("It has not been scored. `lightmeta test --ckpt_path FILE --data.env=NAME` does that.")
         print(f"{model.env_steps:,} env steps and {model.updates:,} updates in {model.seconds:,.0f} s.")
+        shares = (
+            f"{seconds / (model.seconds or 1):.0%} {phase}"
+            for phase, seconds in model.seconds_by_phase.items()
+        )
+        print(f"Of that time: {', '.join(shares)}.")
         print(f"The results and checkpoints are in {folder}")

@@ -49,7 +49,12 @@ def write_results(
     folder: Path, model: Method, tasks: Sequence[Any], references: Mapping[str, Scores]
 ) -> None:
     """Write ``tasks.csv`` and then ``result.json``, from the model's test scores if it has any."""
-    result = {"env_steps": model.env_steps, "updates": model.updates, "seconds": round(model.seconds, 2)}
+    result = {
+        "env_steps": model.env_steps,
+        "updates": model.updates,
+        "seconds": round(model.seconds, 2),
+        "seconds_by_phase": {phase: round(seconds, 2) for phase, seconds in model.seconds_by_phase.items()},
+    }
     outcome: dict[str, Any] = {"returns_by_episode": [], "test_trials": 0, "references": {}}
     if scores := model.scores.get("test"):
         outcome["test_trials"] = len(scores.returns)

@@ -33,6 +33,9 @@ def training_batches(data: LightningDataModule, count: int, fresh: Callable[[Any
     def batch(_: int) -> TensorDict:
         assert data.trainer is not None
         method: Any = data.trainer.lightning_module
-        return fresh(method) if method.wants_trials else TensorDict(batch_size=(0,))
+        if not method.wants_trials:
+            return TensorDict(batch_size=(0,))
+        with method._stopwatch.timing("collecting"):
+            return fresh(method)
 
     return Batches(count, batch)

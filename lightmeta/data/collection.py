@@ -10,48 +10,13 @@ from torch import Tensor
 from torchrl.collectors import Collector
 
 from lightmeta.agents import Agent, Experience, RandomAgent, State
-from lightmeta.agents.base import select_rows
+from lightmeta.data.driver import Driver
 from lightmeta.envs.family import Controller, Task, TaskFamily, task_vectors
 from lightmeta.envs.trials import FLAGS, SIGNALS, TrialEnv
 from lightmeta.errors import TrainingError
 from lightmeta.functional import episode_index
 from lightmeta.spec import Spec
 from lightmeta.training.randomness import separate_streams
-
-
-class _Driver:
-    """The Collector's policy: it carries an agent's memory from step to step."""
-
-    def __init__(self, env: TrialEnv, agent: Agent, adaptation_episodes: int | None) -> None:
-        self.env, self.adaptation_episodes = env, adaptation_episodes
-        self.begin(agent, deterministic=False)
-
-    def begin(self, agent: Agent, *, deterministic: bool) -> None:
-        self.agent, self.deterministic = agent, deterministic
-        self.state = self.adapted = agent.initial_state(self.env.rows, self.env.device)
-        self.acted: tuple[Tensor, Tensor] | None = None
-
-    def __call__(self, step: TensorDict) -> TensorDict:
-        if self.acted is not None:
-            experience = Experience(*self.acted, step.get("signals")[:, 0], step.get("arrival"))
-            self.state = self.agent.observe(self.state, experience)
-        if self.env.starts.any():
-            if self.adaptation_episodes is not None:
-                self._return_to_adapted(self.env.episode - self.adaptation_episodes)
-            self.state = self.agent.start_episodes(self.state, self._starting())
-        observation = step.get("observation")
-        self.state = self.agent.see(self.state, observation)
-        action = self.agent.act(self.state, observation, deterministic=self.deterministic)
-        self.acted = (observation, action)
-        return step.set("action", action)
-
-    def _starting(self, among: np.ndarray | bool = True) -> Tensor:
-        return torch.from_numpy(self.env.starts & among).to(self.env.device)
-
-    def _return_to_adapted(self, scored_so_far: np.ndarray) -> None:
-        """Every scored episode starts from the memory that adaptation ended with."""
-        self.adapted = select_rows(self._starting(scored_so_far == 0), self.state, self.adapted)
-        self.state = select_rows(self._starting(scored_so_far > 0), self.adapted, self.state)
 
 
 class TrialCollector:
@@ -78,7 +43,7 @@ class TrialCollector:
         with separate_streams(0, device):
             self.env = TrialEnv(family.simulator(rows, device), spec, rows, device)
             self.env.prepare([example], seed=0)
-            self._driver = _Driver(self.env, RandomAgent(spec), protocol[0] if protocol else None)
+            self._driver = Driver(self.env, RandomAgent(spec), protocol[0] if protocol else None)
             self._collector = Collector(
                 self.env,
                 self._driver,
@@ -93,22 +58,34 @@ class TrialCollector:
             )
 
     def collect(
-        self, agent: Agent, tasks: Sequence[Task], task_ids: Sequence[int], seed: int, *, deterministic: bool
+        self,
+        agent: Agent,
+        tasks: Sequence[Task],
+        task_ids: Sequence[int],
+        seed: int,
+        *,
+        deterministic: bool,
+        capture: bool = False,
     ) -> TensorDict:
-        """One trial of each task, as a TensorDict ``[tasks, trial_steps]``. Padding is zero."""
+        """One trial of each task, as a TensorDict ``[tasks, trial_steps]``. Padding is zero.
+
+        With ``capture``, a CPU replays the kernels of the agent's step. All agents of one class that come
+        with it must then be the same function of the same weights.
+        """
         self.env.prepare(tasks, seed)
-        self._driver.begin(agent, deterministic=deterministic)
+        self._driver.begin(agent, deterministic=deterministic, capture=capture and self.device.type == "cpu")
         with torch.inference_mode():
             rollout = self._collector.rollout()
         # The Collector returns its whole buffer, whose end is stale if every trial finished early.
-        rollout = rollout[:, : self.env.elapsed]
+        rollout = rollout[:, : len(self.env.flags)]
+        flags = torch.from_numpy(np.stack(self.env.flags, 1)).to(self.device)
         following = rollout.get("next")
         columns = {
             "observation": rollout.get("observation"),
             "action": rollout.get("action"),
             "next_observation": following.get("arrival"),
             **dict(zip(SIGNALS, following.get("signals").unbind(-1), strict=True)),
-            **dict(zip(FLAGS, following.get("flags").unbind(-1), strict=True)),
+            **dict(zip(FLAGS, flags.unbind(-1), strict=True)),
         }
         shape = (len(tasks), self.spec.trial_steps)
         trials = {name: _padded(column, columns["valid"], shape) for name, column in columns.items()}

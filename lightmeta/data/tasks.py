@@ -123,8 +123,10 @@ class TaskDataModule(Rebuildable, LightningDataModule):
         else:
             ids = np.resize(rng.permutation(len(known)), rows).tolist()
             tasks = [known[index] for index in ids]
-        collector = self._collector(rows, method.device)
-        return collector.collect(method.collecting_agent(), tasks, ids, draw_seed(), deterministic=False)
+        collector, agent = self._collector(rows, method.device), method.collecting_agent()
+        return collector.collect(
+            agent, tasks, ids, draw_seed(), deterministic=False, capture=method.captures_updates
+        )
 
     def _evaluation_batches(self, split: str) -> Any:
         assert self.trainer is not None
@@ -136,7 +138,10 @@ class TaskDataModule(Rebuildable, LightningDataModule):
             if index >= count:
                 return TensorDict(batch_size=(0,))
             method: Any = trainer.lightning_module
-            return self.evaluation_trials(method.agent(), split, index, method.device)
+            with method._stopwatch.timing("evaluating"):
+                # Only validations repeat often enough to pay for a recording.
+                capture = split == "val" and method.captures_updates
+                return self._evaluation_trials(method.agent(), split, index, method.device, capture)
 
         return Batches(math.ceil(count / trainer.world_size), batch)
 
@@ -150,14 +155,21 @@ class TaskDataModule(Rebuildable, LightningDataModule):
         self, agent: Agent, split: str = "test", batch: int = 0, device: torch.device | str = "cpu"
     ) -> TensorDict:
         """Run ``agent`` greedily on one batch of a split. Every call meets the same tasks and starts."""
-        batches, device = self._evaluation_ids(split), torch.device(device)
+        return self._evaluation_trials(agent, split, batch, torch.device(device), capture=False)
+
+    def _evaluation_trials(
+        self, agent: Agent, split: str, batch: int, device: torch.device, capture: bool
+    ) -> TensorDict:
+        batches = self._evaluation_ids(split)
         tasks = [self.tasks[split][index] for index in batches[batch]]
         entropy = np.random.SeedSequence([self.task_seed, SPLITS.index(split), batch])
         env_seed, agent_seed = entropy.generate_state(2).tolist()
         protocol = self.family.test_protocol if split == "test" else None
         collector = self._collector(len(batches[0]), device, protocol)
         with separate_streams(agent_seed, device):
-            return collector.collect(agent, tasks, batches[batch], env_seed, deterministic=True)
+            return collector.collect(
+                agent, tasks, batches[batch], env_seed, deterministic=True, capture=capture
+            )
 
     def reference_scores(self, split: str = "test", device: torch.device | str = "cpu") -> dict[str, Scores]:
         """The scores of the family's oracle and other references, on the split's own tasks and starts."""

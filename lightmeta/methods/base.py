@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import torch
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from tensordict import TensorDict
 from torch import Tensor
 
@@ -16,7 +17,7 @@ from lightmeta.errors import ConfigError, TrainingError
 from lightmeta.nn import Normalizer, Part
 from lightmeta.replay import Replay
 from lightmeta.spec import Spec, Steps
-from lightmeta.training.capture import CapturedUpdate
+from lightmeta.training.capture import Result, Update, captured
 from lightmeta.training.evaluated import EvaluatedModule
 from lightmeta.training.optimization import (
     decay_rates,
@@ -31,6 +32,9 @@ Metrics = Mapping[str, Tensor]
 
 # Bounds a training step, so that progress, signals and Lightning's limits are served promptly.
 MAX_UPDATES_PER_STEP = 32
+
+# Lightning calls these inside an update, so a replay would skip them.
+GRADIENT_HOOKS = ("on_before_backward", "on_after_backward", "on_before_optimizer_step")
 
 
 class Method(EvaluatedModule):
@@ -48,8 +52,11 @@ class Method(EvaluatedModule):
         max_grad_norm: Clips the gradient of each network to this norm.
         normalize_observations: Standardise what the networks read, by running statistics.
         normalize_returns: Divide rewards by the running spread of the discounted return.
-        capture: Whether a GPU runs each update as a CUDA graph. By default it does when the method and
-            its parts are all lightmeta's own, because Python branches and numbers freeze in a graph.
+        capture: Whether to record each update's kernels once and replay them; on a GPU, as a CUDA graph.
+            Python's branches and numbers then freeze. So by default it is on only if the method and its parts
+            are all lightmeta's own, and no callback has a hook inside the update.
+        compile_losses: Compile all of each update but its gradient step, with ``torch.compile``. The first
+            update then takes a minute or more.
 
     Attributes:
         needs_own_trials: Whether it learns only from what its current agent collected, and so not from logs.
@@ -68,6 +75,7 @@ class Method(EvaluatedModule):
         normalize_observations: bool = False,
         normalize_returns: bool = False,
         capture: bool | None = None,
+        compile_losses: bool = False,
     ) -> None:
         if not isinstance(spec, Spec):
             raise ConfigError(f"spec must be a DataModule's spec, but is a {type(spec).__name__}.")
@@ -81,12 +89,13 @@ class Method(EvaluatedModule):
             max_grad_norm=max_grad_norm,
         )
         self.automatic_optimization = False
-        self.discount, self.max_grad_norm, self.capture = discount, max_grad_norm, capture
+        self.discount, self.max_grad_norm = discount, max_grad_norm
+        self.capture, self.compile_losses = capture, compile_losses
         self.learning_rate, self.learning_rate_decay_steps = learning_rate, learning_rate_decay_steps
         self.normalizer = Normalizer(
             spec, inputs=normalize_observations, returns=normalize_returns, discount=discount
         )
-        self._runners: dict[str, Callable[[], tuple[tuple[str, ...], Tensor]]] = {}
+        self._runners: dict[str, Update] = {}
         self._trained: list[Tensor] = []
 
     def agent(self) -> Agent:
@@ -127,6 +136,7 @@ class Method(EvaluatedModule):
         """This device's share of a batch size or a capacity, rounded up."""
         return math.ceil(total / self._ranks.count)
 
+    @torch.compiler.disable
     def sum_over_devices(self, values: Tensor) -> Tensor:
         """Sum ``values`` over the devices, in place. Every device must make the same call."""
         return self._ranks.sum(values)
@@ -135,12 +145,14 @@ class Method(EvaluatedModule):
         """This device's share of a replay of ``capacity`` steps."""
         return Replay(self.spec, self.per_device(capacity), self.device, sharers=self.trainer.num_devices)
 
+    @torch.compiler.disable
     def minimize(self, loss: Tensor) -> None:
         """One optimizer step on the weights that ``loss`` reaches, with gradients averaged over devices."""
         self.manual_backward(loss)
         scaler = getattr(self.trainer.precision_plugin, "scaler", None)
         step_optimizers(self.trainer.optimizers, scaler, self.max_grad_norm)
 
+    @torch.compiler.disable
     def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         """Lightning's ``manual_backward``, followed by the average over devices."""
         super().manual_backward(loss, *args, **kwargs)
@@ -161,11 +173,16 @@ class Method(EvaluatedModule):
 
     @property
     def captures_updates(self) -> bool:
-        """Whether updates run as CUDA graphs in the current fit."""
-        # The fp16 scaler reads from the device.
-        if self.device.type != "cuda" or getattr(self.trainer.precision_plugin, "scaler", None):
+        """Whether the current fit replays its updates' kernels."""
+        # The fp16 scaler and anomaly detection read values, and a CPU's compiled kernels cannot be recorded.
+        reads = getattr(self.trainer.precision_plugin, "scaler", None) or torch.is_anomaly_enabled()
+        if reads or not (
+            self.device.type == "cuda" or (self.device.type == "cpu" and not self.compile_losses)
+        ):
             return False
-        return self.allows_capture
+        callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
+        watched = any(is_overridden(hook, callback) for callback in callbacks for hook in GRADIENT_HOOKS)
+        return self.allows_capture and bool(self.capture or not watched)
 
     @property
     def allows_capture(self) -> bool:
@@ -192,12 +209,18 @@ class Method(EvaluatedModule):
         self._start_or_resume()
 
     def on_train_end(self) -> None:
-        self._stop_clock()
+        self._stopwatch.stop()
         self._runners.clear()
 
     def training_step(self, trials: TensorDict, batch_idx: int) -> None:
-        if len(trials):
-            self._receive(trials)
+        with self._stopwatch.timing("updating"):
+            if len(trials):
+                self._receive(trials)
+            self._make_due_updates()
+            # This waits for a GPU to finish, so the time is the device's too.
+            self._require_finite()
+
+    def _make_due_updates(self) -> None:
         allowed = MAX_UPDATES_PER_STEP
         if self.trainer.max_steps >= 0:
             allowed = min(allowed, self.trainer.max_steps - self.updates)
@@ -214,7 +237,6 @@ class Method(EvaluatedModule):
         self.trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = (
             self.updates
         )
-        self._require_finite()
 
     @torch.no_grad()
     def _receive(self, trials: TensorDict) -> None:
@@ -232,10 +254,12 @@ class Method(EvaluatedModule):
         plan = self.plan_updates(new_steps, new_trials)
         self._progress.backlog = {name: count for name, count in plan.items() if count > 0}
 
-    def _runner(self, name: str) -> Callable[[], tuple[tuple[str, ...], Tensor]]:
+    def _runner(self, name: str) -> Update:
         if name not in self._runners:
-            runner = partial(_run_and_stack, getattr(self, name), self.device)
-            self._runners[name] = CapturedUpdate(runner, self.device) if self.captures_updates else runner
+            update = getattr(self, name)
+            update = torch.compile(update, dynamic=False) if self.compile_losses else update
+            runner = partial(_run_and_stack, update, self.device)
+            self._runners[name] = captured(runner, self.device) if self.captures_updates else runner
         return self._runners[name]
 
     @torch.no_grad()
@@ -258,9 +282,7 @@ class Method(EvaluatedModule):
         super().on_train_epoch_end()
 
 
-def _run_and_stack(
-    update: Callable[[], Metrics | None], device: torch.device
-) -> tuple[tuple[str, ...], Tensor]:
+def _run_and_stack(update: Callable[[], Metrics | None], device: torch.device) -> Result:
     metrics = update() or {}
     with torch.no_grad():
         values: Sequence[Tensor] = [value.mean() if value.ndim else value for value in metrics.values()]

@@ -140,13 +140,13 @@ class Dreamer(ModelBasedMethod):
             for _ in range(self.horizon):
                 actions.append(self.actor.act(states[-1].detach(), deterministic=False))
                 states.append(model.dynamics.imagine(states[-1], actions[-1]))
-            state = torch.stack(states, 1)
-            value, goes_on = self.critic(state), model.continuation(state[:, 1:])
-            target = lambda_returns(model.reward(state[:, 1:]), value[:, 1:], goes_on, self.return_lambda)
+            # Stacked on their own, because layers are slower on a slice.
+            state, reached = torch.stack(states[:-1], 1).detach(), torch.stack(states[1:], 1)
+            next_value, goes_on = self.critic(reached), model.continuation(reached)
+            target = lambda_returns(model.reward(reached), next_value, goes_on, self.return_lambda)
+            value = torch.cat([self.critic(start).unsqueeze(1), next_value[:, :-1].detach()], 1)
         weight = torch.cat([alive.unsqueeze(1), goes_on[:, :-1].detach()], 1).cumprod(1)
-        return Dream(
-            state[:, :-1].detach(), torch.stack(actions, 1).detach(), value[:, :-1].detach(), target, weight
-        )
+        return Dream(state, torch.stack(actions, 1).detach(), value, target, weight)
 
     @torch.no_grad()
     def return_scale(self, target: Tensor) -> Tensor:

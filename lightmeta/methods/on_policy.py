@@ -1,7 +1,7 @@
 """The PPO losses, on whatever features a method supplies."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -94,14 +94,15 @@ class OnPolicyMethod(Method):
 
         feature_size = spec.observation_size + extra_features
 
-        def new_network(outputs: int, gain: float = 0.01) -> nn.Module:
+        def new_network(outputs: int) -> nn.Module:
             layer = nn.Tanh if activation == "tanh" else nn.ReLU
-            return orthogonal(MLP(feature_size, hidden_sizes, outputs, activation=layer), output_gain=gain)
+            return orthogonal(MLP(feature_size, hidden_sizes, outputs, activation=layer), output_gain=0.01)
 
         self.actor = (actor or (CategoricalActor() if spec.discrete else GaussianActor())).built(
             spec, new_network
         )
-        self.value_function = new_network(1, gain=1)
+        # Both start near 0. Until a sparse reward is found, the policy would follow random values.
+        self.value_function = new_network(1)
 
     def create_stores(self) -> None:
         self.rollout = WorkingSet(self.device)
@@ -116,20 +117,23 @@ class OnPolicyMethod(Method):
         Credit flows back along each trial's ``valid`` steps, but not from a step that ``restarts`` marks.
         """
         follows = valid if restarts is None else valid * (1 - restarts)
-        value = self.value(batch.features)
+        continues = pad(follows[:, 1:], (0, 1))
+        # Networks skip the padding, and V(s′) is the next step's V(s) wherever there is one.
+        value = _only_where(valid, self.value, batch.features)
+        last_value = _only_where(valid * (1 - continues), self.value, batch.next_features)
         advantage = generalized_advantages(
             reward=self.normalizer.reward(batch.reward),
             value=value,
-            next_value=self.value(batch.next_features),
+            next_value=last_value + continues * value.roll(-1, 1),
             terminated=batch.terminated,
-            continues=pad(follows[:, 1:], (0, 1)),
+            continues=continues,
             discount=self.discount,
             gae_lambda=self.gae_lambda,
         )
         powers = torch.stack([(valid * advantage.double() ** power).sum() for power in range(3)])
         _, mean, square = (self.sum_over_devices(powers) / powers[0]).unbind()
         standardised = (advantage - mean) / ((square - mean**2).clamp(min=0).sqrt() + 1e-8)
-        log_prob, _ = self.actor(batch.features, batch.action)
+        log_prob = _only_where(valid, lambda *step: self.actor(*step)[0], batch.features, batch.action)
         return Rollout(batch.features, batch.action, log_prob, standardised, advantage + value, valid)
 
     def keep(self, rollout: Rollout) -> None:
@@ -161,3 +165,10 @@ class OnPolicyMethod(Method):
         entropy = masked_mean(entropy, batch.valid)
         self.minimize(losses["actor_loss"] + losses["value_loss"] - self.entropy_weight * entropy)
         return losses | {"entropy": entropy}
+
+
+def _only_where(mask: Tensor, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """``function(*inputs)`` where ``mask [trials, time]`` is 1, and 0 elsewhere."""
+    rows = mask.flatten().nonzero().squeeze(1)
+    results = function(*(each.flatten(0, 1).index_select(0, rows) for each in inputs))
+    return mask.new_zeros(mask.numel()).index_copy_(0, rows, results).view_as(mask)

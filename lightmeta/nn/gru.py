@@ -1,66 +1,82 @@
-"""A GRU over whole sequences, with a backward pass that suits a CPU."""
+"""A GRU over whole sequences, with passes that suit a CPU."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
-from torch.nn.functional import linear
+
+# Each gives gradient·f′ from f's output, in one pass over memory.
+_through_sigmoid, _through_tanh = torch.ops.aten.sigmoid_backward, torch.ops.aten.tanh_backward
 
 
+# Compiling would unroll the loop over time.
+@torch.compiler.disable
 def run_gru(gru: nn.GRU, inputs: Tensor, start: Tensor) -> Tensor:
     """The states ``[batch, time, size]`` of a one-layer ``gru``, from a detached ``start [batch, size]``."""
-    if inputs.is_cuda or not torch.is_grad_enabled():
+    if inputs.is_cuda:
         return gru(inputs, start.unsqueeze(0).contiguous())[0]
-    input_weight, state_weight, input_bias, state_bias = gru.parameters()
-    driven = linear(inputs.transpose(0, 1), input_weight, input_bias)
-    return _Recurrence.apply(driven, start, state_weight, state_bias).transpose(0, 1)
+    return _Recurrence.apply(inputs.transpose(0, 1).contiguous(), start, *gru.parameters()).transpose(0, 1)
 
 
 class _Recurrence(torch.autograd.Function):
-    """r, z = σ(x + Wh + b), n = tanh(x + r·(Wh + b)) and h′ = (1 - z)·n + z·h, with time as the first axis.
+    """r, z = σ(Ux + Wh), n = tanh(Ux + r·Wh) and h′ = (1 - z)·n + z·h, with time as the first axis.
 
     Autograd would spend some twenty small operations on each step. Here the gates' slopes are found for all
-    steps at once, which leaves three.
+    steps at once, which leaves three. A step's row has four blocks: n, r, z, and the Wh inside n. The input
+    drives the first three and the state the last three, so each needs one product and no copy.
     """
 
     @staticmethod
-    def forward(ctx: Any, driven: Tensor, start: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        size = start.shape[1]
-        states = torch.cat([start.unsqueeze(0), start.new_empty(len(driven), *start.shape)])
-        # These become r and z, Wh + b of the candidate, and n.
-        gates, candidate = driven[..., : 2 * size] + bias[: 2 * size], driven[..., 2 * size :].clone()
-        recalled = bias[2 * size :].expand_as(candidate).clone()
-        to_gates, to_candidate = (part.T.contiguous() for part in weight.split(2 * size))
-        before = states.unbind()
-        steps = zip(before, before[1:], gates, *gates.chunk(2, -1), recalled, candidate, strict=False)
-        for state, following, both, reset, update, memory, new in steps:
-            both.addmm_(state, to_gates).sigmoid_()
-            new.addcmul_(reset, memory.addmm_(state, to_candidate)).tanh_()
-            torch.lerp(new, state, update, out=following)
-        ctx.save_for_backward(states, gates, recalled, candidate, weight)
+    def forward(ctx: Any, inputs: Tensor, start: Tensor, *weights: Tensor) -> Tensor:
+        input_weight, state_weight, input_bias, state_bias = weights
+        size, input_weight = start.shape[1], input_weight.roll(start.shape[1], 0)
+        bias = nn.functional.pad(input_bias.roll(size), (0, size)) + nn.functional.pad(state_bias, (size, 0))
+        rows = bias.expand(*inputs.shape[:2], -1).clone()
+        rows.flatten(0, 1)[:, :-size].addmm_(inputs.flatten(0, 1), input_weight.T)
+        states = start.new_empty(len(inputs) + 1, *start.shape)
+        states[0], new = start, torch.empty_like(states[1:])
+        before, recurrent = states.unbind(), state_weight.T.contiguous()
+        blocks = rows[..., size:], rows[..., size:-size], *rows.split(size, -1), new
+        for state, following, *step in zip(before, before[1:], *blocks, strict=False):
+            from_state, gates, driven, reset, update, recalled, candidate = step
+            from_state.addmm_(state, recurrent)
+            gates.sigmoid_()
+            torch.addcmul(driven, reset, recalled, out=candidate).tanh_()
+            torch.lerp(candidate, state, update, out=following)
+        ctx.save_for_backward(inputs, states, rows, new, input_weight, state_weight)
         return states[1:]
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, Tensor, Tensor]:
-        states, gates, recalled, candidate, weight = ctx.saved_tensors
-        (reset, update), before = gates.chunk(2, -1), states[:-1]
-        # How h′ moves with the argument of each non-linearity.
-        by_candidate = (1 - update) * (1 - candidate.square())
-        by_recalled = by_candidate * reset
-        by_reset, by_update = (
-            by_recalled * recalled * (1 - reset),
-            (before - candidate) * update * (1 - update),
-        )
-        slopes = torch.stack([by_reset, by_update, by_recalled], 2)
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, states, rows, new, input_weight, state_weight = ctx.saved_tensors
+        size, before = states.shape[-1], states[:-1]
+        _, reset, update, recalled = rows.split(size, -1)
+        # How h′ moves with each block, before its non-linearity.
+        slopes = torch.empty_like(rows)
+        by_new, by_reset, by_update, by_recalled = slopes.split(size, -1)
+        _through_tanh(torch.neg(update, out=by_new).add_(1), new, grad_input=by_new)
+        torch.mul(by_new, reset, out=by_recalled)
+        _through_sigmoid(torch.mul(by_new, recalled, out=by_reset), reset, grad_input=by_reset)
+        _through_sigmoid(torch.sub(before, new, out=by_update), update, grad_input=by_update)
 
         total = gradient.clone(memory_format=torch.contiguous_format)
-        totals, flat = total.unbind(), slopes.flatten(2)
-        steps = list(zip(slopes, flat, total.unsqueeze(2), update, strict=True))
-        for time, (slope, row, spread, kept) in reversed(list(enumerate(steps))):
+        totals = total.unbind()
+        steps = zip(
+            slopes.unflatten(-1, (4, size)), slopes[..., size:], total.unsqueeze(2), update, strict=True
+        )
+        for time, (slope, to_state, spread, kept) in reversed(list(enumerate(steps))):
             slope.mul_(spread)
             if time:
-                totals[time - 1].addcmul_(totals[time], kept).addmm_(row, weight)
-        driven = torch.cat([slopes[:, :, :2].flatten(2), total * by_candidate], -1)
-        return driven, None, flat.flatten(0, 1).T @ before.flatten(0, 1), flat.sum((0, 1))
+                totals[time - 1].addcmul_(totals[time], kept).addmm_(to_state, state_weight)
+        flat = slopes.flatten(0, 1)
+        to_input, to_state, to_bias = flat[:, :-size], flat[:, size:], flat.sum(0)
+        return (
+            (to_input @ input_weight).view_as(inputs),
+            None,
+            (to_input.T @ inputs.flatten(0, 1)).roll(-size, 0),
+            to_state.T @ before.flatten(0, 1),
+            to_bias[:-size].roll(-size),
+            to_bias[size:].clone(),
+        )

@@ -1,8 +1,9 @@
 """Multilayer perceptrons, single and stacked."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -71,6 +72,9 @@ class StackedLinear(nn.Module):
         self.bias = nn.Parameter(torch.empty(members, 1, output_size).uniform_(-bound, bound))
 
     def forward(self, rows: Tensor) -> Tensor:
+        if self.weight.shape[-1] == 1:
+            # Matrix kernels are several times slower than this for a single column.
+            return (rows * self.weight.mT).sum(-1, keepdim=True) + self.bias
         return torch.baddbmm(self.bias, rows, self.weight)
 
 
@@ -113,17 +117,16 @@ class StackedMLP(nn.Module):
 @contextmanager
 def frozen(module: nn.Module) -> Iterator[None]:
     """Inside, gradients pass through ``module`` to its inputs but do not reach its weights."""
-    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    _set_requires_grad(trained, False)
+    # Detached stand-ins, because torch.compile cannot follow a change of requires_grad.
+    tables = [(layer._parameters, dict(layer._parameters)) for layer in module.modules() if layer._parameters]
+    for table, weights in tables:
+        for name, weight in weights.items():
+            table[name] = None if weight is None else cast(nn.Parameter, weight.detach())
     try:
         yield
     finally:
-        _set_requires_grad(trained, True)
-
-
-def _set_requires_grad(parameters: Iterable[Tensor], flag: bool) -> None:
-    for parameter in parameters:
-        parameter.requires_grad_(flag)
+        for table, weights in tables:
+            table.update(weights)
 
 
 @torch.no_grad()

@@ -212,7 +212,7 @@ class WorldModel(Part):
         # A quarter, because the recipe measures pixels on [0, 1].
         error = errors[..., : numbers.shape[-1]].sum(-1) + errors[..., numbers.shape[-1] :].sum(-1) / 4
         # Nothing led to the first arrival, so it has no reward, no ending and no prior to learn.
-        later, led = states[:, 1:], arrivals.valid[:, 1:]
+        later, led = states[:, 1:].contiguous(), arrivals.valid[:, 1:]
         goes_on = self.discount * (1 - arrivals.terminal[:, 1:])
         terms = {
             "reward_loss": self.reward.loss(later, normalizer.reward(arrivals.reward[:, 1:])),

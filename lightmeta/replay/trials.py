@@ -90,7 +90,7 @@ class Replay:
     def _rebuild_index(self) -> None:
         starts, lengths, tasks = self._trials[np.argsort(self._trials[:, 2], kind="stable")].T
         steps_before = np.concatenate([[0], lengths.cumsum()])
-        first_of_task = np.append(np.unique(tasks, return_index=True)[1], len(tasks))
+        first_of_task = np.diff(tasks, prepend=-_BEYOND, append=_BEYOND).nonzero()[0]
         self._steps_before[len(steps_before) : self._indexed + 1] = _BEYOND
         self._indexed = len(tasks)
         for index, values in [

@@ -1,46 +1,90 @@
-"""Running an update as a CUDA graph, from the same code that runs it eagerly."""
+"""Replaying an update's kernels, from the same code that runs it eagerly."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Generic, TypeVar
+from functools import partial
 
 import torch
+from torch import Tensor
 
-Result = TypeVar("Result")
+from lightmeta.training.recording import Recording
+
+# The names of an update's metrics, and their values.
+Result = tuple[tuple[str, ...], Tensor]
+Update = Callable[[], Result]
+Action = Callable[[Tensor], object]
 
 # Eager runs that come first, so that optimizer state and library workspaces exist before the capture.
 WARMUP_UPDATES = 3
 
-_capturing: ContextVar["CapturedUpdate | None"] = ContextVar("capturing", default=None)
+_interrupt: ContextVar[Callable[[Action, Tensor], None] | None] = ContextVar("interrupt", default=None)
 
 
-def outside_graph(action: Callable[[], object]) -> None:
-    """Run ``action`` now or, during a capture, between two graphs at every replay."""
-    if (capture := _capturing.get()) is None:
-        action()
+def captured(update: Update, device: torch.device) -> Update:
+    """Calls ``update`` a few times, and then replays its kernels. Each call overwrites the last result."""
+    return GraphedUpdate(update, device) if device.type == "cuda" else RecordedUpdate(update)
+
+
+def outside_graph(action: Action, values: Tensor) -> None:
+    """Call ``action(values)`` now or, during a capture, at this point of every replay."""
+    if (interrupt := _interrupt.get()) is None:
+        action(values)
     else:
-        capture.interrupt(action)
+        interrupt(action, values)
 
 
 def is_capturing() -> bool:
-    return _capturing.get() is not None
+    return _interrupt.get() is not None
 
 
-class CapturedUpdate(Generic[Result]):
-    """Calls ``update`` eagerly a few times, and from then on replays its kernels.
+@contextmanager
+def _capturing(interrupt: Callable[[Action, Tensor], None]) -> Iterator[None]:
+    token = _interrupt.set(interrupt)
+    try:
+        yield
+    except RuntimeError as error:
+        error.add_note("This happened while capturing the update. Set capture=False to run it eagerly.")
+        raise
+    finally:
+        _interrupt.reset(token)
+
+
+class RecordedUpdate:
+    """An update on a CPU. Its replays run the same kernels, and so give the same bits."""
+
+    def __init__(self, update: Update) -> None:
+        self._update, self._eager_runs = update, 0
+        self._recording: Recording | None = None
+
+    def __call__(self) -> Result:
+        if self._recording is not None:
+            self._recording.replay()
+            return self._result
+        if self._eager_runs < WARMUP_UPDATES:
+            self._eager_runs += 1
+            return self._update()
+        recording = Recording()
+        with _capturing(recording.interrupt), recording:
+            names, values = self._update()
+        self._recording, self._result = recording, (names, recording.twin(values))
+        return names, values
+
+
+class GraphedUpdate:
+    """An update as CUDA graphs.
 
     Collectives are never captured. At each one the graph ends and another begins in the same memory
     pool, so an update on several GPUs replays as graph, all-reduce, graph.
     """
 
-    def __init__(self, update: Callable[[], Result], device: torch.device) -> None:
+    def __init__(self, update: Update, device: torch.device) -> None:
         self._update, self._device = update, device
         self._stream = torch.cuda.Stream(device)
         self._eager_runs = 0
         self._pieces: list[Callable[[], object]] = []
 
     def __call__(self) -> Result:
-        """Make one update. Once it is captured, the next call overwrites the result's tensors."""
         if self._eager_runs < WARMUP_UPDATES:
             self._eager_runs += 1
             return self._on_side_stream(self._update)
@@ -51,7 +95,7 @@ class CapturedUpdate(Generic[Result]):
             piece()
         return self._result
 
-    def _on_side_stream(self, work: Callable[[], Result]) -> Result:
+    def _on_side_stream(self, work: Update) -> Result:
         torch.cuda.synchronize(self._device)
         with torch.cuda.stream(self._stream):
             result = work()
@@ -60,20 +104,16 @@ class CapturedUpdate(Generic[Result]):
 
     def _capture(self) -> Result:
         self._pool = torch.cuda.graph_pool_handle()
-        token = _capturing.set(self)
         self._begin()
         try:
-            return self._update()
-        except RuntimeError as error:
-            error.add_note("This happened while capturing the update. Set capture=False to run it eagerly.")
-            raise
+            with _capturing(self._interrupt):
+                return self._update()
         finally:
-            _capturing.reset(token)
             self._end()
 
-    def interrupt(self, action: Callable[[], object]) -> None:
+    def _interrupt(self, action: Action, values: Tensor) -> None:
         self._end()
-        self._pieces.append(action)
+        self._pieces.append(partial(action, values))
         self._begin()
 
     def _begin(self) -> None:

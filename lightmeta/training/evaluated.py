@@ -48,8 +48,10 @@ class EvaluatedModule(ResumableModule):
         self._evaluate(trials, batch_idx)
 
     def _evaluate(self, trials: TensorDict, batch_idx: int) -> None:
-        self._trial_scores.update(trials)
-        if len(trials):
+        with self._stopwatch.timing("evaluating"):
+            self._trial_scores.update(trials)
+            if not len(trials):
+                return
             with separate_streams(batch_idx * self.trainer.world_size + self.global_rank, self.device):
                 losses = self.held_out_losses(Steps.from_trials(trials))
             self._batch_losses.append((len(trials), {name: float(loss) for name, loss in losses.items()}))

@@ -19,7 +19,7 @@ class Ranks:
     def sum(self, values: Tensor) -> Tensor:
         """Sum ``values`` over the ranks, in place."""
         if self.count > 1:
-            outside_graph(lambda: dist.all_reduce(values))
+            outside_graph(dist.all_reduce, values)
         return values
 
     def maximum(self, values: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """The part of every method that goes into a checkpoint and comes out of one."""
 
-import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, Self, runtime_checkable
@@ -16,6 +15,7 @@ from lightmeta.recipe import Rebuildable, Recipe, import_class, rebuild
 from lightmeta.spec import Spec
 from lightmeta.training.randomness import draw_seed, get_streams, seed_streams, set_streams
 from lightmeta.training.ranks import Ranks
+from lightmeta.training.stopwatch import Stopwatch
 
 
 @runtime_checkable
@@ -26,11 +26,10 @@ class Stateful(Protocol):
 
 @dataclass
 class Progress:
-    """Counters that are the same on every rank, but for the clock."""
+    """Counters that are the same on every rank."""
 
     env_steps: int = 0
     updates: int = 0
-    seconds: float = 0.0
     # The updates that are due before the next collection: a method's name, and how many calls.
     backlog: dict[str, int] = field(default_factory=dict)
 
@@ -48,7 +47,7 @@ class ResumableModule(Rebuildable, LightningModule):
         self._progress = Progress()
         self._ranks = Ranks()
         self._restored: list[dict[str, Any]] | None = None
-        self._clock_start: float | None = None
+        self._stopwatch = Stopwatch()
 
     @property
     def env_steps(self) -> int:
@@ -63,9 +62,12 @@ class ResumableModule(Rebuildable, LightningModule):
     @property
     def seconds(self) -> float:
         """The wall-clock time of training so far, summed over resumes."""
-        if self._clock_start is not None:
-            self._progress.seconds = time.perf_counter() - self._clock_start
-        return self._progress.seconds
+        return sum(self.seconds_by_phase.values())
+
+    @property
+    def seconds_by_phase(self) -> dict[str, float]:
+        """``seconds``, split into collecting, updating, evaluating, saving and other."""
+        return self._stopwatch.read()
 
     def recipe(self) -> Recipe:
         recipe = super().recipe()
@@ -86,7 +88,8 @@ class ResumableModule(Rebuildable, LightningModule):
             "spec": self.spec.to_dict(),
             "model": self.recipe(),
             "data": data.recipe() if isinstance(data, Rebuildable) else None,
-            "progress": {**asdict(self._progress), "seconds": self.seconds},
+            "progress": asdict(self._progress),
+            "seconds": self.seconds_by_phase,
         }
         if "optimizer_states" in checkpoint:
             stores = {name: store.state_dict() for name, store in self._stores().items()}
@@ -107,6 +110,7 @@ class ResumableModule(Rebuildable, LightningModule):
                 f"and cannot resume on {self.trainer.world_size}. Use the same number."
             )
         self._progress, self._restored = Progress(**entry["progress"]), entry["ranks"]
+        self._stopwatch = Stopwatch(entry["seconds"])
 
     def _start_or_resume(self) -> None:
         if self._restored is None:
@@ -117,10 +121,7 @@ class ResumableModule(Rebuildable, LightningModule):
             for name, store in self._stores().items():
                 store.load_state_dict(mine["stores"][name])
             set_streams(mine["streams"], self.device)
-        self._clock_start = time.perf_counter() - self._progress.seconds
-
-    def _stop_clock(self) -> None:
-        self._progress.seconds, self._clock_start = self.seconds, None
+        self._stopwatch.start()
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]

@@ -70,6 +70,8 @@ model:
     temperature: 1.0
     tune_temperature: true
     target_entropy: null
+    cql_weight: 0.0
+    cql_samples: 10
     replay_capacity: 1000000
     warmup_steps: 40
     updates_per_step: 0.1
@@ -80,11 +82,14 @@ model:
     normalize_observations: false
     normalize_returns: false
     capture: null
+    compile_losses: false
 data:
   class_path: lightmeta.TaskDataModule
   init_args:
     env: toys:TwoSides
     env_kwargs: null
+    vary: null
+    test_vary: null
     train_tasks: default
     val_tasks: default
     test_tasks: default
@@ -92,6 +97,7 @@ data:
     episodes_per_trial: null
     episode_steps: null
     num_envs: 4
+    workers: 0
     batches_per_epoch: 2
     val_trials: null
     test_trials: 4

@@ -10,7 +10,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from lightmeta import Method
+from lightmeta.methods import base
+from lightmeta.training.capture import GraphedUpdate
 
 # Reads on the host, constants sent from it, and results whose shape depends on values.
 FORBIDDEN = (
@@ -80,4 +81,4 @@ def capture_on_cpu(patch):
     patch(torch.cuda, "stream", contextlib.nullcontext)
     for name in ("Stream", "synchronize", "graph_pool_handle"):
         patch(torch.cuda, name, lambda *_: None)
-    patch(Method, "captures_updates", property(lambda method: method.allows_capture))
+    patch(base, "captured", GraphedUpdate)

@@ -1,0 +1,151 @@
+"""What makes runs fast, tested by counting. The timings themselves are in benchmarks/."""
+
+import json
+import time
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import lightmeta
+from documented import DOCS
+from lightmeta.catalog import FAMILIES
+from lightmeta.cli import main
+from lightmeta.training.stopwatch import Stopwatch
+from support import CASES, TINY, fit, make, result, small_data
+
+BATCHED = [name for name, entry in FAMILIES.items() if "extra" not in entry.summary]
+
+
+class Traffic(TorchDispatchMode):
+    """Counts what would make a GPU and its host wait for each other."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        name = operator.overloadpacket.__name__
+        if name in ("item", "is_nonzero", "_local_scalar_dense", "lift_fresh", "nonzero", "masked_select"):
+            self.counts[name] += 1
+        return operator(*args, **kwargs or {})
+
+
+def traffic(monkeypatch, method, env, episode_steps):
+    data = small_data(env, episode_steps=episode_steps, test_tasks=[small_data(env).family.example_task()])
+    agent, watch = getattr(lightmeta, method)(data.spec, normalize_observations=True).agent(), Traffic()
+    data.evaluation_trials(agent)
+    with monkeypatch.context() as patch, watch:
+        for name in ("numpy", "tolist", "cpu"):
+            original = getattr(torch.Tensor, name)
+            patch.setattr(
+                torch.Tensor, name, lambda x, name=name, f=original: watch.counts.update([name]) or f(x)
+            )
+        data.evaluation_trials(agent)
+    return watch.counts
+
+
+@pytest.mark.parametrize(
+    ("method", "env"),
+    [
+        *(("SAC", env) for env in BATCHED),
+        *((method, "PointRobot") for method in ("PEARL", "VariBAD", "RL2", "Dreamer")),
+    ],
+)
+def test_a_step_of_a_torch_family_stays_on_the_device(method, env, monkeypatch):
+    assert traffic(monkeypatch, method, env, 3) == traffic(monkeypatch, method, env, 9)
+
+
+def test_a_step_of_a_gymnasium_env_does_not(monkeypatch):
+    short, long = (traffic(monkeypatch, "SAC", "Pendulum-v1", steps) for steps in (3, 9))
+    assert long.total() > short.total()
+
+
+def test_each_second_goes_to_the_innermost_phase(monkeypatch):
+    clock = iter([10, 11, 13, 17, 25, 41])
+    monkeypatch.setattr(time, "perf_counter", lambda: next(clock))
+    watch = Stopwatch()
+    with watch.timing("saving"):
+        pass
+    watch.start()
+    with watch.timing("evaluating"), watch.timing("saving"):
+        pass
+    watch.stop()
+    assert watch.read() == {"collecting": 0, "updating": 0, "evaluating": 2 + 8, "saving": 4, "other": 1 + 16}
+
+
+@pytest.mark.parametrize(
+    ("phase", "owner", "name"),
+    [
+        ("collecting", lightmeta.TaskDataModule, "_fresh_trials"),
+        ("updating", lightmeta.PEARL, "take_in"),
+        ("evaluating", lightmeta.PEARL, "held_out_losses"),
+        ("saving", lightmeta.PEARL, "on_save_checkpoint"),
+    ],
+)
+def test_the_result_says_where_the_time_went(phase, owner, name, monkeypatch):
+    now, lost, original = time.perf_counter, [0], getattr(owner, name)
+
+    def slow(*arguments):
+        lost[0] += 10_000
+        return original(*arguments)
+
+    monkeypatch.setattr(time, "perf_counter", lambda: now() + lost[0])
+    monkeypatch.setattr(owner, name, slow)
+    Path("tiny.yaml").write_text(TINY)
+    main(["fit", "--config=tiny.yaml", "--total_steps=60"])
+    first = result()
+    main(["fit", "--config=tiny.yaml", "--total_steps=130"])
+    phases = result()["seconds_by_phase"]
+    assert [name for name, seconds in phases.items() if seconds > 9_000] == [phase]
+    assert phases[phase] > first["seconds_by_phase"][phase] > 9_000
+    assert sum(phases.values()) == pytest.approx(result()["seconds"], abs=0.05)
+
+
+def compiled_and_eager(case, **settings):
+    torch.compiler.reset()
+    models = []
+    for compiles in (True, False):
+        model, data = make(case, compile_losses=compiles, capture=None if compiles else False)
+        fit(model, data, 100, **settings)
+        models.append(model.state_dict())
+    return models
+
+
+@pytest.mark.parametrize(
+    "case", [case if case == "sac" else pytest.param(case, marks=pytest.mark.slow) for case in CASES]
+)
+def test_every_loss_compiles_once(case, monkeypatch):
+    """The graphs run eagerly here, so that this needs no C++ compiler."""
+    graphs, compile = [], torch.compile
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    monkeypatch.setattr(
+        torch, "compile", lambda update, **options: compile(update, backend=backend, **options)
+    )
+    assert_close(*compiled_and_eager(case), atol=1e-4, rtol=1e-4)
+    assert 1 <= len(graphs) <= 16
+    assert sum(len(graph.graph.nodes) for graph in graphs) > 50
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_compiled_kernels_learn_the_same(accelerator):
+    with torch._inductor.config.patch(fallback_random=True):
+        assert_close(*compiled_and_eager("pearl", accelerator=accelerator, devices=1), atol=1e-3, rtol=1e-3)
+
+
+def test_the_speed_page_shows_the_recorded_results(monkeypatch):
+    monkeypatch.syspath_prepend(DOCS.parent / "benchmarks")
+    import speed
+
+    results = json.loads(speed.RESULTS.read_text(encoding="utf-8"))
+    assert speed.page(results) == speed.PAGE.read_text(encoding="utf-8")
+    with_gpu = speed.page(results | {"cuda": results["cpu"] | {"papers": [{"Seconds": 1234.5}]}})
+    assert "| 1,234 |" in with_gpu and "Not measured" not in with_gpu
