@@ -106,11 +106,14 @@ BENCHMARKS = {
 }
 
 
-def run(benchmark: Benchmark, seed: int, folder: Path) -> dict[str, Any]:
+def train(
+    arguments: list[str], seed: int, folder: Path, *, collects: bool = False
+) -> tuple[dict[str, Any], float]:
+    """The ``result.json`` of a fresh ``lightmeta fit``, and the seconds that the whole command took."""
     shutil.rmtree(folder, ignore_errors=True)
-    command = [sys.executable, "-m", "lightmeta", "fit", *benchmark.arguments.split()]
+    command = [sys.executable, "-m", "lightmeta", "fit", *arguments]
     start = time.perf_counter()
-    if benchmark.collects:
+    if collects:
         env, logs = next(each for each in command if each.startswith("--data.env=")), folder / "logs"
         collect = ["collect", "--config=collect.yaml", env, f"--seed_everything={seed}", f"--out={logs}"]
         subprocess.run([*command[:3], *collect], check=True)
@@ -118,9 +121,11 @@ def run(benchmark: Benchmark, seed: int, folder: Path) -> dict[str, Any]:
     subprocess.run(
         [*command, f"--seed_everything={seed}", f"--trainer.default_root_dir={folder}"], check=True
     )
-    seconds = time.perf_counter() - start
+    return json.loads((folder / "result.json").read_text()), time.perf_counter() - start
 
-    result = json.loads((folder / "result.json").read_text())
+
+def run(benchmark: Benchmark, seed: int, folder: Path) -> dict[str, Any]:
+    result, seconds = train(benchmark.arguments.split(), seed, folder, collects=benchmark.collects)
     summary = {"seed": seed, "seconds": round(seconds), "env_steps": result["env_steps"]}
     if benchmark.score == "elbo":
         curve = [(steps, -loss) for steps, loss in read_curve(folder, "val/loss")]

@@ -15,10 +15,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import torch
 
 import timings
+from pages import markdown_table, render
 
 HERE = Path(__file__).parent
 RESULTS, PAGE = HERE / "results" / "speed.json", HERE.parent / "docs" / "speed.md"
@@ -45,22 +45,8 @@ def machine() -> str:
     return ", ".join([*gpu, cpu, platform.system(), *versions])
 
 
-def markdown_table(rows: timings.Rows) -> str:
-    def cell(value: Any) -> str:
-        if isinstance(value, str):
-            return value
-        return f"{value:,.0f}" if abs(value) >= 100 else f"{value:#.3g}"
-
-    lines = [rows[0], ["---"] * len(rows[0]), *(map(cell, row.values()) for row in rows)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
 def page(results: dict[str, Any]) -> str:
-    templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(HERE), trim_blocks=True, keep_trailing_newline=True
-    )
-    templates.filters["table"] = markdown_table
-    return templates.get_template("speed.md.jinja").render(results)
+    return render("speed.md.jinja", results)
 
 
 def main() -> None:

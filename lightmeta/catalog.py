@@ -17,11 +17,13 @@ METHODS = {
     "PPO": Entry("lightmeta.methods", "proximal policy optimisation, for one task"),
     "IQN": Entry("lightmeta.methods", "SAC with a quantile critic and a risk measure"),
     "PEARL": Entry("lightmeta.methods", "infers the task between episodes, and acts on a posterior sample"),
+    "MetaCURE": Entry("lightmeta.methods", "PEARL with an explorer that is paid for revealing the task"),
     "VariBAD": Entry("lightmeta.methods", "PPO on a belief that is updated at every step"),
     "OffPolicyVariBAD": Entry("lightmeta.methods", "SAC or DQN on VariBAD's belief"),
     "BOReL": Entry("lightmeta.methods", "learns to explore from logs alone"),
     "VariBADVAE": Entry("lightmeta.methods", "VariBAD's belief model alone; it does not act"),
     "RL2": Entry("lightmeta.methods", "PPO with a memory that lasts for the trial"),
+    "RecurrentSAC": Entry("lightmeta.methods", "SAC whose actor and critic each remember the trial"),
     "Dreamer": Entry("lightmeta.methods", "an actor and a critic that learn inside a world model"),
     "RSSM": Entry("lightmeta.methods", "the world model alone; it acts only with a planner"),
 }

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from lightmeta.agents import DeployedAgent
-from lightmeta.envs.family import Task, TaskFamily
+from lightmeta.envs.family import Task, TaskFamily, task_numbers
 from lightmeta.envs.group import crash_message
 from lightmeta.errors import ConfigError
 from lightmeta.files import replacing
@@ -50,6 +50,8 @@ class Recorder:
             self._write(self._frames(env, agent, episodes), env.metadata.get("render_fps") or 30, self.path)
 
     def _frames(self, env: gymnasium.Env, agent: DeployedAgent, episodes: int) -> Frames:
+        if agent.needs_task:
+            agent.reset(task=task_numbers(self.task))
         for episode in range(1, episodes + 1):
             observation, earned = self._begin(env) if episode == 1 else env.reset()[0], 0.0
             yield _captioned(env, episode, earned)

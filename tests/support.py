@@ -23,6 +23,11 @@ SMALL = {"hidden_sizes": [16], "max_grad_norm": 1.0, **SCALED}
 REPLAY = {"warmup_steps": 30, "updates_per_step": 0.2, "replay_capacity": 100}
 VAE = nn.BeliefVAE(latent_size=3, encoder=nn.GRUEncoder(size=8), belief_samples=4)
 TASKS = {"tasks_per_batch": 4, "steps_per_task": 4, "context_size": 3}
+BLOCKS = [nn.GaussianBlock(), nn.CategoricalBlock(), nn.DirichletBlock(), nn.LogitNormalBlock(size=3)]
+STEP_LATENT = nn.StepLatent(encoder=nn.RecurrentEncoder(size=4), latent_size=2, refresh_steps=2)
+OCEAN = {"latent": BLOCKS, "latent_size": 2, "step_latent": STEP_LATENT}
+EXPLORING = {"tasks_per_batch": 4, "steps_per_task": 4, "explorer_steps": 3}
+MEMORY = {"batch_size": 24, "learned_steps": 16}
 BELIEF = {"vae": VAE, "vae_batch_size": 4, "batch_size": 16}
 ENCODED = {"vae_updates_per_step": 0.05, "encoded_trials": 6, **BELIEF, **SMALL, **REPLAY}
 OFFLINE = {name: value for name, value in ENCODED.items() if name != "warmup_steps"}
@@ -49,6 +54,17 @@ CASES = {
     "ppo": ("PPO", "toys:Wide", {"batch_size": 16, "epochs": 2, **SMALL}),
     "pearl": ("PEARL", "toys:Wide", {"reward_prediction_weight": 1.0, **TASKS, **SMALL, **REPLAY}),
     "pearl-discrete": ("PEARL", "GridNavi", {"context": "transitions", **TASKS, **SMALL, **REPLAY}),
+    "pearl-ocean": (
+        "PEARL",
+        "toys:Wide",
+        {"encoder": nn.CausalAttentionEncoder(size=4), **OCEAN, **TASKS, **SMALL, **REPLAY},
+    ),
+    "metacure": ("MetaCURE", "toys:Wide", {**EXPLORING, **SMALL, **REPLAY}),
+    "recurrent-sac": (
+        "RecurrentSAC",
+        "toys:Wide",
+        {"encoder": nn.GRUEncoder(size=8), **MEMORY, **SMALL, **REPLAY},
+    ),
     "rl2": ("RL2", "toys:Wide", {"encoder": nn.GRUEncoder(size=8), "batch_size": 16, "epochs": 2, **SMALL}),
     "varibad": (
         "VariBAD",

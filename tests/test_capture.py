@@ -57,7 +57,7 @@ def test_a_callback_with_a_hook_inside_the_update_sees_every_update():
     class Watcher(lightning.Callback):
         calls = 0
 
-        def on_before_optimizer_step(self, *_):
+        def on_after_backward(self, *_):
             self.calls += 1
 
     model, data = make("sac")
@@ -84,7 +84,10 @@ def test_only_our_own_classes_are_captured_unasked():
 
     spec = small_data("toys:Constant").spec
     assert SAC(spec).allows_capture and Peeking(spec, capture=True).allows_capture
-    for model in (Peeking(spec), SAC(spec, critic=OwnCritic()), SAC(spec, capture=False)):
+    patched, hooked = SAC(spec), SAC(spec)
+    patched.critic_loss = lambda batch: 0
+    hooked.policy.network.register_forward_hook(print)
+    for model in (patched, hooked, Peeking(spec), SAC(spec, critic=OwnCritic()), SAC(spec, capture=False)):
         assert not model.allows_capture
 
 
@@ -108,3 +111,25 @@ def test_fp16_trains_on_a_gpu(case):
     fit(model, data, 400, accelerator="cuda", devices=1, precision="16-mixed")
     after = torch.nn.utils.parameters_to_vector(model.parameters())
     assert after.isfinite().all() and not torch.equal(after, before)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda trainer, model: setattr(model, "kl_weight", 50.0),
+        lambda trainer, model: model.policy.requires_grad_(False),
+        lambda trainer, model: trainer.optimizers[0].param_groups[1].update(lr=0.1),
+    ],
+)
+def test_a_setting_that_a_callback_changes_reaches_the_captured_update(change):
+    class Changer(lightning.Callback):
+        def on_train_batch_end(self, trainer, model, *_):
+            if model.updates > 10:
+                change(trainer, model)
+
+    weights = []
+    for capture in (None, False):
+        model, data = make("pearl", capture=capture, learning_rate_decay_steps=None)
+        fit(model, data, 200, callbacks=[Changer()])
+        weights.append(model.state_dict())
+    assert_close(*weights, atol=1e-4, rtol=1e-4)

@@ -35,7 +35,7 @@ def record(space, monkeypatch):
     arrival, reward = space.sample(), np.zeros(ROWS, dtype=np.float32)
     for time in range(12):
         observation = space.sample() if time % 4 == 0 else arrival
-        noise = rng.normal(size=(ROWS, 5)).astype(np.float32)
+        noise = rng.normal(size=(ROWS, 32)).astype(np.float32)
         monkeypatch.setattr(
             torch, "randn", lambda _, size, noise=noise, **kwargs: torch.tensor(noise[:, :size])
         )
@@ -70,6 +70,11 @@ def record(space, monkeypatch):
             marks=pytest.mark.slow,
             id="wang",
         ),
+        pytest.param(
+            "rl2", {"encoder": nn.TransformerEncoder(size=4)}, marks=pytest.mark.slow, id="transformer"
+        ),
+        pytest.param("pearl", {"encoder": nn.SetAttentionEncoder(size=4)}, marks=pytest.mark.slow, id="set"),
+        pytest.param("pearl", {"encoder": nn.NoContext()}, marks=pytest.mark.slow, id="no-context"),
     ],
 )
 def test_onnx_runtime_reproduces_a_trial_without_torch(case, overrides, monkeypatch, capfd):

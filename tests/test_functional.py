@@ -23,17 +23,6 @@ def test_gaussian_agrees_with_torch():
     assert_close(p.sample(value), their_p.mean + their_p.stddev * value)
 
 
-@pytest.mark.parametrize(
-    ("weight", "mean", "variance"),
-    [([1, 1], 1, 0.75), ([1, 0], 0, 1), ([1, 3], 2, 0.5), ([0, 0], 0, 1)],
-    ids=["product", "padding", "repeats", "empty-is-prior"],
-)
-def test_product_of_gaussians(weight, mean, variance):
-    factors = fn.Gaussian(tensor([[0.0], [4.0]]), tensor([[1.0], [3.0]]))
-    product = fn.product_of_gaussians(factors, tensor(weight).float())
-    assert (product.mean.item(), product.variance.item()) == pytest.approx((mean, variance))
-
-
 def test_tanh_density_has_known_values_and_integrates_to_one():
     u = tensor([[0.0], [1.0]])
     assert fn.tanh_gaussian_log_prob(u, u, 0 * u).tolist() == pytest.approx([-0.9189, -0.5514], abs=1e-4)

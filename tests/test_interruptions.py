@@ -124,7 +124,7 @@ def test_a_loss_that_is_not_finite_never_reaches_a_checkpoint(monkeypatch, capsy
     monkeypatch.setattr(
         lightmeta.PEARL, "kl_loss", lambda self, q: real(self, q) * (1 if self.updates < 9 else torch.inf)
     )
-    assert "kl_loss" in refusal(capsys, *FIT, "--checkpoint_seconds=0")
+    assert "kl_loss" in refusal(capsys, *FIT, "--checkpoint_seconds=0", "--model.capture=false")
     assert saved_steps() == 128
     assert all(weight.isfinite().all() for weight in model_in(RUN).parameters())
 

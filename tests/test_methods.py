@@ -48,7 +48,11 @@ def test_max_steps_counts_updates(case):
 @pytest.mark.parametrize("case", ACTING)
 def test_the_loaded_agent_acts_as_in_evaluation(case):
     # Without noise in z, every method is deterministic.
-    model, data = make(case, **({"encoder": lightmeta.nn.DeterministicEncoder()} if "pearl" in case else {}))
+    certain = {"latent": [lightmeta.nn.DeterministicBlock()]}
+    settings = certain if CASES[case][0] in ("PEARL", "MetaCURE") else {}
+    if "step_latent" in CASES[case][2]:
+        settings = certain | {"step_latent": lightmeta.nn.StepLatent(**certain)}
+    model, data = make(case, **settings)
     fit(model, data, 100).save_checkpoint("agent.ckpt", weights_only=True)
     agent, spec, data = lightmeta.load("agent.ckpt"), data.spec, evaluation_of(data)
 
@@ -94,7 +98,7 @@ def play(agent, episodes):
     return np.array(actions)
 
 
-@pytest.mark.parametrize("case", ["pearl", "rl2", "varibad-sac"])
+@pytest.mark.parametrize("case", ["pearl", "pearl-ocean", "metacure", "rl2", "recurrent-sac", "varibad-sac"])
 def test_memory_outlasts_episodes_until_reset(case):
     agent = lightmeta.load(saved(case), seed=3)
     empty = agent.belief

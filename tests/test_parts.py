@@ -78,29 +78,6 @@ def test_polyak_update():
     assert_close(target.weight, expected)
 
 
-class Pooling(nn.ContextEncoder):
-    """A user's encoder, which defines only the two required methods."""
-
-    def build(self, transition_size, latent_size):
-        self.inner = nn.ProductEncoder().built(transition_size, latent_size)
-
-    def forward(self, context, weight):
-        return self.inner(context, weight)
-
-
-@pytest.mark.parametrize("kind", [nn.ProductEncoder, nn.DeterministicEncoder, Pooling])
-def test_context_is_a_set_that_can_be_read_step_by_step(kind):
-    encoder, context = kind().built(6, 3), torch.randn(2, 5, 6)
-    whole = encoder(context, torch.ones(2, 5))
-    padded = torch.cat([context.flip(1), torch.randn(2, 2, 6)], 1)
-    assert_close(encoder(padded, tensor([[1.0] * 5 + [0.0] * 2] * 2)), whole)
-    memory = encoder.empty_memory(torch.zeros(2, 8, 6))
-    assert not encoder.recall(memory).mean.any()
-    for transition in context.unbind(1):
-        memory = encoder.remember(memory, transition)
-    assert_close(encoder.recall(memory), whole)
-
-
 def test_moments_do_not_depend_on_the_split():
     rows, moments = 1000 + 3 * torch.randn(500, 2), RunningMoments(2)
     whole = RunningMoments(2)

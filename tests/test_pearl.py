@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 
@@ -68,11 +70,16 @@ def test_the_critic_may_see_dense_rewards_but_the_context_never_does():
     [
         {},
         {"context": "transitions", "context_size": 4},
-        {"encoder": nn.DeterministicEncoder()},
+        {"latent": [nn.DeterministicBlock()]},
+        {"encoder": nn.TemperedProductEncoder(), "latent": [nn.CategoricalBlock()]},
+        {"encoder": nn.MeanEncoder(), "latent": [nn.LogitNormalBlock()]},
+        {"encoder": nn.RecurrentEncoder(size=8), "latent": [nn.DirichletBlock(size=2)]},
+        {"encoder": nn.CausalAttentionEncoder(size=8)},
+        {"encoder": nn.SetAttentionEncoder(size=8)},
         {"reward_prediction_weight": 1.0, "critic_trains_encoder": False},
         {"precision": "bf16-mixed"},
     ],
-    ids=str,
+    ids=lambda settings: re.sub(r"\W+", " ", str(settings)),
 )
 def test_it_adapts_to_a_hidden_sign(settings):
     _, returns = returns_after(PEARL, "toys:TwoSides", 2500, **QUICK, **settings)
@@ -82,6 +89,50 @@ def test_it_adapts_to_a_hidden_sign(settings):
 def test_without_context_it_cannot():
     _, returns = returns_after(PEARL, "toys:TwoSides", 2500, encoder=nn.NoContext(), **QUICK)
     assert returns[1] == pytest.approx(0, abs=1e-6)
+
+
+def test_told_the_task_it_needs_no_first_episode():
+    _, returns = returns_after(PEARL, "toys:TwoSides", 2500, encoder=nn.TrueTask(), **QUICK)
+    assert min(returns) > 3.2
+
+
+def test_the_true_task_control_must_be_told_its_task():
+    model, data = make("pearl-discrete", encoder=nn.TrueTask(), normalize_observations=False)
+    fit(model, data, 60).save_checkpoint("agent.ckpt")
+    agent = lightmeta.load("agent.ckpt", num_envs=2)
+    for mistake in (lambda: agent.act([[0, 0]] * 2), agent.reset, lambda: agent.reset(task=[1, 2])):
+        with pytest.raises(ConfigError, match=r"reset\(task=...\) with 2 number"):
+            mistake()
+    agent.reset(task=[[1, 2], [3, 4]])
+    agent.reset([False, True], task=[[0, 0], [4, 0]])
+    agent.act([[0, 0]] * 2)
+    assert agent.belief["latent"].tolist() == [[1, 2], [4, 0]]
+    with pytest.raises(lightmeta.CheckpointError, match="told its task"):
+        lightmeta.export("agent.ckpt", "agent.onnx")
+
+
+def test_a_step_latent_adapts_within_the_first_episode():
+    step_latent = nn.StepLatent(encoder=nn.RecurrentEncoder(size=8), latent_size=2)
+    _, returns = returns_after(
+        PEARL, "toys:TwoSides", 4000, encoder=nn.NoContext(), step_latent=step_latent, **QUICK
+    )
+    # The first of four steps is a guess. Without the step latent this is the control that earns 0.
+    assert min(returns) > 2.2 and max(returns) < 3.5
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"encoder": nn.RecurrentEncoder(), "context": "transitions"}, "reads steps in order"),
+        ({"latent": []}, "one or more LatentBlocks"),
+        ({"latent": [nn.GaussianLatent()]}, "one or more LatentBlocks"),
+        ({"encoder": nn.GRUEncoder()}, "ContextEncoder"),
+        ({"encoder": nn.TrueTask()}, "hold no numbers"),
+    ],
+)
+def test_an_impossible_pair_is_refused(settings, cause):
+    with pytest.raises(ConfigError, match=cause):
+        PEARL(small_data("toys:Constant").spec, **settings)
 
 
 def test_it_adapts_with_discrete_actions():

@@ -114,6 +114,29 @@ class TwoArms(TwoSides):
         return float(2 * action - 1 == self.task["sign"]), False, {}
 
 
+class Signpost(TwoSides):
+    """One step. In a task's first episode, action 2 costs 0.5 and shows the sign. Later, an arm pays ±1."""
+
+    observation_space, action_space, dynamics_vary = spaces.Box(-1, 1, (2,)), spaces.Discrete(3), True
+
+    def set_task(self, task):
+        self.task, self.steps = task, 0
+
+    def reset(self, **kwargs):
+        self.shown = 0
+        return super().reset(**kwargs)
+
+    def observe(self):
+        return np.array([min(self.steps, 1), self.shown], dtype=np.float32)
+
+    def apply(self, action):
+        self.steps += 1
+        if self.steps > 1:
+            return [-1, 1, 0][action] * self.task["sign"], True, {}
+        self.shown = self.task["sign"] * (action == 2)
+        return -0.5 * (action == 2), True, {}
+
+
 class Reversed(TwoSides):
     """The hidden sign flips the motor. The only reward, the position, comes too late to be the clue."""
 

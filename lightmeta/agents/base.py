@@ -17,13 +17,19 @@ class Agent(nn.Module):
 
     Attributes:
         noise_size: How many standard normal numbers ``start_episode`` needs for each row.
+        needs_task: Whether each trial begins with ``learn_task``. Only references and controls do.
     """
 
     noise_size = 0
+    needs_task = False
 
     def initial_state(self, batch_size: int, device: torch.device) -> State:
         """The memory at the start of a trial."""
         return {}
+
+    def learn_task(self, state: State, task: Tensor) -> State:
+        """The memory once it is told the true ``task [batch, task_size]``."""
+        raise NotImplementedError
 
     def start_episode(self, state: State, noise: Tensor) -> State:
         """The memory at the start of an episode, given ``noise [batch, noise_size]``."""

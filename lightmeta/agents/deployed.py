@@ -39,17 +39,38 @@ class DeployedAgent:
         self._starts = torch.ones(self._rows, dtype=torch.bool)
         self._acted: tuple[Tensor, Tensor] | None = None
         self._unobserved = torch.zeros_like(self._starts)
+        self._untold = torch.full_like(self._starts, agent.needs_task)
 
-    def reset(self, mask: Any = None) -> None:
-        """Begin a new task and forget the last one, in every env or in those where ``mask`` is true."""
+    @property
+    def needs_task(self) -> bool:
+        """Whether this is the ``TrueTask`` control, whose ``reset`` must be given the task."""
+        return self._agent.needs_task
+
+    @torch.no_grad()
+    def reset(self, mask: Any = None, *, task: Any = None) -> None:
+        """Begin a new task and forget the last one, in every env or in those where ``mask`` is true.
+
+        Args:
+            task: Only if it ``needs_task``: the numbers of each env's task, in the order of its sorted keys.
+        """
         rows = torch.ones_like(self._starts) if mask is None else self._column("mask", mask).bool()
-        self._state = select_rows(rows, self._agent.initial_state(self._rows, rows.device), self._state)
+        fresh = self._agent.initial_state(self._rows, rows.device)
+        if self.needs_task:
+            if task is None or np.size(task) != self._rows * self.spec.task_size or isinstance(task, Mapping):
+                raise ConfigError(self._ask_for_task())
+            fresh = self._agent.learn_task(fresh, torch.tensor(np.float32(task)).view(self._rows, -1))
+            self._untold = self._untold & ~rows
+        elif task is not None:
+            raise ConfigError("This agent infers its task, and cannot be told it. Leave out task.")
+        self._state = select_rows(rows, fresh, self._state)
         self._starts = self._starts | rows
         self._unobserved = self._unobserved & ~rows
 
     @torch.no_grad()
     def act(self, observation: Any) -> Any:
         """The action for a raw observation, in the environment's own action space."""
+        if self._untold.any():
+            raise ConfigError(self._ask_for_task())
         flat = self._flatten(observation)
         with self._own_randomness():
             if self._starts.any():
@@ -82,6 +103,10 @@ class DeployedAgent:
         with torch.no_grad():
             belief = self._agent.belief(self._state)
         return {name: (value if self._batched else value[0]).numpy().copy() for name, value in belief.items()}
+
+    def _ask_for_task(self) -> str:
+        numbers = f"{self.spec.task_size} number(s) for each env"
+        return f"This agent must be told its task: call reset(task=...) with {numbers}."
 
     def _flatten(self, observation: Any) -> Tensor:
         if not self._batched and isinstance(observation, Mapping):

@@ -11,7 +11,7 @@ from torchrl.collectors import Collector
 
 from lightmeta.agents import Agent, Experience, RandomAgent, State
 from lightmeta.data.driver import Driver
-from lightmeta.envs.family import Controller, Task, TaskFamily, task_vectors
+from lightmeta.envs.family import Controller, Task, TaskFamily
 from lightmeta.envs.trials import FLAGS, SIGNALS, TrialEnv
 from lightmeta.errors import TrainingError
 from lightmeta.functional import episode_index
@@ -43,7 +43,8 @@ class TrialCollector:
         with separate_streams(0, device):
             self.env = TrialEnv(family.simulator(rows, device), spec, rows, device)
             self.env.prepare([example], seed=0)
-            self._driver = Driver(self.env, RandomAgent(spec), protocol[0] if protocol else None)
+            self._driver = Driver(self.env, protocol[0] if protocol else None)
+            self._driver.begin(RandomAgent(spec), deterministic=False)
             self._collector = Collector(
                 self.env,
                 self._driver,
@@ -89,7 +90,7 @@ class TrialCollector:
         }
         shape = (len(tasks), self.spec.trial_steps)
         trials = {name: _padded(column, columns["valid"], shape) for name, column in columns.items()}
-        vectors = task_vectors(tasks, self.spec.task_size, self.device)
+        vectors = self.env.task_vectors()[: len(tasks)]
         trials["task"] = vectors.unsqueeze(1).expand(*shape, -1)
         trials["task_id"] = torch.tensor(task_ids, device=self.device).unsqueeze(1).expand(shape)
         if self.protocol:
@@ -121,13 +122,17 @@ def _require_finite(trials: dict[str, Tensor], tasks: Sequence[Task]) -> None:
 class ScriptedAgent(Agent):
     """Runs a family's reference controller, which is told each row's task."""
 
-    def __init__(self, controller: Controller, task: Tensor) -> None:
+    needs_task = True
+
+    def __init__(self, controller: Controller) -> None:
         super().__init__()
-        self.controller, self.task = controller, task
+        self.controller = controller
 
     def initial_state(self, batch_size: int, device: torch.device) -> State:
-        task = torch.cat([self.task, self.task[-1:].expand(batch_size - len(self.task), -1)])
-        return {"task": task, "step": torch.zeros(batch_size, dtype=torch.long, device=device)}
+        return {"step": torch.zeros(batch_size, dtype=torch.long, device=device)}
+
+    def learn_task(self, state: State, task: Tensor) -> State:
+        return {**state, "task": task}
 
     def act(self, state: State, observation: Tensor, *, deterministic: bool) -> Tensor:
         return self.controller(observation, state["task"], int(state["step"][0]))

@@ -14,14 +14,16 @@ from lightmeta.training.recording import Recording
 class Driver:
     """Carries an agent's memory from step to step."""
 
-    def __init__(self, env: TrialEnv, agent: Agent, adaptation_episodes: int | None) -> None:
+    def __init__(self, env: TrialEnv, adaptation_episodes: int | None) -> None:
         self.env, self.adaptation_episodes = env, adaptation_episodes
         self._recorded: dict[tuple[type, bool], _RecordedStep] = {}
-        self.begin(agent, deterministic=False)
 
     def begin(self, agent: Agent, *, deterministic: bool, capture: bool = False) -> None:
         self.agent, self.deterministic, self.capture = agent, deterministic, capture
-        self.state = self.adapted = agent.initial_state(self.env.rows, self.env.simulator_device)
+        state = agent.initial_state(self.env.rows, self.env.simulator_device)
+        self.state = self.adapted = (
+            agent.learn_task(state, self.env.task_vectors()) if agent.needs_task else state
+        )
         self.acted: tuple[Tensor, Tensor] | None = None
 
     def __call__(self, step: TensorDict) -> TensorDict:

@@ -14,7 +14,7 @@ from lightmeta.agents import Agent
 from lightmeta.data.batches import Batches, training_batches
 from lightmeta.data.collection import ScriptedAgent, TrialCollector
 from lightmeta.data.splits import SPLITS, Splits, SplitSettings
-from lightmeta.envs.family import Task, task_numbers, task_vectors
+from lightmeta.envs.family import Task, task_numbers
 from lightmeta.envs.registry import make_family
 from lightmeta.recipe import Rebuildable
 from lightmeta.training.randomness import draw_seed, separate_streams
@@ -175,13 +175,8 @@ class TaskDataModule(Rebuildable, LightningDataModule):
         """The scores of the family's oracle and other references, on the split's own tasks and starts."""
         references = {}
         for name, controller in self.family.reference_controllers(self.spec).items():
-            parts = []
-            for batch, ids in enumerate(self._evaluation_ids(split)):
-                tasks = [self.tasks[split][index] for index in ids]
-                agent = ScriptedAgent(
-                    controller, task_vectors(tasks, self.spec.task_size, torch.device(device))
-                )
-                parts.append(score(self.evaluation_trials(agent, split, batch, device)))
+            batches, agent = range(len(self._evaluation_ids(split))), ScriptedAgent(controller)
+            parts = [score(self.evaluation_trials(agent, split, batch, device)) for batch in batches]
             references[name] = Scores(*(torch.cat(column).cpu() for column in zip(*parts, strict=True)))
         return references
 

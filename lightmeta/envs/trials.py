@@ -10,7 +10,7 @@ from torch import Tensor
 from torchrl.data import Composite, Unbounded
 from torchrl.envs import EnvBase
 
-from lightmeta.envs.family import Simulator, Task
+from lightmeta.envs.family import Simulator, Task, task_vectors
 from lightmeta.spec import Spec
 
 # Packed into one tensor, because TorchRL's cost for each step grows with the number of keys.
@@ -39,6 +39,7 @@ class TrialEnv(EnvBase):
         super().__init__(device=None, batch_size=(rows,))
         self.simulator, self.simulator_device, self.rows = simulator, device, rows
         self.episode_steps, self.episodes = spec.episode_steps, spec.episodes_per_trial
+        self.task_size = spec.task_size
         self.observation_spec = Composite(
             observation=Unbounded((rows, spec.observation_size), device=device),
             arrival=Unbounded((rows, spec.observation_size), device=device),
@@ -52,6 +53,10 @@ class TrialEnv(EnvBase):
         """Set the tasks of the next trials. With fewer tasks than rows, the last rows idle."""
         self._wanted = np.arange(self.rows) < len(tasks)
         self._tasks, self._seed = [*tasks, *[tasks[-1]] * (self.rows - len(tasks))], seed
+
+    def task_vectors(self) -> Tensor:
+        """The numbers of each row's task, ``[rows, task_size]``."""
+        return task_vectors(self._tasks, self.task_size, self.simulator_device)
 
     def collection_stopped(self) -> bool:
         """Tells the Collector that every trial is over."""

@@ -40,12 +40,6 @@ class Gaussian(NamedTuple):
         return 0.5 * (ratio + distance - 1 - ratio.log()).sum(-1)
 
 
-def product_of_gaussians(factors: Gaussian, weight: Tensor) -> Gaussian:
-    """The normalised product of ``factors [..., n, size]``, each counted ``weight [..., n]`` times."""
-    precision = weight.unsqueeze(-1) / factors.variance
-    return from_precision(precision.sum(-2), (precision * factors.mean).sum(-2))
-
-
 def from_precision(precision: Tensor, weighted_mean: Tensor) -> Gaussian:
     """A Gaussian from Σ 1/v and Σ μ/v. Without any factor it is the prior, N(0, I)."""
     variance = 1 / torch.where(precision > 0, precision, 1.0)

@@ -40,6 +40,14 @@ def stratified_times(length: Tensor, longest: int, samples: int | None) -> tuple
     return torch.minimum(time, (length - 1).clamp(min=0)), stride * (slot < length)
 
 
+def spread_over(mask: Tensor, count: int) -> Tensor:
+    """``[..., count]`` random places along the last axis, spread evenly over those where ``mask`` is 1."""
+    ends = mask.cumsum(-1)
+    slots = torch.arange(count, device=mask.device) + torch.rand(*mask.shape[:-1], count, device=mask.device)
+    total = ends[..., -1:]
+    return torch.searchsorted(ends, torch.minimum((slots * total / count).floor(), total - 1), right=True)
+
+
 def clock_features(clock: Tensor, episode_steps: int) -> Tensor:
     """For ``clock [...]`` steps into an episode: the time on [-1, 1] and a start flag, ``[..., 2]``."""
     return torch.stack([2 * (clock / episode_steps).clamp(max=1) - 1, (clock == 0).float()], -1)

@@ -17,7 +17,7 @@ from lightmeta.errors import ConfigError, TrainingError
 from lightmeta.nn import Normalizer, Part
 from lightmeta.replay import Replay
 from lightmeta.spec import Spec, Steps
-from lightmeta.training.capture import Result, Update, captured
+from lightmeta.training.capture import Result, Update, captured, frozen_settings, is_unchanged_library_code
 from lightmeta.training.evaluated import EvaluatedModule
 from lightmeta.training.optimization import (
     decay_rates,
@@ -34,7 +34,7 @@ Metrics = Mapping[str, Tensor]
 MAX_UPDATES_PER_STEP = 32
 
 # Lightning calls these inside an update, so a replay would skip them.
-GRADIENT_HOOKS = ("on_before_backward", "on_after_backward", "on_before_optimizer_step")
+GRADIENT_HOOKS = ("on_before_backward", "on_after_backward")
 
 
 class Method(EvaluatedModule):
@@ -53,8 +53,8 @@ class Method(EvaluatedModule):
         normalize_observations: Standardise what the networks read, by running statistics.
         normalize_returns: Divide rewards by the running spread of the discounted return.
         capture: Whether to record each update's kernels once and replay them; on a GPU, as a CUDA graph.
-            Python's branches and numbers then freeze. So by default it is on only if the method and its parts
-            are all lightmeta's own, and no callback has a hook inside the update.
+            Python's branches and numbers then freeze. So by default it is on only if no code of yours
+            would run inside the update: no subclass, part or hook.
         compile_losses: Compile all of each update but its gradient step, with ``torch.compile``. The first
             update then takes a minute or more.
 
@@ -96,6 +96,8 @@ class Method(EvaluatedModule):
             spec, inputs=normalize_observations, returns=normalize_returns, discount=discount
         )
         self._runners: dict[str, Update] = {}
+        self._captures = False
+        self._frozen: list[object] = []
         self._trained: list[Tensor] = []
 
     def agent(self) -> Agent:
@@ -174,6 +176,9 @@ class Method(EvaluatedModule):
     @property
     def captures_updates(self) -> bool:
         """Whether the current fit replays its updates' kernels."""
+        return self._captures
+
+    def _can_capture(self) -> bool:
         # The fp16 scaler and anomaly detection read values, and a CPU's compiled kernels cannot be recorded.
         reads = getattr(self.trainer.precision_plugin, "scaler", None) or torch.is_anomaly_enabled()
         if reads or not (
@@ -189,8 +194,7 @@ class Method(EvaluatedModule):
         """The ``capture`` setting, with its default worked out."""
         if self.capture is not None:
             return self.capture
-        parts = [module for module in self.modules() if isinstance(module, Method | Part)]
-        return all(type(part).__module__.startswith("lightmeta.") for part in parts)
+        return all(map(is_unchanged_library_code, self.modules()))
 
     def setup(self, stage: str) -> None:
         require_precision(self.trainer.precision)
@@ -205,12 +209,14 @@ class Method(EvaluatedModule):
         self._trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
         if not self._stores():
             self.create_stores()
+        self._captures = self._can_capture()
         prepare_for_device(self.trainer.optimizers, self.device, captured=self.captures_updates)
         self._start_or_resume()
 
     def on_train_end(self) -> None:
         self._stopwatch.stop()
         self._runners.clear()
+        self._captures = False
 
     def training_step(self, trials: TensorDict, batch_idx: int) -> None:
         with self._stopwatch.timing("updating"):
@@ -221,6 +227,11 @@ class Method(EvaluatedModule):
             self._require_finite()
 
     def _make_due_updates(self) -> None:
+        if (
+            self.captures_updates
+            and (settings := frozen_settings(self, self.trainer.optimizers)) != self._frozen
+        ):
+            self._frozen, self._runners = settings, {}
         allowed = MAX_UPDATES_PER_STEP
         if self.trainer.max_steps >= 0:
             allowed = min(allowed, self.trainer.max_steps - self.updates)

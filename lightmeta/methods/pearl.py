@@ -1,5 +1,6 @@
 """PEARL: off-policy meta-RL with probabilistic context variables (Rakelly et al., 2019)."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
@@ -9,10 +10,19 @@ from lightmeta import checks
 from lightmeta.agents import Agent, Experience
 from lightmeta.agents.posterior_sampling import PosteriorSamplingAgent
 from lightmeta.errors import ConfigError
-from lightmeta.functional import Gaussian, episode_index, gather_steps, stratified_times
+from lightmeta.functional import episode_index, gather_steps, spread_over, stratified_times
 from lightmeta.methods.actor_critic import ActorCriticMethod
 from lightmeta.methods.base import Metrics
-from lightmeta.nn import MLP, ContextEncoder, Evidence, ProductEncoder
+from lightmeta.nn import (
+    MLP,
+    ContextEncoder,
+    Evidence,
+    LatentBlock,
+    Posterior,
+    ProductEncoder,
+    StepLatent,
+    TaskLatent,
+)
 from lightmeta.spec import Spec, Steps, Transitions
 
 
@@ -20,16 +30,18 @@ class PEARL(ActorCriticMethod):
     """Infers a posterior q(z|c) over the task from context c, and runs soft actor-critic on (s, z).
 
     Args:
-        encoder: By default a ``ProductEncoder``, the product of Gaussians with a bottleneck.
-        latent_size: The size of z.
+        encoder: By default a ``ProductEncoder``, the product of one factor for each transition.
+        latent: The blocks of z; by default one ``GaussianBlock``.
+        latent_size: The size of z, or of each of its blocks that has none of its own.
+        step_latent: Adds OCEAN's z_t, which follows the current episode.
         tasks_per_batch: The tasks in one update, summed over the devices.
         steps_per_task: The steps of each task that the actor and the critic learn from.
         context: Where a task's context comes from in training. ``trial`` takes the first episodes of one
             stored trial, as the agent will see them. ``transitions`` draws single steps, as the paper does.
-        context_size: The most steps in a context.
+        context_size: The most steps in a context, unless the encoder needs them in order.
         context_trials: Context comes from this many of the task's latest trials.
         next_observation_in_context: Whether the encoder sees s′. Tasks that differ in dynamics need it.
-        kl_weight: β, on the mean over tasks of KL(q(z|c) ‖ N(0, I)).
+        kl_weight: β, on the mean over tasks of KL(q(z|c) ‖ prior).
         reward_prediction_weight: Above 0, a network predicts rewards from z, and trains the encoder too.
         critic_trains_encoder: Whether the critic's loss reaches the encoder.
         critic_reward: ``dense`` trains the critic on a sparse family's shaped reward, as the paper does.
@@ -41,7 +53,9 @@ class PEARL(ActorCriticMethod):
         spec: Spec,
         *,
         encoder: ContextEncoder | None = None,
+        latent: Sequence[LatentBlock] | None = None,
         latent_size: int = 5,
+        step_latent: StepLatent | None = None,
         tasks_per_batch: int = 16,
         steps_per_task: int = 32,
         context: Literal["trial", "transitions"] = "trial",
@@ -65,62 +79,63 @@ class PEARL(ActorCriticMethod):
         checks.one_of(["trial", "transitions"], context=context)
         checks.instance_of(ContextEncoder, encoder=encoder)
         checks.one_of(["observed", "dense"], critic_reward=critic_reward)
-        super().__init__(spec, extra_features=latent_size, **kwargs)
+        checks.instance_of(StepLatent, step_latent=step_latent)
+        encoder = encoder or ProductEncoder()
+        task_latent = encoder.choose_latent(spec, TaskLatent.of(latent, latent_size))
+        step_size = step_latent.latent.size if step_latent else 0
+        super().__init__(spec, extra_features=task_latent.size + step_size, **kwargs)
+        if encoder.needs_order and context != "trial":
+            raise ConfigError(
+                f"context must be trial, because a {type(encoder).__name__} reads steps in order."
+            )
         if critic_reward == "dense" and not spec.has_dense_reward:
             raise ConfigError("critic_reward is dense, but this env has no dense reward. Set it to observed.")
         if not (critic_trains_encoder or reward_prediction_weight):
             raise ConfigError(
                 "Nothing would train the encoder: turn on critic_trains_encoder or reward_prediction_weight."
             )
-        self.latent_size, self.tasks_per_batch, self.steps_per_task = (
-            latent_size,
-            tasks_per_batch,
-            steps_per_task,
-        )
+        self.tasks_per_batch, self.steps_per_task = tasks_per_batch, steps_per_task
         self.context, self.context_size, self.context_trials = context, context_size, context_trials
         self.next_observation_in_context = next_observation_in_context
         self.kl_weight, self.reward_prediction_weight = kl_weight, reward_prediction_weight
         self.critic_trains_encoder, self.critic_reward = critic_trains_encoder, critic_reward
 
         self.transition_size = (1 + next_observation_in_context) * self.perception.size + spec.action_size + 1
-        self.encoder = (encoder or ProductEncoder()).built(self.transition_size, latent_size)
+        self.encoder = encoder.built(spec, self.transition_size, task_latent)
+        self.step_latent = step_latent.built(spec, self.transition_size) if step_latent else None
         if reward_prediction_weight:
-            self.reward_predictor = MLP(self.transition_size - 1 + latent_size, (64, 64), 1)
+            self.reward_predictor = MLP(self.transition_size - 1 + task_latent.size, (64, 64), 1)
 
     def agent(self) -> Agent:
         return PosteriorSamplingAgent(
-            self.spec,
-            self.encoder,
-            self.policy,
-            self.normalizer,
-            self.perception,
-            describe=self.describe,
-            transition_size=self.transition_size,
-            latent_size=self.latent_size,
+            self.encoder, self.step_latent, self.policy, self.normalizer, self.perception, self.describe
         )
 
     def update(self) -> Metrics:
         tasks = self.replay.sample_tasks(self.per_device(self.tasks_per_batch))
-        context, weight = self.sample_context(tasks)
-        steps = self.replay.sample_task_steps(tasks, self.steps_per_task)
+        posterior = self.infer(tasks)
+        z = posterior.sample().unsqueeze(1).expand(-1, self.steps_per_task, -1)
+
+        steps, step_latents, losses = self.sample_steps(tasks)
         seen = self.perception.evidence(steps, self.normalizer, augment=True)
-
-        posterior = self.encoder(self.describe(context), weight)
-        z = posterior.sample() if self.encoder.stochastic else posterior.mean
-        z = z.unsqueeze(1).expand(-1, self.steps_per_task, -1)
-
-        losses = {}
-        if self.encoder.stochastic:
-            losses["kl_loss"] = self.kl_loss(posterior)
-        if self.reward_prediction_weight:
-            losses["reward_loss"] = self.reward_loss(seen, z)
-        metrics = self.learn(
-            self.condition(steps, seen, z if self.critic_trains_encoder else z.detach()), **losses
-        )
+        losses |= self.encoder_losses(posterior, seen, z)
+        metrics = self.learn(self.condition(steps, seen, z, step_latents), **losses)
         return metrics | {"posterior_mean": posterior.mean.abs(), "posterior_variance": posterior.variance}
 
-    def kl_loss(self, posterior: Gaussian) -> Tensor:
-        """The information bottleneck, β·KL(q(z|c) ‖ N(0, I)), as a mean over tasks."""
+    def infer(self, tasks: Tensor) -> Posterior:
+        """q(z|c) for each of ``tasks``, from a context that is drawn from replay."""
+        context, weight = self.sample_context(tasks)
+        return self.encoder(
+            self.normalizer.task(context.task) if self.encoder.needs_task else self.describe(context), weight
+        )
+
+    def encoder_losses(self, posterior: Posterior, seen: Evidence, z: Tensor) -> dict[str, Tensor]:
+        """What trains the encoder, beside the critic's loss."""
+        losses = {"kl_loss": self.kl_loss(posterior)} if posterior.latent.noise_size else {}
+        return losses | ({"reward_loss": self.reward_loss(seen, z)} if self.reward_prediction_weight else {})
+
+    def kl_loss(self, posterior: Posterior) -> Tensor:
+        """The information bottleneck, β·KL(q(z|c) ‖ prior), as a mean over tasks."""
         return self.kl_weight * posterior.kl().mean()
 
     def reward_loss(self, seen: Evidence, z: Tensor) -> Tensor:
@@ -140,15 +155,30 @@ class PEARL(ActorCriticMethod):
         )
         return torch.cat([*states, seen.action, seen.reward], -1)
 
-    def condition(self, steps: Steps, seen: Evidence, z: Tensor) -> Transitions:
-        """Append the task's z ``[tasks, n, latent_size]`` to both observations' features in each step."""
+    def condition(
+        self, steps: Steps, seen: Evidence, z: Tensor, step_latents: Sequence[Tensor] = ()
+    ) -> Transitions:
+        """Append z ``[tasks, n, size]`` to both observations' features, and then any z_t and z_{t+1}."""
+        z = z if self.critic_trains_encoder else z.detach()
         return Transitions(
-            features=torch.cat([seen.observation, z], -1),
+            features=torch.cat([seen.observation, z, *step_latents[:1]], -1),
             action=steps.action,
             reward=steps.dense_reward if self.critic_reward == "dense" else steps.reward,
-            next_features=torch.cat([seen.next_observation, z], -1).detach(),
+            next_features=torch.cat([seen.next_observation, z, *step_latents[1:]], -1).detach(),
             terminated=steps.terminated,
         )
+
+    def sample_steps(self, tasks: Tensor) -> tuple[Steps, Sequence[Tensor], dict[str, Tensor]]:
+        """Steps ``[tasks, n]`` to learn from. A step latent adds their z_t and z_{t+1}, and its KL."""
+        if self.step_latent is None:
+            return self.replay.sample_task_steps(tasks, self.steps_per_task), (), {}
+        # z_t needs all that came before it, so each task's steps share an episode.
+        episodes = self.replay.sample_task_episodes(tasks)
+        time = spread_over(episodes.valid, self.steps_per_task)
+        posterior = self.step_latent(self.describe(episodes), episodes.valid, torch.cat([time, time + 1], 1))
+        step_latents = posterior.sample(posterior.new_noise()[:, :1].expand(-1, 2 * self.steps_per_task, -1))
+        losses = {"step_kl_loss": self.step_latent.kl_weight * posterior.kl().mean()}
+        return episodes.map(lambda sequence: gather_steps(sequence, time)), step_latents.chunk(2, 1), losses
 
     def sample_context(self, tasks: Tensor) -> tuple[Steps, Tensor]:
         """Each task's context ``[tasks, n]``, and how many transitions each of its steps stands for."""
@@ -161,7 +191,9 @@ class PEARL(ActorCriticMethod):
         most_episodes = max(1, self.spec.episodes_per_trial - 1)
         last_episode = torch.randint(most_episodes, (len(tasks), 1), device=tasks.device)
         seen = trials.valid * (episode_index(trials.episode_start * trials.valid) <= last_episode)
-        # A long context is thinned evenly, and weighted so that the posterior is as sharp as on all of it.
         longest = most_episodes * self.spec.episode_steps
+        if self.encoder.needs_order or longest <= self.context_size:
+            return trials[:, :longest], seen[:, :longest]
+        # A long context is thinned evenly, and weighted so that the posterior is as sharp as on all of it.
         time, weight = stratified_times(seen.sum(1).long(), longest, self.context_size)
         return trials.map(lambda sequence: gather_steps(sequence, time)), weight

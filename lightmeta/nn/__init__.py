@@ -2,7 +2,16 @@
 
 from lightmeta.nn.actors import Actor, BoundedGaussianActor, CategoricalActor, GaussianActor
 from lightmeta.nn.belief import BeliefVAE
-from lightmeta.nn.context import ContextEncoder, DeterministicEncoder, NoContext, ProductEncoder
+from lightmeta.nn.context import (
+    CausalEncoder,
+    ContextEncoder,
+    MeanEncoder,
+    NoContext,
+    ProductEncoder,
+    SetAttentionEncoder,
+    TemperedProductEncoder,
+    TrueTask,
+)
 from lightmeta.nn.critics import Critic, QCritic
 from lightmeta.nn.decoders import (
     BernoulliRewardDecoder,
@@ -14,15 +23,27 @@ from lightmeta.nn.decoders import (
     StepDecoder,
     TaskDecoder,
 )
-from lightmeta.nn.history import GRUEncoder, HistoryEncoder
+from lightmeta.nn.history import GRUEncoder, HistoryEncoder, TransformerEncoder
 from lightmeta.nn.images import ConvEncoder, FlatPixels, ImageEncoder, Perception
 from lightmeta.nn.latents import CategoricalLatent, GaussianLatent, Latent
 from lightmeta.nn.layers import MLP, StackedMLP, frozen, polyak_update
 from lightmeta.nn.mixture import MixturePolicy
 from lightmeta.nn.normalizer import Evidence, Normalizer
+from lightmeta.nn.ordered_context import CausalAttentionEncoder, RecurrentEncoder
 from lightmeta.nn.part import Part
 from lightmeta.nn.policies import CategoricalPolicy, Choices, EpsilonGreedyPolicy, Policy, TanhGaussianPolicy
 from lightmeta.nn.quantile_critic import QuantileCritic
+from lightmeta.nn.step_latent import StepLatent
+from lightmeta.nn.task_latents import (
+    CategoricalBlock,
+    DeterministicBlock,
+    DirichletBlock,
+    GaussianBlock,
+    LatentBlock,
+    LogitNormalBlock,
+    Posterior,
+    TaskLatent,
+)
 from lightmeta.nn.world_model import Arrivals, WorldModel
 
 __all__ = [
@@ -33,40 +54,56 @@ __all__ = [
     "BernoulliRewardDecoder",
     "BoundedGaussianActor",
     "CategoricalActor",
+    "CategoricalBlock",
     "CategoricalLatent",
     "CategoricalPolicy",
+    "CausalAttentionEncoder",
+    "CausalEncoder",
     "CellRewardDecoder",
     "Choices",
     "ContextEncoder",
     "ConvEncoder",
     "Critic",
     "Decoder",
-    "DeterministicEncoder",
+    "DeterministicBlock",
+    "DirichletBlock",
     "EpsilonGreedyPolicy",
     "Evidence",
     "FlatPixels",
     "GRUEncoder",
     "GaussianActor",
+    "GaussianBlock",
     "GaussianLatent",
     "GaussianRewardDecoder",
     "HistoryEncoder",
     "ImageEncoder",
     "Latent",
+    "LatentBlock",
+    "LogitNormalBlock",
+    "MeanEncoder",
     "MixturePolicy",
     "NoContext",
     "Normalizer",
     "Part",
     "Perception",
     "Policy",
+    "Posterior",
     "ProductEncoder",
     "QCritic",
     "QuantileCritic",
+    "RecurrentEncoder",
     "RewardDecoder",
+    "SetAttentionEncoder",
     "StackedMLP",
     "StateDecoder",
     "StepDecoder",
+    "StepLatent",
     "TanhGaussianPolicy",
     "TaskDecoder",
+    "TaskLatent",
+    "TemperedProductEncoder",
+    "TransformerEncoder",
+    "TrueTask",
     "WorldModel",
     "frozen",
     "polyak_update",

@@ -1,16 +1,18 @@
-"""Encoders that infer a task from a set of transitions, the context."""
+"""Encoders that infer a task from transitions, the context. Those here take them in any order."""
 
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
-from torch.nn.functional import softplus
+from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from lightmeta import checks
-from lightmeta.functional import Gaussian, product_of_gaussians
-from lightmeta.functional.gaussians import from_precision
+from lightmeta.errors import ConfigError
+from lightmeta.nn.attention import MASKED, AttentionLayer, check_sizes
 from lightmeta.nn.layers import MLP
 from lightmeta.nn.part import Part
+from lightmeta.nn.task_latents import DeterministicBlock, Posterior, TaskLatent
+from lightmeta.spec import Spec
 
 Memory = dict[str, Tensor]
 
@@ -22,17 +24,23 @@ class ContextEncoder(Part):
     encodes them anew for each episode; override the three memory methods to keep a summary instead.
 
     Attributes:
-        stochastic: Whether z is sampled and pays a KL. If not, z is the posterior's mean.
+        latent: The family of its posteriors.
+        needs_order: Whether a context must be consecutive steps, with the padding last.
+        needs_task: Whether it is given the true task's numbers, as a context of one, in place of steps.
     """
 
-    stochastic = True
+    needs_order = needs_task = False
 
-    def build(self, transition_size: int, latent_size: int) -> None:
-        """Create the layers."""
-        raise NotImplementedError
+    def choose_latent(self, spec: Spec, wanted: TaskLatent) -> TaskLatent:
+        """The latent that ``build`` will get. Only a control departs from the ``wanted`` one."""
+        return wanted
 
-    def forward(self, context: Tensor, weight: Tensor) -> Gaussian:
-        """The posterior ``[tasks, latent_size]``.
+    def build(self, spec: Spec, transition_size: int, latent: TaskLatent) -> None:
+        """Create the layers, after calling this."""
+        self.latent, self._context_shape = latent, (spec.trial_steps, transition_size)
+
+    def forward(self, context: Tensor, weight: Tensor) -> Posterior:
+        """The posterior ``[tasks]``.
 
         Args:
             context: ``[tasks, n, transition_size]``.
@@ -41,9 +49,10 @@ class ContextEncoder(Part):
         """
         raise NotImplementedError
 
-    def empty_memory(self, blank_context: Tensor) -> Memory:
-        """The memory of agents that have seen nothing, given zeros ``[agents, n, transition_size]``."""
-        return {"context": blank_context, "weight": torch.zeros_like(blank_context[..., 0])}
+    def empty_memory(self, agents: int, device: torch.device) -> Memory:
+        """The memory of agents that have seen nothing."""
+        context = torch.zeros(agents, *self._context_shape, device=device)
+        return {"context": context, "weight": torch.zeros_like(context[..., 0])}
 
     def remember(self, memory: Memory, transition: Tensor) -> Memory:
         """The memory after ``transition [agents, transition_size]``."""
@@ -52,13 +61,21 @@ class ContextEncoder(Part):
             "weight": torch.cat([memory["weight"][:, 1:], torch.ones_like(transition[:, :1])], 1),
         }
 
-    def recall(self, memory: Memory) -> Gaussian:
+    def recall(self, memory: Memory) -> Posterior:
         """The posterior given everything in ``memory``."""
         return self(memory["context"], memory["weight"])
 
 
-class ProductEncoder(ContextEncoder):
-    """PEARL's encoder: each transition gives a Gaussian factor, and the posterior is their product.
+class CausalEncoder(ContextEncoder):
+    """An encoder that can give the posterior after every step of a context, in one pass."""
+
+    def prefixes(self, context: Tensor, weight: Tensor) -> Posterior:
+        """The posteriors ``[tasks, n + 1]`` after 0, 1, … steps. Those after padding mean nothing."""
+        raise NotImplementedError
+
+
+class FactorEncoder(CausalEncoder):
+    """Gives each transition a distribution of its own, a factor, and pools the factors through a sum.
 
     Args:
         hidden_sizes: The widths of the network that reads one transition.
@@ -69,77 +86,130 @@ class ProductEncoder(ContextEncoder):
         checks.positive(hidden_sizes=hidden_sizes)
         self.hidden_sizes = hidden_sizes
 
-    def build(self, transition_size: int, latent_size: int) -> None:
-        self.latent_size = latent_size
-        self.network = MLP(transition_size, self.hidden_sizes, 2 * latent_size)
+    def build(self, spec: Spec, transition_size: int, latent: TaskLatent) -> None:
+        super().build(spec, transition_size, latent)
+        self.network = MLP(transition_size, self.hidden_sizes, latent.parameter_size)
 
-    def factors(self, transitions: Tensor) -> Gaussian:
-        mean, raw_variance = self.network(transitions).chunk(2, -1)
-        return Gaussian(mean, softplus(raw_variance).clamp(min=1e-7))
+    def summands(self, factors: Tensor) -> Tensor:
+        """What is summed of the ``factors``' parameters."""
+        return self.latent.statistics(factors)
 
-    def forward(self, context: Tensor, weight: Tensor) -> Gaussian:
-        return product_of_gaussians(self.factors(context), weight)
+    def pool(self, total: Tensor, count: Tensor) -> Tensor:
+        """The posterior's parameters, from the ``total`` of ``count [..., 1]`` summands."""
+        raise NotImplementedError
 
-    def empty_memory(self, blank_context: Tensor) -> Memory:
-        zeros = blank_context.new_zeros(len(blank_context), self.latent_size)
-        return {"precision": zeros, "weighted_mean": zeros}
+    def _read(self, transitions: Tensor) -> Tensor:
+        return self.summands(self.latent.constrain(self.network(transitions)))
 
-    def remember(self, memory: Memory, transition: Tensor) -> Memory:
-        factor = self.factors(transition)
-        return {
-            "precision": memory["precision"] + 1 / factor.variance,
-            "weighted_mean": memory["weighted_mean"] + factor.mean / factor.variance,
-        }
-
-    def recall(self, memory: Memory) -> Gaussian:
-        return from_precision(memory["precision"], memory["weighted_mean"])
-
-
-class DeterministicEncoder(ContextEncoder):
-    """PEARL without the information bottleneck: z is the mean of the transitions' embeddings.
-
-    Args:
-        hidden_sizes: The widths of the network that reads one transition.
-    """
-
-    stochastic = False
-
-    def __init__(self, *, hidden_sizes: Sequence[int] = (64, 64)) -> None:
-        super().__init__()
-        checks.positive(hidden_sizes=hidden_sizes)
-        self.hidden_sizes = hidden_sizes
-
-    def build(self, transition_size: int, latent_size: int) -> None:
-        self.latent_size = latent_size
-        self.network = MLP(transition_size, self.hidden_sizes, latent_size)
-
-    def forward(self, context: Tensor, weight: Tensor) -> Gaussian:
+    def forward(self, context: Tensor, weight: Tensor) -> Posterior:
         weight = weight.unsqueeze(-1)
-        return self.recall({"sum": (weight * self.network(context)).sum(-2), "count": weight.sum(-2)})
+        return self.recall({"total": (weight * self._read(context)).sum(1), "count": weight.sum(1)})
 
-    def empty_memory(self, blank_context: Tensor) -> Memory:
-        zeros = blank_context.new_zeros(len(blank_context), self.latent_size)
-        return {"sum": zeros, "count": zeros[:, :1]}
+    def prefixes(self, context: Tensor, weight: Tensor) -> Posterior:
+        weight = weight.unsqueeze(-1)
+        total, count = (pad(each.cumsum(1), (0, 0, 1, 0)) for each in (weight * self._read(context), weight))
+        return self.recall({"total": total, "count": count})
+
+    def empty_memory(self, agents: int, device: torch.device) -> Memory:
+        total = torch.zeros(agents, self.latent.parameter_size, device=device)
+        return {"total": total, "count": torch.zeros(agents, 1, device=device)}
 
     def remember(self, memory: Memory, transition: Tensor) -> Memory:
-        return {"sum": memory["sum"] + self.network(transition), "count": memory["count"] + 1}
+        return {"total": memory["total"] + self._read(transition), "count": memory["count"] + 1}
 
-    def recall(self, memory: Memory) -> Gaussian:
-        mean = memory["sum"] / memory["count"].clamp(min=1)
-        return Gaussian(mean, torch.zeros_like(mean))
+    def recall(self, memory: Memory) -> Posterior:
+        count = memory["count"]
+        return self.latent.posterior(self.pool(memory["total"], count.where(count > 0, 1.0)), count)
+
+
+class ProductEncoder(FactorEncoder):
+    """PEARL's encoder: the product of the factors, which sharpens with every transition."""
+
+    def pool(self, total: Tensor, count: Tensor) -> Tensor:
+        return self.latent.product(total, count)
+
+
+class TemperedProductEncoder(FactorEncoder):
+    """OCEAN's encoder: the nth root of the product of n factors. A Gaussian keeps the product's mean."""
+
+    def pool(self, total: Tensor, count: Tensor) -> Tensor:
+        return self.latent.product(total / count, torch.ones_like(count))
+
+
+class MeanEncoder(FactorEncoder):
+    """The mean of the factors' parameters: for Gaussians, of their means and of their variances."""
+
+    def summands(self, factors: Tensor) -> Tensor:
+        return factors
+
+    def pool(self, total: Tensor, count: Tensor) -> Tensor:
+        return total / count
+
+
+class SetAttentionEncoder(ContextEncoder):
+    """Passes messages between all pairs of transitions, a complete graph, and then takes their mean.
+
+    Args:
+        size: The width of a transition's embedding.
+        heads: The attention heads.
+        layers: The rounds of messages.
+    """
+
+    def __init__(self, *, size: int = 32, heads: int = 2, layers: int = 1) -> None:
+        super().__init__()
+        check_sizes(size, heads, layers)
+        self.size, self.heads, self.depth = size, heads, layers
+
+    def build(self, spec: Spec, transition_size: int, latent: TaskLatent) -> None:
+        super().build(spec, transition_size, latent)
+        self.embed = MLP(transition_size, [2 * self.size], self.size)
+        self.layers = nn.ModuleList(AttentionLayer(self.size, self.heads) for _ in range(self.depth))
+        self.head = MLP(self.size, [2 * self.size], latent.parameter_size)
+
+    def forward(self, context: Tensor, weight: Tensor) -> Posterior:
+        # A transition that stands for w of them draws w times the attention.
+        nodes, bias = self.embed(context), weight.log().clamp(min=MASKED)[:, None, None]
+        for layer in self.layers:
+            nodes, _ = layer(nodes, bias)
+        count = weight.sum(1, keepdim=True)
+        mean = (weight.unsqueeze(-1) * nodes).sum(1) / count.where(count > 0, 1.0)
+        return self.latent.posterior(self.latent.constrain(self.head(mean)), count)
 
 
 class NoContext(ContextEncoder):
-    """The control: z is always 0, so the agent cannot tell tasks apart."""
-
-    stochastic = False
+    """The lower control: z is always 0, so the agent cannot tell tasks apart."""
 
     def __init__(self) -> None:
         super().__init__()
 
-    def build(self, transition_size: int, latent_size: int) -> None:
-        self.latent_size = latent_size
+    def choose_latent(self, spec: Spec, wanted: TaskLatent) -> TaskLatent:
+        return TaskLatent([DeterministicBlock()], wanted.size)
 
-    def forward(self, context: Tensor, weight: Tensor) -> Gaussian:
-        zeros = context.new_zeros(len(context), self.latent_size)
-        return Gaussian(zeros, zeros)
+    def forward(self, context: Tensor, weight: Tensor) -> Posterior:
+        return Posterior(self.latent, context.new_zeros(context.shape[0], self.latent.size))
+
+
+class TrueTask(ContextEncoder):
+    """The upper control: z is the task's own numbers, which the agent is told before it starts."""
+
+    needs_task = True
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def choose_latent(self, spec: Spec, wanted: TaskLatent) -> TaskLatent:
+        if not spec.task_size:
+            raise ConfigError("encoder is TrueTask, but this env's tasks hold no numbers. Choose another.")
+        return TaskLatent([DeterministicBlock()], spec.task_size)
+
+    def forward(self, context: Tensor, weight: Tensor) -> Posterior:
+        return Posterior(self.latent, context[:, 0])
+
+    def empty_memory(self, agents: int, device: torch.device) -> Memory:
+        return {"task": torch.zeros(agents, self.latent.size, device=device)}
+
+    def remember(self, memory: Memory, transition: Tensor) -> Memory:
+        return {"task": transition}
+
+    def recall(self, memory: Memory) -> Posterior:
+        return Posterior(self.latent, memory["task"])

@@ -10,13 +10,30 @@ from torch.autograd.function import once_differentiable
 _through_sigmoid, _through_tanh = torch.ops.aten.sigmoid_backward, torch.ops.aten.tanh_backward
 
 
+def new_gru(input_size: int, size: int) -> nn.GRU:
+    """One layer, with orthogonal weights and zero biases."""
+    gru = nn.GRU(input_size, size, batch_first=True)
+    for name, parameter in gru.named_parameters():
+        nn.init.orthogonal_(parameter) if "weight" in name else nn.init.zeros_(parameter)
+    return gru
+
+
+def step_gru(gru: nn.GRU, inputs: Tensor, state: Tensor) -> Tensor:
+    """The ``state [batch, size]`` one step later."""
+    return torch.gru_cell(inputs, state, *gru.all_weights[0])
+
+
 # Compiling would unroll the loop over time.
 @torch.compiler.disable
 def run_gru(gru: nn.GRU, inputs: Tensor, start: Tensor) -> Tensor:
-    """The states ``[batch, time, size]`` of a one-layer ``gru``, from a detached ``start [batch, size]``."""
-    if inputs.is_cuda:
-        return gru(inputs, start.unsqueeze(0).contiguous())[0]
-    return _Recurrence.apply(inputs.transpose(0, 1).contiguous(), start, *gru.parameters()).transpose(0, 1)
+    """The states ``[batch, time, size]``, from a detached ``start [batch, size]``."""
+    # Rounding would add up over the steps, and the acting agent runs in float32.
+    with torch.autocast(inputs.device.type, enabled=False):
+        if inputs.is_cuda:
+            return gru(inputs, start.unsqueeze(0).contiguous())[0]
+        return _Recurrence.apply(inputs.transpose(0, 1).contiguous(), start, *gru.parameters()).transpose(
+            0, 1
+        )
 
 
 class _Recurrence(torch.autograd.Function):

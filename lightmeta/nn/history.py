@@ -5,7 +5,9 @@ from torch import Tensor, nn
 
 from lightmeta import checks
 from lightmeta.errors import ConfigError
-from lightmeta.nn.gru import run_gru
+from lightmeta.nn.attention import CausalAttention, check_sizes
+from lightmeta.nn.gru import new_gru, run_gru, step_gru
+from lightmeta.nn.layers import MLP
 from lightmeta.nn.normalizer import Evidence
 from lightmeta.nn.part import Part
 from lightmeta.spec import Spec
@@ -79,9 +81,7 @@ class GRUEncoder(HistoryEncoder):
         )
         width = sum(self.widths.values())
         self.joint = nn.Linear(width, self.joint_embedding) if self.joint_embedding else None
-        self.gru = nn.GRU(self.joint_embedding or width, self.size, batch_first=True)
-        for name, parameter in self.gru.named_parameters():
-            nn.init.orthogonal_(parameter) if "weight" in name else nn.init.zeros_(parameter)
+        self.gru = new_gru(self.joint_embedding or width, self.size)
 
     def embed(self, evidence: Evidence) -> Tensor:
         state = torch.cat([evidence.next_observation, evidence.change], -1)
@@ -92,12 +92,41 @@ class GRUEncoder(HistoryEncoder):
     def forward(self, evidence: Evidence) -> Tensor:
         embedded = self.embed(evidence)
         summaries = [embedded.new_zeros(len(embedded), 1, self.size)]
-        # Rounding would add up over the steps, and the acting agent runs in float32.
-        with torch.autocast(embedded.device.type, enabled=False):
-            for chunk in embedded.split(self.gradient_steps or embedded.shape[1], 1):
-                summaries.append(run_gru(self.gru, chunk, summaries[-1][:, -1].detach()))
+        for chunk in embedded.split(self.gradient_steps or embedded.shape[1], 1):
+            summaries.append(run_gru(self.gru, chunk, summaries[-1][:, -1].detach()))
         return torch.cat(summaries, 1)
 
     def remember(self, memory: dict[str, Tensor], evidence: Evidence) -> dict[str, Tensor]:
-        weights: list[Tensor] = self.gru.all_weights[0]  # type: ignore[assignment]
-        return {"summary": torch.gru_cell(self.embed(evidence), memory["summary"], *weights)}
+        return {"summary": step_gru(self.gru, self.embed(evidence), memory["summary"])}
+
+
+class TransformerEncoder(HistoryEncoder):
+    """A causal transformer with one token for each transition. It looks back as far as one training trial.
+
+    Args:
+        size: The transformer's width.
+        heads: Its attention heads.
+        layers: Its depth.
+    """
+
+    def __init__(self, *, size: int = 32, heads: int = 2, layers: int = 1) -> None:
+        super().__init__()
+        check_sizes(size, heads, layers)
+        self.size, self.heads, self.layers = size, heads, layers
+
+    def build(self, spec: Spec) -> None:
+        self.embedding = MLP(2 * spec.observation_size + spec.action_size + 1, [2 * self.size], self.size)
+        self.attention = CausalAttention(self.size, self.heads, self.layers, spec.trial_steps)
+
+    def embed(self, evidence: Evidence) -> Tensor:
+        parts = [evidence.next_observation, evidence.change, evidence.action, evidence.reward]
+        return self.embedding(torch.cat(parts, -1))
+
+    def forward(self, evidence: Evidence) -> Tensor:
+        return nn.functional.pad(self.attention(self.embed(evidence)), (0, 0, 1, 0))
+
+    def empty_memory(self, agents: int, device: torch.device) -> dict[str, Tensor]:
+        return self.attention.empty_memory(agents, device)
+
+    def remember(self, memory: dict[str, Tensor], evidence: Evidence) -> dict[str, Tensor]:
+        return self.attention.remember(memory, self.embed(evidence))

@@ -77,7 +77,7 @@ class Normalizer(nn.Module):
     Pixels have no statistics, and always go to [-1, 1].
 
     Args:
-        inputs: Standardise what networks read: observations, their changes, and rewards as evidence.
+        inputs: Standardise what networks read: observations, their changes, rewards as evidence, and tasks.
         returns: Divide the rewards that values learn from by the spread of the discounted return.
     """
 
@@ -87,6 +87,7 @@ class Normalizer(nn.Module):
         self.observations = RunningMoments(spec.vector_size) if inputs else None
         self.changes = RunningMoments(spec.vector_size) if inputs else None
         self.rewards = RunningMoments(1) if inputs else None
+        self.tasks = RunningMoments(spec.task_size) if inputs else None
         self.returns = RunningMoments(1) if returns else None
 
     def update(
@@ -98,13 +99,14 @@ class Normalizer(nn.Module):
     ) -> None:
         """Take in the valid steps of ``trials [trials, time]``; without ``inputs``, only their returns."""
         valid = trials.valid.bool()
-        if inputs and self.observations and self.changes and self.rewards:
+        if inputs and self.observations and self.changes and self.rewards and self.tasks:
             before, after = (
                 each[..., : self.vector_size][valid] for each in (trials.observation, trials.next_observation)
             )
             self.observations.update(before, sum_over_ranks)
             self.changes.update(after - before, sum_over_ranks)
             self.rewards.update(trials.reward[valid].unsqueeze(-1), sum_over_ranks)
+            self.tasks.update(trials.task[:, 0][valid[:, 0]], sum_over_ranks)
         if self.returns:
             # G ← r + γG runs forwards in time, and restarts with each episode.
             carried = self.discount * (1 - trials.episode_start)
@@ -126,6 +128,10 @@ class Normalizer(nn.Module):
     def reward_input(self, reward: Tensor) -> Tensor:
         """``reward [...]`` as evidence about the task, ``[..., 1]``."""
         return self.rewards(reward.unsqueeze(-1)) if self.rewards else reward.unsqueeze(-1)
+
+    def task(self, task: Tensor) -> Tensor:
+        """A true task's numbers ``[..., task_size]``, as a network should read them."""
+        return self.tasks(task) if self.tasks else task
 
     def evidence(self, steps: Steps | Experience) -> Evidence:
         """Raw steps as an encoder or a decoder should read them."""

@@ -1,5 +1,6 @@
 """A first-in, first-out store of whole trials."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lightmeta.errors import ConfigError
+from lightmeta.functional import episode_index, gather_steps, spread_over
 from lightmeta.spec import Spec, Steps
 
 _BEYOND = 2**62
@@ -37,7 +39,7 @@ class Replay:
                 f"replay_capacity leaves {capacity} steps for each device, but one trial has up to "
                 f"{spec.trial_steps}. Raise it."
             )
-        self.capacity, self.trial_steps = capacity, spec.trial_steps
+        self.capacity, self.trial_steps, self.episode_steps = capacity, spec.trial_steps, spec.episode_steps
         self._vectors = {
             "observation": spec.vector_size,
             "action": spec.action_size,
@@ -137,6 +139,18 @@ class Replay:
         held = end - self._first_of_task[tasks]
         choices = held if latest_trials is None else held.clamp(max=latest_trials)
         return self._read_trials(end - 1 - _random_below(choices, (len(tasks),)))
+
+    def sample_task_episodes(self, tasks: Tensor) -> Steps:
+        """``[tasks, episode_steps]``: one whole episode of each task, padded. Long ones come more often."""
+        trials = self.sample_task_trials(tasks)
+        episode = episode_index(trials.episode_start * trials.valid)
+        chosen = trials.valid * (episode == episode.gather(1, spread_over(trials.valid, 1)))
+        length, time = (
+            chosen.sum(1, keepdim=True).long(),
+            torch.arange(self.episode_steps, device=tasks.device),
+        )
+        places = chosen.argmax(1, keepdim=True) + torch.minimum(time, length - 1)
+        return replace(trials.map(lambda column: gather_steps(column, places)), valid=(time < length).float())
 
     def _read_places(self, places: Tensor) -> Steps:
         """Read steps by their places in the order of the index."""

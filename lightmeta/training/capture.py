@@ -1,12 +1,15 @@
 """Replaying an update's kernels, from the same code that runs it eagerly."""
 
-from collections.abc import Callable, Iterator
+import inspect
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torchmetrics import Metric
 
 from lightmeta.training.recording import Recording
 
@@ -34,6 +37,25 @@ def outside_graph(action: Action, values: Tensor) -> None:
         interrupt(action, values)
 
 
+def is_unchanged_library_code(module: nn.Module) -> bool:
+    """Whether ``module`` is of our classes or torch's, with no hook and no replaced function."""
+    ours = type(module).__module__.partition(".")[0] in ("lightmeta", "torch")
+    hooked = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks
+    # torchmetrics wraps a metric's functions in this way.
+    replaced = not isinstance(module, Metric) and any(
+        inspect.isfunction(getattr(type(module), name, None)) for name in vars(module)
+    )
+    return ours and not (hooked or replaced)
+
+
+def frozen_settings(model: nn.Module, optimizers: Iterable[Optimizer]) -> list[object]:
+    """The plain values that a capture of ``model`` freezes. Once they change, it is out of date."""
+    tables = [*map(vars, model.modules()), *(group for each in optimizers for group in each.param_groups)]
+    plain = (int, float, str)
+    values: list[object] = [value for table in tables for value in table.values() if isinstance(value, plain)]
+    return values + [parameter.requires_grad for parameter in model.parameters()]
+
+
 def is_capturing() -> bool:
     return _interrupt.get() is not None
 
@@ -56,6 +78,7 @@ class RecordedUpdate:
     def __init__(self, update: Update) -> None:
         self._update, self._eager_runs = update, 0
         self._recording: Recording | None = None
+        self._result: Result
 
     def __call__(self) -> Result:
         if self._recording is not None:

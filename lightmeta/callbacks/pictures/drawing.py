@@ -8,7 +8,7 @@ from lightmeta.callbacks.pictures.beliefs import belief_pictures
 from lightmeta.callbacks.pictures.sample import Figures, Sample, array, on_valid, relive
 from lightmeta.data import TaskDataModule
 from lightmeta.functional import discounted_sums, midpoints
-from lightmeta.methods import ActorCriticMethod, Method, ModelBasedMethod
+from lightmeta.methods import ActorCriticMethod, Method, ModelBasedMethod, RecurrentSAC
 from lightmeta.nn import Arrivals, BeliefVAE, QuantileCritic
 from lightmeta.report import pictures, predictions
 from lightmeta.report.generalisation import return_by_task
@@ -52,6 +52,8 @@ def _return_distribution(method: ActorCriticMethod, trials: Steps) -> Figures:
     agent, critic = method.agent(), method.critic
     if not (isinstance(critic, QuantileCritic) and isinstance(agent, PolicyAgent)):
         return
+    if isinstance(method, RecurrentSAC):
+        return  # Its critic reads a memory that the agent does not have.
     moments = zip(relive(agent, trials), trials.observation.unbind(1), strict=False)
     features = torch.stack([agent.features(state, observation) for state, observation in moments], 1)
     values, widths = critic(features, trials.action.unsqueeze(-2))

@@ -57,6 +57,8 @@ def on_valid(values: Tensor, trials: Steps) -> np.ndarray:
 def relive(agent: Agent, trials: Steps) -> list[State]:
     """The agent's memory at each step of ``trials``, and after the last."""
     states = [agent.initial_state(len(trials.valid), trials.valid.device)]
+    if agent.needs_task:
+        states = [agent.learn_task(states[0], trials.task[:, 0])]
     for time in range(trials.valid.shape[1]):
         step = trials[:, time]
         states[-1] = agent.start_episodes(states[-1], step.episode_start.bool())

@@ -1,0 +1,22 @@
+# The recommended start for a new task family: PPO with a recurrent memory
+total_steps: 6000000
+cpu_threads: 1
+model:
+  class_path: lightmeta.RL2
+  init_args:
+    discount: 0.97
+    gae_lambda: 0.8
+    activation: relu
+    learning_rate: 2.0e-3
+    learning_rate_decay_steps: 6000000
+    max_grad_norm: 0.5
+    normalize_observations: true
+    normalize_returns: true
+    epochs: 2
+    batch_size: 1920
+    discrete_entropy_weight: 0.1
+    continuous_entropy_weight: 0.008
+data:
+  env: PointRobot
+  num_envs: 128
+  batches_per_epoch: 25
