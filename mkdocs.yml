@@ -6,17 +6,21 @@ nav:
   - index.md
   - Guide: [usage.md, task-families.md, own-env.md, logs.md, recipes.md, export.md, extending.md]
   - Methods:
+      - methods/default.md
       - methods/pearl.md
+      - methods/metacure.md
+      - methods/task-inference.md
       - methods/varibad.md
       - methods/borel.md
       - methods/rl2.md
+      - methods/recurrent-sac.md
       - methods/dreamer.md
       - methods/sac.md
       - methods/iqn.md
       - methods/dqn.md
       - methods/ppo.md
       - methods/images.md
-  - Project: [benchmarks.md, architecture.md, stability.md]
+  - Project: [comparison.md, benchmarks.md, speed.md, architecture.md, stability.md]
   - API reference: [reference/core.md, reference/methods.md, reference/parts.md, reference/building.md]
 
 validation:

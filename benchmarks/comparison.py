@@ -43,12 +43,53 @@ def budget(steps: str) -> str:
     return f"--total_steps={steps} --model.learning_rate_decay_steps={steps}"
 
 
+def pearl_with(label: str, arguments: str) -> Row:
+    return Row(label, f"--config=pearl.yaml {budget('2e5')} {arguments}", 3, ("PointRobot",))
+
+
+def blocks(*names: str) -> str:
+    return " ".join(f"--model.latent+={name}Block" for name in names)
+
+
+ENCODERS = ["Product", "TemperedProduct", "Mean", "Recurrent", "CausalAttention", "SetAttention"]
+LATENTS = ["Categorical", "Dirichlet", "LogitNormal", "Deterministic"]
+SPARSE = ("SparsePointRobot",)
+
 TABLES = {
     "methods": {
         "pearl": Row("PEARL", "--config=pearl.yaml", 4, seeds=3),
         "varibad": Row("VariBAD", f"--config=varibad.yaml {budget('3e6')}", 4, seeds=3),
         "rl2": Row("RL²", "--config=rl2.yaml", 4, seeds=3),
-        "default": Row("`default.yaml`", f"--config=default.yaml {budget('3e6')}", 4, seeds=3),
+        "default": Row(
+            "`default.yaml`",
+            f"--config=default.yaml {budget('3e6')} --model.entropy_decay_steps=3e6",
+            4,
+            seeds=3,
+        ),
+    },
+    "default": {"default-full": Row("`default.yaml`", "--config=default.yaml", 15)},
+    "candidates": {"recurrent-sac": Row("SAC with memory", "--config=recurrent-sac.yaml", 4)},
+    "exploration": {
+        "metacure": Row("MetaCURE", "--config=metacure.yaml", 15, SPARSE),
+        "pearl-likewise": Row(
+            "PEARL, with the same settings", "--config=metacure.yaml --model=PEARL", 15, SPARSE
+        ),
+    },
+    "parts": {
+        "no-context": pearl_with("`NoContext`", "--model.encoder=NoContext"),
+        **{
+            name.lower(): pearl_with(f"`{name}Encoder`", f"--model.encoder={name}Encoder")
+            for name in ENCODERS
+        },
+        **{name.lower(): pearl_with(f"`{name}Block`", blocks(name)) for name in LATENTS},
+        "all-blocks": pearl_with(
+            "Gaussian and the three simplex blocks, 4 each",
+            f"{blocks('Gaussian', *LATENTS[:3])} --model.latent_size=4",
+        ),
+        "step-latent": pearl_with(
+            "`StepLatent`, with `NoContext`", "--model.encoder=NoContext --model.step_latent=StepLatent"
+        ),
+        "true-task": pearl_with("`TrueTask`", "--model.encoder=TrueTask"),
     },
 }
 ROWS = {name: row for rows in TABLES.values() for name, row in rows.items()}

@@ -1,5 +1,5 @@
 # The recommended start for a new task family: PPO with a recurrent memory
-total_steps: 6000000
+total_steps: 8000000
 cpu_threads: 1
 model:
   class_path: lightmeta.RL2
@@ -8,14 +8,15 @@ model:
     gae_lambda: 0.8
     activation: relu
     learning_rate: 2.0e-3
-    learning_rate_decay_steps: 6000000
+    learning_rate_decay_steps: 8000000
     max_grad_norm: 0.5
     normalize_observations: true
     normalize_returns: true
     epochs: 2
     batch_size: 1920
     discrete_entropy_weight: 0.1
-    continuous_entropy_weight: 0.008
+    continuous_entropy_weight: 0.02
+    entropy_decay_steps: 5000000
 data:
   env: PointRobot
   num_envs: 128

@@ -1,24 +1,25 @@
 # MetaCURE on the sparse point robot
-total_steps: 600000
+total_steps: 900000
 cpu_threads: 1
 model:
   class_path: lightmeta.MetaCURE
   init_args:
     discount: 0.92
     learning_rate: 2.0e-3
-    learning_rate_decay_steps: 700000
+    learning_rate_decay_steps: 1000000
     normalize_observations: true
     normalize_returns: true
-    warmup_steps: 30000
+    warmup_steps: 200000
+    warmup_stickiness: 0.9
     updates_per_step: 0.02
     target_rate: 0.02
-    temperature: 0.05
-    tune_temperature: false
+    temperature: 0.02
+    target_entropy: 0
     latent_size: 8
     tasks_per_batch: 32
     steps_per_task: 8
     explorer_steps: 8
-    intrinsic_weight: 0.05
+    intrinsic_weight: 0.2
     kl_weight: 1.0e-4
     reward_prediction_weight: 1.0
 data:

@@ -104,3 +104,14 @@ def test_values_along_a_chain(method):
 def test_a_part_of_the_wrong_kind_is_refused():
     with pytest.raises(ConfigError, match="policy must be an instance of Policy"):
         SAC(CHAIN, policy=nn.CategoricalActor())
+
+
+@pytest.mark.parametrize("stickiness", [0, 0.8])
+def test_warm_up_actions_repeat_with_the_given_chance(stickiness):
+    data = small_data("PointRobot", num_envs=100, episode_steps=10)
+    model = SAC(data.spec, warmup_steps=10_000, warmup_stickiness=stickiness)
+    fit(model, data, 3000)
+    actions = model.replay.sample_trials(200).action
+    repeats = (actions[:, 1:] == actions[:, :-1]).all(-1).float().mean()
+    assert repeats == pytest.approx(stickiness, abs=0.03)
+    assert actions.std() == pytest.approx(3**-0.5, abs=0.03)

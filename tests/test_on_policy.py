@@ -12,7 +12,7 @@ from lightmeta import PPO, RL2, nn
 from lightmeta.agents import Experience
 from lightmeta.methods import Rollout
 from lightmeta.replay import Replay
-from support import make, returns_after, small_data, some_trials, steps_of
+from support import fit, make, returns_after, small_data, some_trials, steps_of
 
 SPEC = small_data("toys:Constant", episode_steps=2, episodes_per_trial=2).spec
 QUICK = {"learning_rate": 5e-3, "hidden_sizes": [32], "batch_size": 256, "normalize_observations": True}
@@ -117,3 +117,14 @@ def test_rl2_is_at_chance_without_the_reward_input():
     encoder = nn.GRUEncoder(size=16, joint_embedding=32, reward_embedding=0)
     _, returns = returns_after(RL2, "toys:TwoArms", 20_000, {"num_envs": 64}, encoder=encoder, **ARMS)
     assert returns == [2, 2]
+
+
+@pytest.mark.parametrize(("decay_steps", "share"), [(None, 1), (640, 0.5), (100, 0)])
+def test_the_entropy_bonus_decays(decay_steps, share):
+    data = small_data("toys:Constant")
+    model = PPO(data.spec, continuous_entropy_weight=100, entropy_decay_steps=decay_steps, batch_size=8)
+    fit(model, data, 160)
+    before = model.actor.log_std.item()
+    fit(model, data, 320)
+    assert model.entropy_share == share
+    assert (model.actor.log_std.item() - before > 0.06) == (share > 0)

@@ -96,12 +96,28 @@ class ReactiveAgent(PolicyAgent):
 
 
 class RandomAgent(Agent):
-    """Takes uniformly random actions."""
+    """Takes uniformly random actions.
 
-    def __init__(self, spec: Spec) -> None:
+    Args:
+        stickiness: The chance that a step repeats the last action, which carries it further from the start.
+    """
+
+    def __init__(self, spec: Spec, *, stickiness: float = 0.0) -> None:
         super().__init__()
-        self.spec = spec
+        self.spec, self.stickiness = spec, stickiness
+
+    def _draw(self, count: int, device: torch.device) -> Tensor:
+        uniform = torch.rand(count, self.spec.action_size, device=device)
+        return one_hot_argmax(uniform) if self.spec.discrete else 2 * uniform - 1
+
+    def initial_state(self, batch_size: int, device: torch.device) -> State:
+        return {"action": self._draw(batch_size, device)} if self.stickiness else {}
 
     def act(self, state: State, observation: Tensor, *, deterministic: bool) -> Tensor:
-        uniform = torch.rand(len(observation), self.spec.action_size, device=observation.device)
-        return one_hot_argmax(uniform) if self.spec.discrete else 2 * uniform - 1
+        fresh = self._draw(len(observation), observation.device)
+        if not self.stickiness:
+            return fresh
+        return state["action"].where(torch.rand_like(fresh[:, :1]) < self.stickiness, fresh)
+
+    def observe(self, state: State, experience: Experience) -> State:
+        return {"action": experience.action} if self.stickiness else state

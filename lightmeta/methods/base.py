@@ -180,10 +180,9 @@ class Method(EvaluatedModule):
 
     def _can_capture(self) -> bool:
         # The fp16 scaler and anomaly detection read values, and a CPU's compiled kernels cannot be recorded.
-        reads = getattr(self.trainer.precision_plugin, "scaler", None) or torch.is_anomaly_enabled()
-        if reads or not (
-            self.device.type == "cuda" or (self.device.type == "cpu" and not self.compile_losses)
-        ):
+        if getattr(self.trainer.precision_plugin, "scaler", None) or torch.is_anomaly_enabled():
+            return False
+        if self.device.type not in (("cuda",) if self.compile_losses else ("cuda", "cpu")):
             return False
         callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
         watched = any(is_overridden(hook, callback) for callback in callbacks for hook in GRADIENT_HOOKS)
@@ -227,11 +226,10 @@ class Method(EvaluatedModule):
             self._require_finite()
 
     def _make_due_updates(self) -> None:
-        if (
-            self.captures_updates
-            and (settings := frozen_settings(self, self.trainer.optimizers)) != self._frozen
-        ):
-            self._frozen, self._runners = settings, {}
+        if self.captures_updates:
+            settings = frozen_settings(self, self.trainer.optimizers)
+            if settings != self._frozen:
+                self._frozen, self._runners = settings, {}
         allowed = MAX_UPDATES_PER_STEP
         if self.trainer.max_steps >= 0:
             allowed = min(allowed, self.trainer.max_steps - self.updates)

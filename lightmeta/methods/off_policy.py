@@ -18,6 +18,8 @@ class OffPolicyMethod(Method):
     Args:
         replay_capacity: How many of the latest steps are kept, summed over the devices.
         warmup_steps: The steps of random actions that come before the first update.
+        warmup_stickiness: The chance that one of those repeats the last. Near 1, the warm-up travels far
+            enough to find a sparse reward.
         updates_per_step: Updates for each environment step, however many envs run in parallel.
     """
 
@@ -29,17 +31,21 @@ class OffPolicyMethod(Method):
         *,
         replay_capacity: int = 1_000_000,
         warmup_steps: int = 1000,
+        warmup_stickiness: float = 0.0,
         updates_per_step: float = 1.0,
         **kwargs: Any,
     ) -> None:
         super().__init__(spec, **kwargs)
         checks.positive(replay_capacity=replay_capacity, updates_per_step=updates_per_step)
         checks.non_negative(warmup_steps=warmup_steps)
-        self.replay_capacity = replay_capacity
+        checks.fraction(warmup_stickiness=warmup_stickiness)
+        self.replay_capacity, self.warmup_stickiness = replay_capacity, warmup_stickiness
         self.warmup_steps, self.updates_per_step = warmup_steps, updates_per_step
 
     def collecting_agent(self) -> Agent:
-        return RandomAgent(self.spec) if self.env_steps < self.warmup_steps else self.agent()
+        if self.env_steps < self.warmup_steps:
+            return RandomAgent(self.spec, stickiness=self.warmup_stickiness)
+        return self.agent()
 
     def create_stores(self) -> None:
         self.replay = self.new_replay(self.replay_capacity)

@@ -14,7 +14,7 @@ from lightmeta.methods.base import Method, Metrics
 from lightmeta.nn import MLP, Actor, CategoricalActor, GaussianActor
 from lightmeta.nn.layers import orthogonal
 from lightmeta.replay import WorkingSet
-from lightmeta.spec import Spec, Transitions
+from lightmeta.spec import Spec, Steps, Transitions
 
 
 class Rollout(NamedTuple):
@@ -54,11 +54,14 @@ class OnPolicyMethod(Method):
         discrete_entropy_weight: The weight of the entropy bonus, if actions are discrete.
         continuous_entropy_weight: The same for continuous actions. Their entropy has no upper bound, so a
             weight that suits discrete actions would drown the policy in noise.
+        entropy_decay_steps: The environment steps over which the bonus falls linearly to 0, so that the
+            policy explores first and then sharpens.
         value_weight: The weight of the value loss.
     """
 
     needs_own_trials = True
     rollout: WorkingSet
+    entropy_share: Tensor
 
     def __init__(
         self,
@@ -74,12 +77,15 @@ class OnPolicyMethod(Method):
         gae_lambda: float = 0.95,
         discrete_entropy_weight: float = 0.01,
         continuous_entropy_weight: float = 0.0,
+        entropy_decay_steps: int | None = None,
         value_weight: float = 0.5,
         **kwargs: Any,
     ) -> None:
         super().__init__(spec, **kwargs)
         checks.positive(hidden_sizes=hidden_sizes, epochs=epochs, batch_size=batch_size)
-        checks.positive(clip_range=clip_range, value_weight=value_weight)
+        checks.positive(
+            clip_range=clip_range, value_weight=value_weight, entropy_decay_steps=entropy_decay_steps
+        )
         checks.fraction(gae_lambda=gae_lambda)
         checks.non_negative(
             discrete_entropy_weight=discrete_entropy_weight,
@@ -90,7 +96,8 @@ class OnPolicyMethod(Method):
         self.epochs, self.batch_size = epochs, batch_size
         self.clip_range, self.gae_lambda = clip_range, gae_lambda
         self.entropy_weight = discrete_entropy_weight if spec.discrete else continuous_entropy_weight
-        self.value_weight = value_weight
+        self.value_weight, self.entropy_decay_steps = value_weight, entropy_decay_steps
+        self.register_buffer("entropy_share", torch.ones(()))
 
         feature_size = spec.observation_size + extra_features
 
@@ -106,6 +113,11 @@ class OnPolicyMethod(Method):
 
     def create_stores(self) -> None:
         self.rollout = WorkingSet(self.device)
+
+    def update_statistics(self, trials: Steps) -> None:
+        super().update_statistics(trials)
+        if self.entropy_decay_steps:
+            self.entropy_share.fill_(max(0, 1 - self.env_steps / self.entropy_decay_steps))
 
     def value(self, features: Tensor) -> Tensor:
         return self.value_function(features).squeeze(-1)
@@ -163,7 +175,8 @@ class OnPolicyMethod(Method):
         log_prob, entropy = self.actor(batch.features, batch.action)
         losses = {"actor_loss": self.actor_loss(batch, log_prob), "value_loss": self.value_loss(batch)}
         entropy = masked_mean(entropy, batch.valid)
-        self.minimize(losses["actor_loss"] + losses["value_loss"] - self.entropy_weight * entropy)
+        bonus = self.entropy_weight * self.entropy_share * entropy
+        self.minimize(losses["actor_loss"] + losses["value_loss"] - bonus)
         return losses | {"entropy": entropy}
 
 
