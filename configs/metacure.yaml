@@ -1,12 +1,12 @@
 # MetaCURE on the sparse point robot
-total_steps: 900000
+total_steps: 1200000
 cpu_threads: 1
 model:
   class_path: lightmeta.MetaCURE
   init_args:
     discount: 0.92
     learning_rate: 2.0e-3
-    learning_rate_decay_steps: 1000000
+    learning_rate_decay_steps: 1300000
     normalize_observations: true
     normalize_returns: true
     warmup_steps: 200000

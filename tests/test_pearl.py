@@ -21,7 +21,7 @@ def test_the_kl_is_a_mean_over_tasks():
 
 
 def conditioned(model, steps, z):
-    return model.condition(steps, model.normalizer.evidence(steps), z)
+    return model.condition(steps, model.normalizer.evidence(steps), z, z)
 
 
 def test_only_the_critic_trains_the_latent():

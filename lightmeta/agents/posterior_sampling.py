@@ -33,6 +33,7 @@ class PosteriorSamplingAgent(PolicyAgent):
         self.noise_size = encoder.latent.noise_size + (step_latent.latent.noise_size if step_latent else 0)
         self.needs_task = encoder.needs_task
 
+    @torch.no_grad()
     def initial_state(self, batch_size: int, device: torch.device) -> State:
         latent = torch.zeros(batch_size, self.encoder.latent.size, device=device)
         step_memory = self._start_step_latent(latent.new_zeros(batch_size, self.noise_size))

@@ -221,15 +221,19 @@ class Method(EvaluatedModule):
         with self._stopwatch.timing("updating"):
             if len(trials):
                 self._receive(trials)
+            if self.captures_updates:
+                self._drop_stale_captures()
             self._make_due_updates()
             # This waits for a GPU to finish, so the time is the device's too.
             self._require_finite()
 
+    def _drop_stale_captures(self) -> None:
+        settings = frozen_settings(self, self.trainer.optimizers)
+        # On every rank or on none, because a capture's all-reduce has another size.
+        if self._ranks.any(settings != self._frozen, self.device):
+            self._frozen, self._runners = settings, {}
+
     def _make_due_updates(self) -> None:
-        if self.captures_updates:
-            settings = frozen_settings(self, self.trainer.optimizers)
-            if settings != self._frozen:
-                self._frozen, self._runners = settings, {}
         allowed = MAX_UPDATES_PER_STEP
         if self.trainer.max_steps >= 0:
             allowed = min(allowed, self.trainer.max_steps - self.updates)

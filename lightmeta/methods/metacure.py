@@ -97,7 +97,7 @@ class MetaCURE(PEARL):
 
         losses, metrics = self.explorer_losses(context, explored, beliefs.map(Tensor.detach))
         losses |= self.encoder_losses(posterior, seen, z)
-        return self.learn(self.condition(steps, seen, z), **losses) | metrics
+        return self.learn(self.condition(steps, seen, z, z), **losses) | metrics
 
     def sample_context(self, tasks: Tensor) -> tuple[Steps, Tensor]:
         """The start of one trial of each task, ``[tasks, n]``, and 1 on the steps that the explorer took."""

@@ -104,7 +104,7 @@ class PEARL(ActorCriticMethod):
         self.encoder = encoder.built(spec, self.transition_size, task_latent)
         self.step_latent = step_latent.built(spec, self.transition_size) if step_latent else None
         if reward_prediction_weight:
-            self.reward_predictor = MLP(self.transition_size - 1 + task_latent.size, (64, 64), 1)
+            self.reward_predictor = MLP(self.transition_size - 1 + task_latent.size + step_size, (64, 64), 1)
 
     def agent(self) -> Agent:
         return PosteriorSamplingAgent(
@@ -116,10 +116,15 @@ class PEARL(ActorCriticMethod):
         posterior = self.infer(tasks)
         z = posterior.sample().unsqueeze(1).expand(-1, self.steps_per_task, -1)
 
-        steps, step_latents, losses = self.sample_steps(tasks)
+        if self.step_latent is None:
+            steps, next_z, losses = self.replay.sample_task_steps(tasks, self.steps_per_task), z, {}
+        else:
+            steps, step_latents, losses = self.sample_with_step_latents(tasks, self.step_latent)
+            z, next_z = (torch.cat([z, step_latent], -1) for step_latent in step_latents)
+
         seen = self.perception.evidence(steps, self.normalizer, augment=True)
         losses |= self.encoder_losses(posterior, seen, z)
-        metrics = self.learn(self.condition(steps, seen, z, step_latents), **losses)
+        metrics = self.learn(self.condition(steps, seen, z, next_z), **losses)
         return metrics | {"posterior_mean": posterior.mean.abs(), "posterior_variance": posterior.variance}
 
     def infer(self, tasks: Tensor) -> Posterior:
@@ -155,29 +160,26 @@ class PEARL(ActorCriticMethod):
         )
         return torch.cat([*states, seen.action, seen.reward], -1)
 
-    def condition(
-        self, steps: Steps, seen: Evidence, z: Tensor, step_latents: Sequence[Tensor] = ()
-    ) -> Transitions:
-        """Append z ``[tasks, n, size]`` to both observations' features, and then any z_t and z_{t+1}."""
-        z = z if self.critic_trains_encoder else z.detach()
+    def condition(self, steps: Steps, seen: Evidence, z: Tensor, next_z: Tensor) -> Transitions:
+        """Append the latents ``[tasks, n, size]`` to the features of s and of s′ in each step."""
         return Transitions(
-            features=torch.cat([seen.observation, z, *step_latents[:1]], -1),
+            features=torch.cat([seen.observation, z if self.critic_trains_encoder else z.detach()], -1),
             action=steps.action,
             reward=steps.dense_reward if self.critic_reward == "dense" else steps.reward,
-            next_features=torch.cat([seen.next_observation, z, *step_latents[1:]], -1).detach(),
+            next_features=torch.cat([seen.next_observation, next_z], -1).detach(),
             terminated=steps.terminated,
         )
 
-    def sample_steps(self, tasks: Tensor) -> tuple[Steps, Sequence[Tensor], dict[str, Tensor]]:
-        """Steps ``[tasks, n]`` to learn from. A step latent adds their z_t and z_{t+1}, and its KL."""
-        if self.step_latent is None:
-            return self.replay.sample_task_steps(tasks, self.steps_per_task), (), {}
+    def sample_with_step_latents(
+        self, tasks: Tensor, step_latent: StepLatent
+    ) -> tuple[Steps, Sequence[Tensor], dict[str, Tensor]]:
+        """Steps ``[tasks, n]`` to learn from, their z_t and z_{t+1}, and the KL of those."""
         # z_t needs all that came before it, so each task's steps share an episode.
         episodes = self.replay.sample_task_episodes(tasks)
         time = spread_over(episodes.valid, self.steps_per_task)
-        posterior = self.step_latent(self.describe(episodes), episodes.valid, torch.cat([time, time + 1], 1))
+        posterior = step_latent(self.describe(episodes), episodes.valid, torch.cat([time, time + 1], 1))
         step_latents = posterior.sample(posterior.new_noise()[:, :1].expand(-1, 2 * self.steps_per_task, -1))
-        losses = {"step_kl_loss": self.step_latent.kl_weight * posterior.kl().mean()}
+        losses = {"step_kl_loss": step_latent.kl_weight * posterior.kl().mean()}
         return episodes.map(lambda sequence: gather_steps(sequence, time)), step_latents.chunk(2, 1), losses
 
     def sample_context(self, tasks: Tensor) -> tuple[Steps, Tensor]:

@@ -28,6 +28,10 @@ class Ranks:
             dist.all_reduce(values, dist.ReduceOp.MAX)
         return values
 
+    def any(self, flag: bool, device: torch.device) -> bool:
+        """Whether ``flag`` is true on any rank."""
+        return flag if self.count == 1 else bool(self.maximum(torch.tensor(int(flag), device=device)))
+
     def gather(self, value: Any) -> list[Any]:
         """Every rank's ``value`` on rank 0. The others get a list of ``None``."""
         if self.count == 1:

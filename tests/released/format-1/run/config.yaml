@@ -48,7 +48,9 @@ model:
   class_path: lightmeta.PEARL
   init_args:
     encoder: null
+    latent: null
     latent_size: 5
+    step_latent: null
     tasks_per_batch: 16
     steps_per_task: 32
     context: trial
@@ -74,6 +76,7 @@ model:
     cql_samples: 10
     replay_capacity: 1000000
     warmup_steps: 40
+    warmup_stickiness: 0.0
     updates_per_step: 0.1
     discount: 0.99
     learning_rate: 0.0003
