@@ -86,7 +86,8 @@ TABLES = {
             "Gaussian and the three simplex blocks, 4 each",
             f"{blocks('Gaussian', *LATENTS[:3])} --model.latent_size=4",
         ),
-        "step-latent": pearl_with(
+        "step-latent": pearl_with("`StepLatent`", "--model.step_latent=StepLatent"),
+        "step-latent-alone": pearl_with(
             "`StepLatent`, with `NoContext`", "--model.encoder=NoContext --model.step_latent=StepLatent"
         ),
         "true-task": pearl_with("`TrueTask`", "--model.encoder=TrueTask"),

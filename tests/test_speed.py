@@ -3,6 +3,7 @@
 import json
 import time
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -149,3 +150,24 @@ def test_the_speed_page_shows_the_recorded_results(monkeypatch):
     assert speed.page(results) == speed.PAGE.read_text(encoding="utf-8")
     with_gpu = speed.page(results | {"cuda": results["cpu"] | {"papers": [{"Seconds": 1234.5}]}})
     assert "| 1,234 |" in with_gpu and "Not measured" not in with_gpu
+
+
+@pytest.mark.parametrize("method", ["RL2", "MetaCURE"])
+def test_trials_are_collected_on_a_device_that_cannot_be_read(method, monkeypatch):
+    """Tensors on torch's meta device have no values, and do not mix with the host's."""
+    data, generator = small_data("SemiCircle"), torch.Generator()
+    agent = getattr(lightmeta, method)(data.spec).to("meta").agent()
+    monkeypatch.setattr(torch, "Generator", lambda device: generator)
+    monkeypatch.setattr("lightmeta.data.collection._require_finite", lambda *_: None)
+    trials = data.evaluation_trials(agent, device="meta")
+    assert trials.shape[1] == 8 and all(column.is_meta for column in trials.values())
+
+
+def test_a_failure_to_compile_is_explained(monkeypatch):
+    def broken(graph, inputs):
+        raise RuntimeError("No compiler")
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=broken))
+    with pytest.raises(lightmeta.TrainingError, match=r"compile_losses is on.* No compiler$"):
+        fit(*make("sac", compile_losses=True), 100)

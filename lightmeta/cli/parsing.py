@@ -23,7 +23,7 @@ _TYPE_NAMES = {
     "bool": "true or false",
     "str": "text",
     "list": "a list",
-    "collections.abc.Sequence": "a list such as [64, 64]",
+    "collections.abc.Sequence": "a list in brackets, as in [64, 64]",
     "dict": "a mapping",
     "NoneType": "null",
 }
@@ -91,7 +91,8 @@ def _explain(message: str, parser: LightningArgumentParser) -> str:
         name = ".".join([*path, required[1]]).replace(".init_args", "")
         return f"{name} is missing. Set it in a config or with --{name.split(',')[0]}=..."
     if class_name := re.search(r"Expected a dot import path string: (.+)", message):
-        return f"{key} names {class_name[1]}, which is no such class. Name your own as module.Class."
+        hint = "Name your own as module.Class."
+        return f"{key} names {class_name[1]}, which is no such class among those that it takes. {hint}"
     if expected := re.findall(r"Expected (?:a )?(?:<class '([^']+)'>|typing\.Literal\[([^]]+)\])", message):
         if (
             classes

@@ -18,6 +18,7 @@ from lightmeta.nn import Normalizer, Part
 from lightmeta.replay import Replay
 from lightmeta.spec import Spec, Steps
 from lightmeta.training.capture import Result, Update, captured, frozen_settings, is_unchanged_library_code
+from lightmeta.training.compiling import compiled
 from lightmeta.training.evaluated import EvaluatedModule
 from lightmeta.training.optimization import (
     decay_rates,
@@ -270,8 +271,7 @@ class Method(EvaluatedModule):
     def _runner(self, name: str) -> Update:
         if name not in self._runners:
             update = getattr(self, name)
-            update = torch.compile(update, dynamic=False) if self.compile_losses else update
-            runner = partial(_run_and_stack, update, self.device)
+            runner = partial(_run_and_stack, compiled(update) if self.compile_losses else update, self.device)
             self._runners[name] = captured(runner, self.device) if self.captures_updates else runner
         return self._runners[name]
 

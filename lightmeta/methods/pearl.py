@@ -90,6 +90,8 @@ class PEARL(ActorCriticMethod):
             )
         if critic_reward == "dense" and not spec.has_dense_reward:
             raise ConfigError("critic_reward is dense, but this env has no dense reward. Set it to observed.")
+        if step_latent and not critic_trains_encoder:
+            raise ConfigError("critic_trains_encoder must be on, because nothing else trains a step_latent.")
         if not (critic_trains_encoder or reward_prediction_weight):
             raise ConfigError(
                 "Nothing would train the encoder: turn on critic_trains_encoder or reward_prediction_weight."
@@ -104,7 +106,7 @@ class PEARL(ActorCriticMethod):
         self.encoder = encoder.built(spec, self.transition_size, task_latent)
         self.step_latent = step_latent.built(spec, self.transition_size) if step_latent else None
         if reward_prediction_weight:
-            self.reward_predictor = MLP(self.transition_size - 1 + task_latent.size + step_size, (64, 64), 1)
+            self.reward_predictor = MLP(self.transition_size - 1 + task_latent.size, (64, 64), 1)
 
     def agent(self) -> Agent:
         return PosteriorSamplingAgent(
@@ -117,14 +119,14 @@ class PEARL(ActorCriticMethod):
         z = posterior.sample().unsqueeze(1).expand(-1, self.steps_per_task, -1)
 
         if self.step_latent is None:
-            steps, next_z, losses = self.replay.sample_task_steps(tasks, self.steps_per_task), z, {}
+            steps, latents, losses = self.replay.sample_task_steps(tasks, self.steps_per_task), [z, z], {}
         else:
             steps, step_latents, losses = self.sample_with_step_latents(tasks, self.step_latent)
-            z, next_z = (torch.cat([z, step_latent], -1) for step_latent in step_latents)
+            latents = [torch.cat([z, step_latent], -1) for step_latent in step_latents]
 
         seen = self.perception.evidence(steps, self.normalizer, augment=True)
         losses |= self.encoder_losses(posterior, seen, z)
-        metrics = self.learn(self.condition(steps, seen, z, next_z), **losses)
+        metrics = self.learn(self.condition(steps, seen, *latents), **losses)
         return metrics | {"posterior_mean": posterior.mean.abs(), "posterior_variance": posterior.variance}
 
     def infer(self, tasks: Tensor) -> Posterior:
@@ -162,8 +164,9 @@ class PEARL(ActorCriticMethod):
 
     def condition(self, steps: Steps, seen: Evidence, z: Tensor, next_z: Tensor) -> Transitions:
         """Append the latents ``[tasks, n, size]`` to the features of s and of s′ in each step."""
+        z = z if self.critic_trains_encoder else z.detach()
         return Transitions(
-            features=torch.cat([seen.observation, z if self.critic_trains_encoder else z.detach()], -1),
+            features=torch.cat([seen.observation, z], -1),
             action=steps.action,
             reward=steps.dense_reward if self.critic_reward == "dense" else steps.reward,
             next_features=torch.cat([seen.next_observation, next_z], -1).detach(),
