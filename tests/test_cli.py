@@ -55,7 +55,8 @@ def test_a_larger_budget_extends_a_run_exactly():
     fit()
     first = result()
     fit()
-    assert result() | {"seconds": 0} == first | {"seconds": 0}
+    untimed = {"seconds": 0, "seconds_by_phase": {}}
+    assert result() | untimed == first | untimed
     fit("--total_steps=400")
     fit("--total_steps=400", "--trainer.default_root_dir=whole")
     assert same_weights(model_in(RUN), model_in("whole"))

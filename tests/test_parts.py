@@ -104,7 +104,11 @@ def test_returns_are_scaled_and_never_shifted():
 
 def test_normalizer_ignores_padding_and_passes_raw_values_when_off():
     trials = steps_of(
-        (1, 3), 7, observation=tensor([1.0, 3.0, 500.0]).view(1, 3, 1).expand(1, 3, 7), valid=[[1, 1, 0]]
+        (1, 3),
+        7,
+        task_size=3,
+        observation=tensor([1.0, 3.0, 500.0]).view(1, 3, 1).expand(1, 3, 7),
+        valid=[[1, 1, 0]],
     )
     on, off = (nn.Normalizer(BOX, inputs=flag, returns=flag, discount=0.9) for flag in (True, False))
     on.update(trials)

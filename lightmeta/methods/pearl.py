@@ -118,8 +118,9 @@ class PEARL(ActorCriticMethod):
         posterior = self.infer(tasks)
         z = posterior.sample().unsqueeze(1).expand(-1, self.steps_per_task, -1)
 
+        losses: dict[str, Tensor] = {}
         if self.step_latent is None:
-            steps, latents, losses = self.replay.sample_task_steps(tasks, self.steps_per_task), [z, z], {}
+            steps, latents = self.replay.sample_task_steps(tasks, self.steps_per_task), [z, z]
         else:
             steps, step_latents, losses = self.sample_with_step_latents(tasks, self.step_latent)
             latents = [torch.cat([z, step_latent], -1) for step_latent in step_latents]
