@@ -18,7 +18,8 @@ _OBSERVATIONS = ("observation", "next_observation")
 
 def _random_below(bound: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Uniform integers below a bound that stays on the device."""
-    return torch.randint(_BEYOND, shape, device=bound.device) % bound
+    # A bound is never 0, but a compiled CPU kernel also divides by the zeros that pad its vectors.
+    return torch.randint(_BEYOND, shape, device=bound.device) % bound.clamp(min=1)
 
 
 class Replay:
