@@ -9,9 +9,10 @@ import torch
 import yaml
 
 import lightmeta
-from lightmeta.agents import CEM, MPPI, RandomAgent
+from lightmeta.agents import RandomAgent
 from lightmeta.catalog import FAMILIES
 from lightmeta.nn import Arrivals
+from lightmeta.planners import CEM, MPPI
 
 LAST = "checkpoints/last.ckpt"
 

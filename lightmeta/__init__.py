@@ -18,11 +18,14 @@ if TYPE_CHECKING:
     from lightmeta.methods import (
         DQN,
         IQN,
+        MPC,
         PEARL,
         PPO,
         RL2,
         RSSM,
         SAC,
+        TDM,
+        VAE,
         ActorCriticMethod,
         BOReL,
         Dreamer,
@@ -33,26 +36,32 @@ if TYPE_CHECKING:
         OffPolicyVariBAD,
         OnPolicyMethod,
         RecurrentSAC,
+        SkewFit,
+        TrajectoryClustering,
         VariBAD,
         VariBADVAE,
     )
-    from lightmeta.spec import Spec, Steps
+    from lightmeta.spec import Field, Spec, Steps
 
 __version__ = "0.1.0"
 
 __all__ = [
     "DQN",
     "IQN",
+    "MPC",
     "PEARL",
     "PPO",
     "RL2",
     "RSSM",
     "SAC",
+    "TDM",
+    "VAE",
     "ActorCriticMethod",
     "BOReL",
     "CheckpointError",
     "ConfigError",
     "Dreamer",
+    "Field",
     "LightmetaError",
     "MetaCURE",
     "Method",
@@ -62,24 +71,26 @@ __all__ = [
     "OfflineDataModule",
     "OnPolicyMethod",
     "RecurrentSAC",
+    "SkewFit",
     "Spec",
     "Steps",
     "TaskDataModule",
     "TrainingError",
+    "TrajectoryClustering",
     "VariBAD",
     "VariBADVAE",
     "export",
     "load",
 ]
 
+_SUBPACKAGES = ("agents", "callbacks", "cli", "data", "functional", "methods", "nn", "planners", "replay")
 _MODULES = {
     **{name: entry.module for name, entry in METHODS.items()},
     **dict.fromkeys(
         ["Method", "OffPolicyMethod", "OnPolicyMethod", "ActorCriticMethod", "ModelBasedMethod"],
         "lightmeta.methods",
     ),
-    "Spec": "lightmeta.spec",
-    "Steps": "lightmeta.spec",
+    **dict.fromkeys(["Field", "Spec", "Steps"], "lightmeta.spec"),
     "OfflineDataModule": "lightmeta.data",
     "TaskDataModule": "lightmeta.data",
     "export": "lightmeta.exporting",
@@ -88,6 +99,8 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return importlib.import_module(f"lightmeta.{name}")
     if name not in _MODULES:
         raise AttributeError(f"module 'lightmeta' has no attribute {name!r}")
     return getattr(importlib.import_module(_MODULES[name]), name)

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 
 class Entry(NamedTuple):
-    """The module that defines a class, and one line about it."""
+    """The module that defines a class, one line about it, and the extra that it needs."""
 
     module: str
     summary: str
+    extra: str | None = None
 
 
 METHODS = {
@@ -26,6 +27,11 @@ METHODS = {
     "RecurrentSAC": Entry("lightmeta.methods", "SAC whose actor and critic each remember the trial"),
     "Dreamer": Entry("lightmeta.methods", "an actor and a critic that learn inside a world model"),
     "RSSM": Entry("lightmeta.methods", "the world model alone; it acts only with a planner"),
+    "MPC": Entry("lightmeta.methods", "plans through a one-step dynamics model"),
+    "TDM": Entry("lightmeta.methods", "learns where it can be in so many steps, and plans with that"),
+    "SkewFit": Entry("lightmeta.methods", "sets itself rare goals, and reaches them in a VAE's latent space"),
+    "VAE": Entry("lightmeta.methods", "a density model of vectors or images; it does not act"),
+    "TrajectoryClustering": Entry("lightmeta.methods", "makes tasks of unlabelled trials; it does not act"),
 }
 
 _BODIES = "lightmeta.envs.bodies"
@@ -39,20 +45,22 @@ FAMILIES = {
     "RiskyPoint": Entry("lightmeta.envs.point", "reach one of two goals, by safe moves or risky fast ones"),
     "PixelPointRobot": Entry("lightmeta.envs.pixels", "PointRobot as an image, with the goal hidden"),
     "PixelReach": Entry("lightmeta.envs.pixels", "PointRobot as an image, with the goal drawn"),
+    "GoalPoint": Entry("lightmeta.envs.goals", "reach a goal that is shown, as a position or an image"),
+    "UWall": Entry("lightmeta.envs.goals", "the same, with a U-shaped wall in the way"),
     "HiddenArm": Entry("lightmeta.envs.bandit", "find which of two arms pays"),
     "GridNavi": Entry("lightmeta.envs.grid", "search a 5×5 grid for the goal cell"),
     "TwoRooms": Entry("lightmeta.envs.grid", "pass a door, and search the far room of a grid"),
-    "CheetahDir": Entry(f"{_BODIES}.cheetah", "run forwards or backwards (mujoco extra)"),
-    "CheetahVel": Entry(f"{_BODIES}.cheetah", "run at a hidden speed (mujoco extra)"),
-    "AntDir": Entry(f"{_BODIES}.ant", "walk in a hidden direction (mujoco extra)"),
-    "AntGoal": Entry(f"{_BODIES}.ant", "walk to a hidden goal (mujoco extra)"),
-    "AntSemiCircle": Entry(f"{_BODIES}.ant", "find a goal on a half circle; paid only there (mujoco extra)"),
-    "HumanoidDir": Entry(f"{_BODIES}.humanoid", "run in a hidden direction (mujoco extra)"),
-    "WalkerRandParams": Entry(f"{_BODIES}.random_parameters", "walk with an unknown body (mujoco extra)"),
-    "HopperRandParams": Entry(f"{_BODIES}.random_parameters", "hop with an unknown body (mujoco extra)"),
-    "MetaWorldML1": Entry("lightmeta.envs.meta_world", "one manipulation, new goals (metaworld extra)"),
-    "MetaWorldML10": Entry("lightmeta.envs.meta_world", "10 manipulations, then 5 new (metaworld extra)"),
-    "MetaWorldML45": Entry("lightmeta.envs.meta_world", "45 manipulations, then 5 new (metaworld extra)"),
+    "CheetahDir": Entry(f"{_BODIES}.cheetah", "run forwards or backwards", "mujoco"),
+    "CheetahVel": Entry(f"{_BODIES}.cheetah", "run at a hidden speed", "mujoco"),
+    "AntDir": Entry(f"{_BODIES}.ant", "walk in a hidden direction", "mujoco"),
+    "AntGoal": Entry(f"{_BODIES}.ant", "walk to a hidden goal", "mujoco"),
+    "AntSemiCircle": Entry(f"{_BODIES}.ant", "find a goal on a half circle; paid only there", "mujoco"),
+    "HumanoidDir": Entry(f"{_BODIES}.humanoid", "run in a hidden direction", "mujoco"),
+    "WalkerRandParams": Entry(f"{_BODIES}.random_parameters", "walk with an unknown body", "mujoco"),
+    "HopperRandParams": Entry(f"{_BODIES}.random_parameters", "hop with an unknown body", "mujoco"),
+    "MetaWorldML1": Entry("lightmeta.envs.meta_world", "one manipulation, new goals", "metaworld"),
+    "MetaWorldML10": Entry("lightmeta.envs.meta_world", "10 manipulations, then 5 new", "metaworld"),
+    "MetaWorldML45": Entry("lightmeta.envs.meta_world", "45 manipulations, then 5 new", "metaworld"),
 }
 
 

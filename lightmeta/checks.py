@@ -22,7 +22,7 @@ def positive(**settings: float | Sequence[float] | None) -> None:
     _require("above 0", lambda value: value > 0, settings)
 
 
-def non_negative(**settings: float | None) -> None:
+def non_negative(**settings: float | Sequence[float] | None) -> None:
     _require("0 or more", lambda value: value >= 0, settings)
 
 

@@ -33,9 +33,9 @@ def export(path: str | Path, out: str | Path) -> None:
         raise CheckpointError(
             f"{path} holds an agent that plans, which cannot be exported. Use lightmeta.load."
         )
-    if method.agent().needs_task:
+    if (agent := method.agent()).needs_task:
         raise CheckpointError(f"{path} holds a control that is told its task. Use lightmeta.load.")
-    step = AgentStep(method.agent(), method.spec).eval()
+    step = AgentStep(agent, method.spec).eval()
     # More than one row, or the batch size would be taken for a constant.
     inputs, batch = step.example_inputs(3), torch.export.Dim("batch")
     arguments = tuple(inputs.values())

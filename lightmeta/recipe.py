@@ -27,7 +27,6 @@ class Rebuildable:
         instance = super().__new__(cls)
         signature = inspect.signature(cls.__init__)
         bound = signature.bind_partial(None, *args, **kwargs)
-        # Defaults are recorded too, so that changing one leaves stored checkpoints as they were.
         bound.apply_defaults()
         arguments = {}
         for name, value in list(bound.arguments.items())[1:]:

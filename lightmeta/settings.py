@@ -37,3 +37,10 @@ def flatten(settings: Settings, *, without: tuple[str, ...]) -> Settings:
                 yield key, value
 
     return dict(walk(settings, ""))
+
+
+def differences(stored: Settings, wanted: Settings, *, without: tuple[str, ...] = ()) -> list[str]:
+    """One phrase for each setting that a folder's ``stored`` ones and the ``wanted`` ones disagree on."""
+    there, here = flatten(stored, without=without), flatten(wanted, without=without)
+    changed = [key for key in there | here if there.get(key) != here.get(key)]
+    return [f"{key} is {there.get(key)} there and {here.get(key)} here" for key in changed]

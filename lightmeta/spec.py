@@ -11,11 +11,13 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from lightmeta.errors import ConfigError
 
 # The attributes on which two specs must agree, for an agent of one to act in the other.
 SPACES = ("observation_fields", "action_shape", "action_bounds")
+GOAL_KEYS = ("observation", "achieved_goal", "desired_goal")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,6 +121,33 @@ class Spec:
     def vector_size(self) -> int:
         """How much of a flat observation comes before its pixels."""
         return self.observation_size - sum(field.size for field in self.image_fields)
+
+    @property
+    def has_goals(self) -> bool:
+        """Whether observations follow Gymnasium's convention for goals."""
+        return {field.name for field in self.observation_fields} == set(GOAL_KEYS)
+
+    def field(self, name: str | None) -> Field:
+        """The part of an observation that has this key."""
+        return next(field for field in self.observation_fields if field.name == name)
+
+    def columns(self, name: str | None) -> slice:
+        """Where that part lies in a flat observation."""
+        index = self.observation_fields.index(self.field(name))
+        start = sum(field.size for field in self.observation_fields[:index])
+        return slice(start, start + self.field(name).size)
+
+    def require_goals(self, method: str) -> None:
+        """Refuse an env whose observations do not show a goal."""
+        if not self.has_goals:
+            raise ConfigError(
+                f"env must show its goal for {method}, in a Dict of {', '.join(GOAL_KEYS)}. "
+                "GoalPoint and UWall do."
+            )
+        if (achieved := self.field("achieved_goal").shape) != (desired := self.field("desired_goal").shape):
+            raise ConfigError(
+                f"env has an achieved_goal of shape {achieved}, but a desired_goal of {desired}."
+            )
 
     @property
     def action_size(self) -> int:
@@ -228,6 +257,11 @@ class Steps:
         """Read a batch of whole trials, a TensorDict ``[trials, time]``."""
         return cls(**{name: trials[name].to(torch.float32) for name in cls.__dataclass_fields__})
 
+    @property
+    def trial_terminated(self) -> Tensor:
+        """``terminated [trials, time]``, but only where the whole trial ends."""
+        return self.terminated * (1 - pad(self.valid[:, 1:], (0, 1)))
+
     def map(self, function: Callable[[Tensor], Tensor]) -> Steps:
         """Apply ``function`` to every tensor."""
         return Steps(**{name: function(value) for name, value in vars(self).items()})
@@ -264,7 +298,7 @@ class Transitions(NamedTuple):
 
 
 class Scene(NamedTuple):
-    """How to draw one task of a family whose observation is a position (x, y).
+    """How to draw one task of a family that lives on a plane.
 
     Attributes:
         bounds: Left, right, bottom and top.

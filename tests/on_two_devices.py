@@ -10,7 +10,7 @@ import lightmeta
 from cuda_graphs import RecordingGraph, capture_on_cpu
 from support import CASES, REPLAY, SaveAt, make, small_data, stored_logs, trainer
 
-ACCELERATOR = sys.argv[1]
+ACCELERATOR, THOROUGH = sys.argv[1], sys.argv[2] == "thorough"
 results = {}
 # Before the second process starts.
 stored_logs()
@@ -42,12 +42,13 @@ def run(name, model, data, steps=150, callbacks=(), ckpt_path=None, **settings):
 
 class Drifting(lightmeta.SAC):
     def minimize(self, loss):
-        loss.backward()
+        sum(loss.values()).backward()
         self.trainer.optimizers[0].step()
 
 
-for case in CASES:
-    run(f"{case} bf16", *make(case), precision="bf16-mixed")
+for case in CASES if THOROUGH else ["pearl", "varibad", "tdm-distilled", "skew-fit", "clustering"]:
+    if THOROUGH or case == "pearl":
+        run(f"{case} bf16", *make(case), precision="bf16-mixed")
     run(case, *make(case), callbacks=[SaveAt(3)])
     run(f"{case} resumed", *make(case, seed=1), ckpt_path="middle.ckpt")
 
@@ -63,7 +64,7 @@ except lightmeta.TrainingError as error:
 
 if ACCELERATOR == "cpu":
     capture_on_cpu(setattr)
-    for case in ("pearl", "varibad", "dreamer"):
+    for case in ("pearl", "varibad", "dreamer") if THOROUGH else ("pearl",):
         RecordingGraph.replays = 0
         model, data = make(case)
         run(f"{case} recorded", model, data)

@@ -1,17 +1,20 @@
 """The public API as plain data. Run this file to add what is new to the record; it never removes anything."""
 
+import ast
 import importlib.util
 import inspect
 import json
+import textwrap
 from pathlib import Path
 
+import lightmeta
 from lightmeta import catalog, cli
 from lightmeta.cli import check_env, collect, export, fit, report, test
 from lightmeta.envs.registry import _built_in_class
 
 RECORD = Path(__file__).parent / "released" / "api.json"
 HAS_META_WORLD = importlib.util.find_spec("metaworld") is not None
-PACKAGES = ["", ".agents", ".callbacks", ".data", ".envs", ".functional", ".methods", ".nn", ".replay"]
+PACKAGES = ["", *(f".{name}" for name in lightmeta._SUBPACKAGES)]
 
 
 def ours(value):
@@ -36,19 +39,32 @@ def arguments(owner, function):
             )
 
 
+def passed_on(function):
+    """The keywords that a constructor gives to its base's, which a caller therefore cannot."""
+    calls = [
+        each
+        for each in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function))))
+        if isinstance(each, ast.Call)
+    ]
+    return {
+        each.arg for call in calls if ast.unparse(call.func) == "super().__init__" for each in call.keywords
+    }
+
+
 def constructor(name, cls):
     """Settings reach a base class through ``**kwargs``, so its keyword arguments count too."""
-    found, first = {}, True
+    found, first, taken = {}, True, set()
     for base in filter(ours, cls.__mro__):
         if "__init__" in vars(base):
             inherited = {
                 key: value
                 for key, value in arguments(name, base.__init__)
-                if first or value.startswith("keyword")
+                if first or (value.startswith("keyword") and key not in taken)
             }
             found, first = inherited | found, False
             if not inspect.getfullargspec(base.__init__).varkw:
                 break
+            taken |= {f"{name}({keyword})" for keyword in passed_on(base.__init__)}
     if issubclass(cls, tuple):
         found = {f"{name}({field})": f"position {place}" for place, field in enumerate(cls._fields)}
     return found

@@ -24,6 +24,13 @@ def behaviour(checkpoint, trials):
         if isinstance(method, lightmeta.RSSM):
             states = method.world_model.open_loop(lightmeta.nn.Arrivals.along(trials), method.normalizer, 2)
             return method.world_model.observation(states, method.normalizer).flatten().numpy()
+        if isinstance(method, lightmeta.VAE):
+            frames = trials.observation[0, :, method.columns]
+            return method.vae.posterior(frames, method.vae.context(frames)).mean.flatten().numpy()
+        if isinstance(method, lightmeta.TrajectoryClustering):
+            return method(trials.observation).flatten().numpy()
+        if isinstance(method, lightmeta.MPC):
+            return method.score(trials.observation[:, 0], trials.action.unsqueeze(1)).flatten().numpy()
         agent, actions = method.agent(), []
         state = agent.initial_state(1, method.device)
         for time in range(int(trials.valid.sum())):

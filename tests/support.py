@@ -13,7 +13,7 @@ import torch
 from lightning.pytorch.loggers.logger import DummyLogger
 
 import lightmeta
-from lightmeta import nn
+from lightmeta import nn, planners
 from lightmeta.callbacks import StepBudget
 from lightmeta.cli import main
 from lightmeta.data.tasks import evaluation_of
@@ -45,10 +45,22 @@ WORLD = {
 CATEGORICAL = nn.WorldModel(latent=nn.CategoricalLatent(variables=2, classes=3), **WORLD)
 GAUSSIAN = nn.WorldModel(latent=nn.GaussianLatent(size=3), **WORLD)
 DREAMS = {"batch_size": 4, "horizon": 3, "imagined_starts": 8, **SMALL, **REPLAY}
+UNSCALED = {"learning_rate_decay_steps": 500, "batch_size": 8, **REPLAY}
+GOALS = {
+    "hidden_sizes": [16],
+    "max_steps_left": 2,
+    "landmarks": 6,
+    "octaves": 1,
+    "nearby_share": 0.1,
+    **UNSCALED,
+}
+DISTILLED = planners.DistilledSearch(search=planners.GraphSearch(least_reach=0.0), hidden_sizes=[8])
+FRAMES = {"latent_size": 2, "hidden_sizes": [4]}
+SKEWED = {"weighted_frames": 8, "encoded_episodes": 4, "vae_batch_size": 4, "hidden_sizes": [8], **UNSCALED}
 
 # Each method at a tiny size, with both kinds of action where it takes both.
 CASES = {
-    "sac": ("SAC", "toys:Wide", {"batch_size": 16, **SMALL, **REPLAY}),
+    "sac": ("SAC", "toys:Wide", {"batch_size": 16, "policy_learning_rate": 2e-3, **SMALL, **REPLAY}),
     "sac-discrete": ("SAC", "toys:Chain", {"batch_size": 16, **SMALL, **REPLAY}),
     "dqn": ("DQN", "toys:Chain", {"batch_size": 16, "epsilon_decay_steps": 200, **SMALL, **REPLAY}),
     "ppo": ("PPO", "toys:Wide", {"batch_size": 16, "epochs": 2, **SMALL}),
@@ -93,8 +105,43 @@ CASES = {
     "rssm": ("RSSM", "toys:Slide", {"world_model": CATEGORICAL, "window_steps": 3, **SCALED, **REPLAY}),
     "dreamer": ("Dreamer", "toys:Camera", {"world_model": GAUSSIAN, "actor_gradient": "dynamics", **DREAMS}),
     "dreamer-discrete": ("Dreamer", "toys:TwoArms", {"world_model": CATEGORICAL, **DREAMS}),
+    "tdm": ("TDM", "UWall", GOALS),
+    "tdm-distilled": ("TDM", "UWall", {"critic": nn.ReachabilityCritic(), "planner": DISTILLED, **GOALS}),
+    "mpc": (
+        "MPC",
+        "toys:Slide",
+        {"planner": planners.CEM(horizon=2, candidates=4, elites=2, iterations=1), **UNSCALED},
+    ),
+    "frame-vae": (
+        "VAE",
+        "toys:Camera",
+        {"vae": nn.ContextVAE(decoder="learned", channels=[2], **FRAMES), "key": "image", **UNSCALED},
+    ),
+    "skew-fit": (
+        "SkewFit",
+        "UWall",
+        {"vae": nn.RecurrentVAE(memory_size=4, window_steps=2, **FRAMES), "wander_steps": 1, **SKEWED},
+    ),
+    "clustering": (
+        "TrajectoryClustering",
+        "toys:Wide",
+        {"clusters": 3, "labelled_trials": 8, "states_per_trial": 2, "hidden_sizes": [8], **UNSCALED},
+    ),
 }
-ACTING = [name for name in CASES if name not in ("vae", "rssm")]
+ACTING = [name for name in CASES if name not in ("vae", "rssm", "frame-vae", "clustering")]
+PLANNING = ["tdm-distilled", "mpc"]
+# Variants whose method has another case. The dearer checks of them are slow tests.
+VARIANTS = [
+    "sac-discrete",
+    "pearl-discrete",
+    "varibad-dqn",
+    "dqn-fqf",
+    "dreamer-discrete",
+    "pearl-ocean",
+    "rssm",
+    "vae",
+]
+EACH_CASE = [pytest.param(case, marks=[pytest.mark.slow] * (case in VARIANTS)) for case in CASES]
 
 TINY = """\
 total_steps: 200

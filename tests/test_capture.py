@@ -6,10 +6,10 @@ from torch.testing import assert_close
 from cuda_graphs import RecordingGraph, capture_on_cpu
 from lightmeta import SAC, nn
 from lightmeta.training.recording import Recording
-from support import CASES, fit, make, same_weights, small_data
+from support import CASES, EACH_CASE, fit, make, same_weights, small_data
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", EACH_CASE)
 def test_captured_updates_equal_eager_ones(case, monkeypatch):
     """So an update never reads on the host, keeps its shapes, and sees new data, statistics and rates."""
 
@@ -133,3 +133,15 @@ def test_a_setting_that_a_callback_changes_reaches_the_captured_update(change):
         fit(model, data, 200, callbacks=[Changer()])
         weights.append(model.state_dict())
     assert_close(*weights, atol=1e-4, rtol=1e-4)
+
+
+def test_a_setting_that_a_callback_changes_reaches_the_captured_agent():
+    class Calm(lightning.Callback):
+        def on_train_batch_start(self, trainer, model, trials, _):
+            if len(trials):
+                self.spread = trials["action"][:, 1:].std()
+            model.exploration_noise = 0.0 if model.updates > 10 else 5.0
+
+    model, data = make("tdm")
+    fit(model, data, 200, callbacks=[calm := Calm()])
+    assert calm.spread < 0.3

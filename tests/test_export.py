@@ -8,13 +8,13 @@ from gymnasium.vector.utils import batch_space
 
 import lightmeta
 from lightmeta import CheckpointError, ConfigError, nn
-from lightmeta.agents import CEM
 from lightmeta.cli import main
 from lightmeta.data.tasks import evaluation_of
 from lightmeta.exporting import _erfinv
-from support import ACTING, fit, make, python
+from lightmeta.planners import CEM
+from support import ACTING, PLANNING, fit, make, python
 
-QUICK = ["pearl-pixels", "varibad", "dreamer-discrete", "dqn"]
+QUICK = ["varibad", "dqn", "tdm"]
 ROWS = 5
 
 
@@ -63,6 +63,7 @@ def record(space, monkeypatch):
         *(
             pytest.param(case, {}, marks=[] if case in QUICK else pytest.mark.slow, id=case)
             for case in ACTING
+            if case not in PLANNING
         ),
         pytest.param(
             "dqn",

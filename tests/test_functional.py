@@ -7,6 +7,7 @@ from torch.distributions import Normal, kl_divergence
 from torch.testing import assert_close
 
 from lightmeta import functional as fn
+from lightmeta.functional.sequences import stratified_times
 
 
 def random_gaussian(*shape):
@@ -92,7 +93,7 @@ def test_episode_bookkeeping():
 @pytest.mark.parametrize("samples", [1, 3, 7, 50, None])
 def test_stratified_times_are_unbiased_and_avoid_padding(samples):
     length = tensor([0, 1, 2, 5, 10]).expand(4000, -1)
-    time, weight = fn.stratified_times(length, 10, samples)
+    time, weight = stratified_times(length, 10, samples)
     assert ((time < length.unsqueeze(-1)) | (weight == 0)).all()
     assert_close(weight.sum(-1), length.float())
     exact = tensor([0.0, 0, 1, 30, 285])

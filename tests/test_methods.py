@@ -10,11 +10,11 @@ from lightning.pytorch.plugins import MixedPrecision
 import lightmeta
 from lightmeta import CheckpointError, LightmetaError, TrainingError
 from lightmeta.data.tasks import evaluation_of
-from support import ACTING, CASES, SaveAt, fit, make, same_weights, trainer
+from support import ACTING, CASES, EACH_CASE, SaveAt, fit, make, same_weights, trainer
 from toys import Wide
 
 
-@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
+@pytest.mark.parametrize("precision", ["bf16-mixed", pytest.param("16-mixed", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("case", CASES)
 def test_mixed_precision_trains_every_network(case, precision):
     model, data = make(case)
@@ -27,7 +27,7 @@ def test_mixed_precision_trains_every_network(case, precision):
         assert not (weight.requires_grad and torch.equal(weight, before[name])), name
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", EACH_CASE)
 def test_a_resumed_run_equals_an_undisturbed_one(case, monkeypatch):
     # So that the checkpoint falls between two updates on one batch of trials.
     monkeypatch.setattr("lightmeta.methods.base.MAX_UPDATES_PER_STEP", 1)
@@ -45,9 +45,9 @@ def test_max_steps_counts_updates(case):
     assert fit(model, data, None, max_steps=23).global_step == model.updates == 23
 
 
-@pytest.mark.parametrize("case", ACTING)
+@pytest.mark.parametrize("case", [case for case in ACTING if case != "mpc"])
 def test_the_loaded_agent_acts_as_in_evaluation(case):
-    # Without noise in z, every method is deterministic.
+    # Without noise in z, every method but a sampling planner is deterministic.
     certain = {"latent": [lightmeta.nn.DeterministicBlock()]}
     settings = certain if CASES[case][0] in ("PEARL", "MetaCURE") else {}
     if "step_latent" in CASES[case][2]:
@@ -130,6 +130,10 @@ def test_misuse_of_an_agent_is_explained():
         agent.observe(0, [0, 0], False, False)
     with pytest.raises(LightmetaError, match=r"must have shape \(2,\)"):
         agent.act([0, 0, 0])
+
+
+def test_lightnings_own_loading_arguments_are_accepted():
+    assert lightmeta.SAC.load_from_checkpoint(saved("sac"), strict=False, weights_only=True).batch_size == 16
 
 
 def test_a_model_that_does_not_act_is_loaded_as_a_module():

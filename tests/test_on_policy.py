@@ -69,7 +69,7 @@ def test_losses_by_hand():
 def test_training_sees_the_features_that_the_agent_acted_on(case):
     model, data = make(case)
     trials, agent = some_trials(model, data), model.agent()
-    model.normalizer.update(trials)
+    model.update_statistics(trials)
     batch = agent.transitions(trials, agent.summaries(trials))
     for row, length in enumerate(trials.valid.sum(1).long()):
         state = agent.initial_state(1, model.device)

@@ -81,9 +81,9 @@ def test_polyak_update():
 def test_moments_do_not_depend_on_the_split():
     rows, moments = 1000 + 3 * torch.randn(500, 2), RunningMoments(2)
     whole = RunningMoments(2)
-    whole.update(rows)
+    whole.update(rows, torch.clone)
     for part in rows.split([1, 0, 199, 300]):
-        moments.update(part)
+        moments.update(part, torch.clone)
     assert_close(moments.state_dict(), whole.state_dict())
     assert_close(moments.mean.float(), rows.mean(0), atol=1e-3, rtol=0)
     assert moments(tensor([[1e9, -1e9]])).tolist() == [[10, -10]]
@@ -95,7 +95,7 @@ def test_returns_are_scaled_and_never_shifted():
     scaled = []
     for factor in (1, 50):
         normalizer = nn.Normalizer(BOX, inputs=False, returns=True, discount=0.9)
-        normalizer.update(steps_of(noise.shape, reward=factor * noise))
+        normalizer.update(steps_of(noise.shape, reward=factor * noise), torch.clone)
         assert normalizer.returns.variance.item() == pytest.approx(factor**2 / (1 - 0.81), rel=0.05)
         scaled.append(normalizer.reward(factor * tensor([0.0, 1.0])))
     assert_close(scaled[0], scaled[1])

@@ -8,7 +8,9 @@ from matplotlib.image import imread
 import lightmeta
 from lightmeta.callbacks import Pictures
 from lightmeta.callbacks.pictures.drawing import draw
-from support import Rows, small_data, trainer
+from lightmeta.nn import ContextVAE
+from lightmeta.planners import GraphSearch
+from support import Rows, fit, small_data, trainer
 
 RETURNS = ["return_by_episode", "return_by_task"]
 PATHS = [*RETURNS, "trajectories"]
@@ -52,3 +54,23 @@ def test_the_reward_map_lights_the_cell_that_the_decoder_names():
     expected[1, 7] = 1
     np.testing.assert_allclose(axes.images[0].get_array(), expected, atol=1e-5)
     assert axes.images[0].origin == "lower" and axes.patches[0].center == (7, 1)
+
+
+@pytest.mark.parametrize(
+    ("method", "settings", "expected"),
+    [
+        ("TDM", {"planner": GraphSearch(), "landmarks": 8}, ["plans", "coverage"]),
+        (
+            "SkewFit",
+            {"vae": ContextVAE(), "weighted_frames": 8},
+            ["coverage", "reconstructions", "mixed_latents"],
+        ),
+        ("TrajectoryClustering", {"clusters": 2, "labelled_trials": 8}, ["clusters"]),
+    ],
+)
+def test_goal_methods_draw_their_own_pictures(method, settings, expected):
+    data = small_data("UWall", test_tasks=3, env_kwargs={"image_size": 16} if method == "SkewFit" else {})
+    model = getattr(lightmeta, method)(data.spec, replay_capacity=100, **settings)
+    fit(model, data, 16, callbacks=[Pictures()]).test(model, data, verbose=False)
+    assert {path.stem for path in Path("pictures").iterdir()} - set(PATHS) == set(expected)
+    assert all(imread(f"pictures/{name}.png")[..., :3].std() > 0.05 for name in expected)

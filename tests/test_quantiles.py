@@ -7,7 +7,8 @@ from torch.distributions import Categorical, Independent, MixtureSameFamily, Nor
 from torch.testing import assert_close
 
 from lightmeta import DQN, IQN, PEARL, SAC, ConfigError, OffPolicyVariBAD, nn
-from lightmeta.functional import midpoints, quantile_loss, risk_value
+from lightmeta.functional import quantile_loss, risk_value
+from lightmeta.functional.quantiles import midpoints
 from lightmeta.methods import Transitions
 from support import returns_after, small_data
 

@@ -7,10 +7,10 @@ import torch
 from torch import distributions, tensor
 from torch.testing import assert_close
 
-from lightmeta import functional as fn
 from lightmeta import nn
 from lightmeta.agents import Experience
-from lightmeta.functional.simplex import GAMMA_NOISE
+from lightmeta.functional.sequences import spread_over
+from lightmeta.functional.simplex import GAMMA_NOISE, gamma_from_noise
 from support import BLOCKS, fit, make, small_data, some_trials
 
 SETS = [nn.ProductEncoder, nn.TemperedProductEncoder, nn.MeanEncoder, nn.SetAttentionEncoder]
@@ -95,7 +95,7 @@ def test_a_cold_gumbel_softmax_picks_each_class_by_its_chance():
 @pytest.mark.parametrize("concentration", [0.2, 1.0, 7.0])
 def test_gamma_samples_and_their_gradients(concentration):
     alpha = torch.full((100_000, 1), concentration, requires_grad=True)
-    samples = fn.gamma_from_noise(alpha, torch.randn(100_000, GAMMA_NOISE))
+    samples = gamma_from_noise(alpha, torch.randn(100_000, GAMMA_NOISE))
     levels = torch.special.gammainc(tensor(concentration), samples.detach().flatten().sort().values)
     assert_close(levels, torch.linspace(0, 1, 100_000), atol=0.01, rtol=0)
     samples.sum().backward()
@@ -170,4 +170,4 @@ def test_the_step_latent_is_in_training_what_it_was_in_acting():
 
 def test_places_are_spread_evenly_over_a_mask():
     mask = tensor([[0.0, 1, 1, 0, 1], [1, 0, 0, 0, 0]])
-    assert fn.spread_over(mask, 6).tolist() == [[1, 1, 2, 2, 4, 4], [0] * 6]
+    assert spread_over(mask, 6).tolist() == [[1, 1, 2, 2, 4, 4], [0] * 6]

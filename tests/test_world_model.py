@@ -10,9 +10,9 @@ from torch.testing import assert_close
 import lightmeta
 from lightmeta import RSSM, Dreamer, nn
 from lightmeta import functional as fn
-from lightmeta.agents import CEM, MPPI, Experience
 from lightmeta.functional.two_hot import symlog_bins
 from lightmeta.methods import Dream
+from lightmeta.planners import CEM, MPPI, Experience
 from support import fit, make, returns_after, small_data, some_trials, steps_of
 
 LATENTS = {"categorical": nn.CategoricalLatent(variables=4, classes=8), "gaussian": nn.GaussianLatent(size=4)}
@@ -92,7 +92,7 @@ def test_arrivals_show_the_new_start_and_end_only_with_the_trial():
     assert arrivals["observation"] == [10, 11, 20, 21, 22]
     assert arrivals["reward"] == [0, 1, 2, 3, 4]
     assert arrivals["clock"] == [0, 1, 0, 1, 2]
-    assert arrivals["terminal"] == [0, 0, 0, 0, 1]
+    assert arrivals["terminated"] == [0, 0, 0, 0, 1]
     assert nn.Arrivals.along(steps).valid.tolist() == [[1, 1, 1, 1, 1, 0]]
 
 
@@ -100,7 +100,7 @@ def test_arrivals_show_the_new_start_and_end_only_with_the_trial():
 def test_filtering_step_by_step_equals_one_pass(case):
     model, data = make(case)
     trials, agent = some_trials(model, data), model.agent()
-    states, _ = model.world_model(nn.Arrivals.along(trials), model.normalizer, mode=True)
+    states, _ = model.world_model(nn.Arrivals.along(trials), model.normalizer, deterministic=True)
     memory = agent.initial_state(len(states), model.device)
     for time in range(trials.valid.shape[1]):
         step = trials[:, time]

@@ -17,17 +17,19 @@ class Agent(nn.Module):
 
     Attributes:
         noise_size: How many standard normal numbers ``start_episode`` needs for each row.
-        needs_task: Whether each trial begins with ``learn_task``. Only references and controls do.
+        needs_task: Whether each trial begins with ``tell_task``. Only references and controls do.
+        can_capture: Whether a step keeps to the rules of a captured update. A search need not.
     """
 
     noise_size = 0
     needs_task = False
+    can_capture = True
 
     def initial_state(self, batch_size: int, device: torch.device) -> State:
         """The memory at the start of a trial."""
         return {}
 
-    def learn_task(self, state: State, task: Tensor) -> State:
+    def tell_task(self, state: State, task: Tensor) -> State:
         """The memory once it is told the true ``task [batch, task_size]``."""
         raise NotImplementedError
 

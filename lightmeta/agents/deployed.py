@@ -58,7 +58,7 @@ class DeployedAgent:
         if self.needs_task:
             if task is None or np.size(task) != self._rows * self.spec.task_size or isinstance(task, Mapping):
                 raise ConfigError(self._ask_for_task())
-            fresh = self._agent.learn_task(fresh, torch.tensor(np.float32(task)).view(self._rows, -1))
+            fresh = self._agent.tell_task(fresh, torch.tensor(np.float32(task)).view(self._rows, -1))
             self._untold = self._untold & ~rows
         elif task is not None:
             raise ConfigError("This agent infers its task, and cannot be told it. Leave out task.")

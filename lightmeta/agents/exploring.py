@@ -5,7 +5,7 @@ from torch import Tensor
 
 from lightmeta.agents.base import Agent, Experience, State, select_rows
 from lightmeta.agents.posterior_sampling import PosteriorSamplingAgent
-from lightmeta.functional import clock_features
+from lightmeta.functional.sequences import clock_features
 from lightmeta.nn import Policy, Posterior
 from lightmeta.spec import Spec
 

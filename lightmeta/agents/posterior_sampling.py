@@ -39,7 +39,7 @@ class PosteriorSamplingAgent(PolicyAgent):
         step_memory = self._start_step_latent(latent.new_zeros(batch_size, self.noise_size))
         return {**self.encoder.empty_memory(batch_size, device), **step_memory, "latent": latent}
 
-    def learn_task(self, state: State, task: Tensor) -> State:
+    def tell_task(self, state: State, task: Tensor) -> State:
         return state | self.encoder.remember(state, self.normalizer.task(task))
 
     def start_episode(self, state: State, noise: Tensor) -> State:

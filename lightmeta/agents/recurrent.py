@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from lightmeta.agents.base import PolicyAgent, State
-from lightmeta.functional import clock_features, episode_clock, with_final
+from lightmeta.functional import episode_clock
+from lightmeta.functional.sequences import clock_features, with_final
 from lightmeta.nn import Actor, BeliefVAE, HistoryEncoder, Normalizer, Policy
 from lightmeta.spec import Experience, Spec, Steps, Transitions
 
@@ -63,8 +63,9 @@ class RecurrentAgent(PolicyAgent):
         features = self.features(
             states, with_final(trials.observation, trials.next_observation, trials.valid)
         )
-        terminated = trials.terminated * (1 - pad(trials.valid[:, 1:], (0, 1)))
-        return Transitions(features[:, :-1], trials.action, trials.reward, features[:, 1:], terminated)
+        return Transitions(
+            features[:, :-1], trials.action, trials.reward, features[:, 1:], trials.trial_terminated
+        )
 
 
 class BeliefAgent(RecurrentAgent):

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from lightmeta.agents.base import Agent, State
-from lightmeta.agents.planners import Planner
 from lightmeta.nn import Actor, Normalizer, WorldModel
-from lightmeta.nn.policies import choose
+from lightmeta.planners import Planner
 from lightmeta.spec import Experience
 
 
@@ -39,7 +38,9 @@ class FilteringAgent(Agent):
         embedding = self.model.embed(observation, state["clock"], state["reward"], self.normalizer)
         return {
             **state,
-            "state": self.model.dynamics.filter(state["state"], state["action"], embedding, mode=True)[0],
+            "state": self.model.dynamics.filter(
+                state["state"], state["action"], embedding, deterministic=True
+            )[0],
         }
 
     def observe(self, state: State, experience: Experience) -> State:
@@ -77,6 +78,7 @@ class PlanningAgent(FilteringAgent):
     ) -> None:
         super().__init__(model, normalizer)
         self.planner, self.value, self.discrete = planner, value, model.spec.discrete
+        self.can_capture = not planner.needs_gradients
 
     def initial_state(self, batch_size: int, device: torch.device) -> State:
         plan = torch.zeros(batch_size, self.planner.horizon, self.model.spec.action_size, device=device)
@@ -95,15 +97,13 @@ class PlanningAgent(FilteringAgent):
 
     def score(self, start: Tensor, actions: Tensor) -> Tensor:
         """J = Σ_t (Π_{i<t} ĉ_i)·r̂_t + (Π_i ĉ_i)·v, for ``actions [envs, candidates, horizon, n]``."""
-        state = start.unsqueeze(1).expand(-1, actions.shape[1], -1)
+        # A copy, because gradients cannot pass by a tensor that was made in inference mode.
+        state = start.unsqueeze(1).repeat(1, actions.shape[1], 1)
         total, alive = torch.zeros_like(state[..., 0]), torch.ones_like(state[..., 0])
         for action in actions.unbind(2):
-            state = self.model.dynamics.imagine(state, action, mode=True)
+            state = self.model.dynamics.imagine(state, action, deterministic=True)
             total, alive = total + alive * self.model.reward(state), alive * self.model.continuation(state)
         return total + alive * self.value(state) if self.value else total
 
     def act(self, state: State, observation: Tensor, *, deterministic: bool) -> Tensor:
-        first = state["plan"][:, 0]
-        if self.discrete:
-            return choose((first + self.planner.min_std).log(), deterministic=deterministic)
-        return first if deterministic else first + self.planner.min_std * torch.randn_like(first)
+        return self.planner.first_action(state["plan"], discrete=self.discrete, deterministic=deterministic)

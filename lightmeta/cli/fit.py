@@ -1,6 +1,7 @@
 """``lightmeta fit``."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -59,8 +60,11 @@ def run(arguments: Sequence[str]) -> None:
         trainer._default_root_dir = str(folder)  # type: ignore[attr-defined]
         metrics.open(folder / "metrics.csv")
         try:
-            with checkpoints.stop_request:
+            # Without checkpoints there is nothing to save, so a signal may end the process at once.
+            saves = checkpoints in trainer.checkpoint_callbacks
+            with checkpoints.stop_request if saves else nullcontext():
                 _train(trainer, model, built.data, folder)
+            _report(trainer, model, built.data, folder)
         except Interrupted:
             # Lightning's launcher kills rank 0 if another rank fails, so only rank 0 reports the signal.
             if trainer.is_global_zero:
@@ -128,11 +132,14 @@ def _train(trainer: Trainer, model: Method, data: Any, folder: Path) -> None:
         if isinstance(data, OfflineDataModule):
             print(data, flush=True)
     trainer.fit(model, data, ckpt_path=last if resumes else None)
+
+
+def _report(trainer: Trainer, model: Method, data: Any, folder: Path) -> None:
     if simulator := evaluation_of(data):
         trainer.test(model, data, verbose=False)
     if trainer.is_global_zero:
         if simulator and "test" in model.scores:
-            references = simulator.reference_scores("test", trainer.strategy.root_device)
+            references = simulator.reference_scores("test", device=trainer.strategy.root_device)
             write_results(folder, model, simulator.tasks["test"], references)
             print_results(model, references)
         else:

@@ -11,7 +11,7 @@ from lightmeta.errors import ConfigError
 
 # Data settings that only make sense for the env that they were written for.
 FAMILY_KEYS = (
-    *("env_kwargs", "vary", "test_vary", "train_tasks", "val_tasks", "test_tasks"),
+    *("env_kwargs", "clusters", "vary", "test_vary", "train_tasks", "val_tasks", "test_tasks"),
     *("episodes_per_trial", "episode_steps", "workers"),
 )
 TRAINING_KEYS = ("model", "seed_everything", "total_steps", "checkpoint_seconds", "cpu_threads")

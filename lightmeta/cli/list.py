@@ -16,7 +16,10 @@ def run(arguments: Sequence[str]) -> None:
     sections = {
         "Configs (--config NAME)": configs,
         "Methods (class_path: NAME)": {name: entry.summary for name, entry in METHODS.items()},
-        "Task families (--data.env=NAME)": {name: entry.summary for name, entry in FAMILIES.items()},
+        "Task families (--data.env=NAME)": {
+            name: entry.summary + f" ({entry.extra} extra)" * bool(entry.extra)
+            for name, entry in FAMILIES.items()
+        },
     }
     for title, rows in sections.items():
         width = max(map(len, rows))

@@ -46,14 +46,25 @@ def _print_scores(scores: Scores, references: Mapping[str, Scores]) -> None:
 
 
 def write_results(
-    folder: Path, model: Method, tasks: Sequence[Any], references: Mapping[str, Scores]
+    folder: Path,
+    model: Method,
+    tasks: Sequence[Any],
+    references: Mapping[str, Scores],
+    *,
+    trained: Mapping[str, Any] | None = None,
 ) -> None:
-    """Write ``tasks.csv`` and then ``result.json``, from the model's test scores if it has any."""
+    """Write ``tasks.csv`` and then ``result.json``, from the model's test scores if it has any.
+
+    Args:
+        trained: The checkpoint's entry, for a model that was loaded and so has counted nothing itself.
+    """
+    progress = trained["progress"] if trained else {"env_steps": model.env_steps, "updates": model.updates}
+    phases = trained["seconds"] if trained else model.seconds_by_phase
     result = {
-        "env_steps": model.env_steps,
-        "updates": model.updates,
-        "seconds": round(model.seconds, 2),
-        "seconds_by_phase": {phase: round(seconds, 2) for phase, seconds in model.seconds_by_phase.items()},
+        "env_steps": progress["env_steps"],
+        "updates": progress["updates"],
+        "seconds": round(sum(phases.values()), 2),
+        "seconds_by_phase": {phase: round(seconds, 2) for phase, seconds in phases.items()},
     }
     outcome: dict[str, Any] = {"returns_by_episode": [], "test_trials": 0, "references": {}}
     if scores := model.scores.get("test"):

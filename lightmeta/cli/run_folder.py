@@ -11,7 +11,7 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from lightmeta.errors import ConfigError
 from lightmeta.files import replacing
-from lightmeta.settings import BUDGET_KEYS, SURROUNDING_KEYS, Settings, flatten
+from lightmeta.settings import BUDGET_KEYS, SURROUNDING_KEYS, Settings, differences
 
 # These may change when a run continues.
 FREE_KEYS = (*BUDGET_KEYS, *SURROUNDING_KEYS)
@@ -88,11 +88,6 @@ def _differences(folder: Path, settings: Settings, read: Callable[[Path], Settin
     if not config.exists():
         return [f"it has {results[0]}, but no config.yaml"] if results else []
     try:
-        stored, wanted = (flatten(each, without=FREE_KEYS) for each in (read(config), settings))
+        return differences(read(config), settings, without=FREE_KEYS)
     except ConfigError as error:
         return [str(error).rstrip(".")]
-    return [
-        f"{key} is {stored.get(key)} there and {wanted.get(key)} here"
-        for key in stored | wanted
-        if stored.get(key) != wanted.get(key)
-    ]

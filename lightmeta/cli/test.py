@@ -1,9 +1,10 @@
 """``lightmeta test``."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from jsonargparse import Namespace
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.cli import LightningArgumentParser
 
@@ -17,7 +18,8 @@ from lightmeta.cli.trainers import make_trainer, prepare_process
 from lightmeta.data import OfflineDataModule, TaskDataModule
 from lightmeta.data.offline import EVALUATION_KEYS
 from lightmeta.errors import ConfigError
-from lightmeta.methods import Method
+from lightmeta.methods import MPC, TDM, Method, ModelBasedMethod
+from lightmeta.planners import GoalPlanner, Planner
 from lightmeta.recipe import Recipe, import_class
 from lightmeta.video import Recorder
 
@@ -29,7 +31,12 @@ def run(arguments: Sequence[str]) -> None:
     path = flags.get("--ckpt_path")
     if not path and not flags.keys() & {"-h", "--help"}:
         raise ConfigError("Name a checkpoint, as in --ckpt_path runs/pearl/seed-0/checkpoints/last.ckpt.")
-    data_class, stored = _stored_data(read_checkpoint(Path(path).expanduser())[KEY] if path else {})
+    entry = read_checkpoint(Path(path).expanduser())[KEY] if path else {}
+    data_class, stored = _stored_data(entry)
+    given = {key for layer in layers for key in layer.data}
+    lost = [key for key in (entry.get("data") or {}).get("omitted", []) if key not in given]
+    if lost and "env" not in given:
+        raise ConfigError(f"{path} could not store data.{lost[0]}, which was not plain data. Set it again.")
     layers = [File(str(path), {"data": stored}), *layers]
     drop_other_families(layers)
 
@@ -50,23 +57,34 @@ def run(arguments: Sequence[str]) -> None:
             enable_checkpointing=False,
             enable_progress_bar=False,
         )
-    model = Method.load_from_checkpoint(Path(config.ckpt_path).expanduser())
+        model = Method.load_from_checkpoint(
+            Path(config.ckpt_path).expanduser(), **_planner(built, flags, entry)
+        )
     films = config.video and trainer.is_global_zero
     recorder = (
         Recorder(data.family, data.tasks["test"][0], Path(config.video).expanduser()) if films else None
     )
     trainer.test(model, data, verbose=False)
     if trainer.is_global_zero and "test" in model.scores:
-        references = data.reference_scores("test", trainer.strategy.root_device)
+        references = data.reference_scores("test", device=trainer.strategy.root_device)
         print_results(model, references)
         if out:
-            write_results(out, model, data.tasks["test"], references)
+            write_results(out, model, data.tasks["test"], references, trained=entry)
             print(f"The results and pictures are in {out}")
     if recorder:
         recorder.record(
             DeployedAgent(model.cpu().eval().agent(), model.spec, seed=0), data.spec.episodes_per_trial
         )
         print(f"Wrote {recorder.path}, a trial of the first test task")
+
+
+def _planner(built: Namespace, flags: Mapping[str, Any], entry: dict[str, Any]) -> dict[str, Any]:
+    """The override that ``--planner`` asks for; null is one too."""
+    if "--planner" not in flags:
+        return {}
+    if not issubclass(import_class(entry["model"]["class_path"], Method), TDM | MPC | ModelBasedMethod):
+        raise ConfigError(f"--planner does not apply: {entry['model']['class_path']} cannot plan.")
+    return {"planner": built.planner}
 
 
 def _stored_data(entry: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -99,6 +117,9 @@ def scoring_parser(data_class: type[LightningDataModule] = TaskDataModule) -> Li
     )
     parser.add_argument(
         "--video", type=str | None, nargs="?", const="trial.gif", help="A .gif or .mp4 of one trial."
+    )
+    parser.add_argument(
+        "--planner", type=Planner | GoalPlanner | None, help="Act by this planner, or by none."
     )
     parser.add_class_arguments(data_class, "data", fail_untyped=False)
     return parser

@@ -131,7 +131,7 @@ class ScriptedAgent(Agent):
     def initial_state(self, batch_size: int, device: torch.device) -> State:
         return {"step": torch.zeros(batch_size, dtype=torch.long, device=device)}
 
-    def learn_task(self, state: State, task: Tensor) -> State:
+    def tell_task(self, state: State, task: Tensor) -> State:
         return {**state, "task": task}
 
     def act(self, state: State, observation: Tensor, *, deterministic: bool) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 from lightmeta.agents import Agent, Experience, State
 from lightmeta.agents.base import select_rows
 from lightmeta.envs.trials import TrialEnv
+from lightmeta.training.capture import frozen_settings
 from lightmeta.training.recording import Recording
 
 
@@ -19,10 +20,13 @@ class Driver:
         self._recorded: dict[tuple[type, bool], _RecordedStep] = {}
 
     def begin(self, agent: Agent, *, deterministic: bool, capture: bool = False) -> None:
-        self.agent, self.deterministic, self.capture = agent, deterministic, capture
+        self.agent, self.deterministic, self.capture = agent, deterministic, capture and agent.can_capture
+        recorded = self._recorded.get((type(agent), deterministic))
+        if recorded and self.capture and recorded.settings != frozen_settings(agent, []):
+            del self._recorded[type(agent), deterministic]
         state = agent.initial_state(self.env.rows, self.env.simulator_device)
         self.state = self.adapted = (
-            agent.learn_task(state, self.env.task_vectors()) if agent.needs_task else state
+            agent.tell_task(state, self.env.task_vectors()) if agent.needs_task else state
         )
         self.acted: tuple[Tensor, Tensor] | None = None
 
@@ -63,6 +67,7 @@ class _RecordedStep:
     @torch.inference_mode(False)
     @torch.no_grad()
     def __init__(self, agent: Agent, state: State, experience: Experience, deterministic: bool) -> None:
+        self.settings = frozen_settings(agent, [])
         self._state = {name: value.clone() for name, value in state.items()}
         self._experience = Experience(*(value.clone() for value in experience))
         arrival = self._experience.next_observation

@@ -20,7 +20,7 @@ def origin_family(description: Mapping[str, Any]) -> TaskFamily | None:
     """The family that a dataset was collected from, if it is built in and needs no extra."""
     data = description.get("settings", {}).get("data", {})
     entry = FAMILIES.get(data.get("env"))
-    return make_family(data["env"], data["env_kwargs"]) if entry and "extra" not in entry.summary else None
+    return make_family(data["env"], data["env_kwargs"]) if entry and not entry.extra else None
 
 
 def why_not_relabel(family: TaskFamily | None, logs: Sequence[Log]) -> str | None:

@@ -74,7 +74,8 @@ class Splits:
     def sample(self, split: str, rng: np.random.Generator) -> Task:
         """A fresh task from the distribution of ``split``."""
         pool = self._pool or (self.family.split_tasks or {}).get(split)
-        task = pool[int(rng.integers(len(pool)))] if pool else self.family.sample_task(rng)
+        draw = self.family.sample_task if split == "train" else self.family.sample_held_out_task
+        task = pool[int(rng.integers(len(pool)))] if pool else draw(rng)
         if not (variation := self.settings.variations[split]):
             return task
         drawn = {name: each.sample(rng, task.get(name)) for name, each in variation.items()}

@@ -12,6 +12,7 @@ from tensordict import TensorDict
 from lightmeta import checks
 from lightmeta.agents import Agent
 from lightmeta.data.batches import Batches, training_batches
+from lightmeta.data.clusters import ClusterFamily
 from lightmeta.data.collection import ScriptedAgent, TrialCollector
 from lightmeta.data.splits import SPLITS, Splits, SplitSettings
 from lightmeta.envs.family import Task, task_numbers
@@ -27,6 +28,7 @@ class TaskDataModule(Rebuildable, LightningDataModule):
     Args:
         env: A built-in family, a Gymnasium id (``module:Env-v0`` too), or ``module:Class``.
         env_kwargs: Arguments of the env's constructor.
+        clusters: A ``TrajectoryClustering``'s checkpoint, whose clusters replace the env's tasks and rewards.
         vary: A distribution for each constructor argument, attribute or task key that tasks should differ
             in, such as ``{g: {uniform: [2, 20]}}``; also ``log_uniform`` and ``choice``.
         test_vary: Distributions that replace those of ``vary``, or add to them, for the test tasks.
@@ -53,6 +55,7 @@ class TaskDataModule(Rebuildable, LightningDataModule):
         env: str,
         *,
         env_kwargs: dict[str, Any] | None = None,
+        clusters: str | None = None,
         vary: dict[str, Any] | None = None,
         test_vary: dict[str, Any] | None = None,
         train_tasks: int | list[Any] | Literal["default"] | None = "default",
@@ -82,9 +85,9 @@ class TaskDataModule(Rebuildable, LightningDataModule):
         settings = SplitSettings(
             vary, test_vary, {"train": train_tasks, "val": val_tasks, "test": test_tasks}
         )
-        self.family = family = make_family(
-            env, env_kwargs, episode_steps, parameters=settings.parameters, workers=workers
-        )
+        parameters = None if clusters else settings.parameters
+        family = make_family(env, env_kwargs, episode_steps, parameters=parameters, workers=workers)
+        self.family = family = ClusterFamily(family, clusters) if clusters else family
         self._splits = Splits(family, settings, task_seed)
         self.tasks = self._splits.tasks
         self.spec = family.spec()
@@ -102,9 +105,9 @@ class TaskDataModule(Rebuildable, LightningDataModule):
         }
         self._collectors: dict[tuple[Any, ...], TrialCollector] = {}
 
-    def sample_task(self, rng: np.random.Generator, split: str = "train") -> Task:
-        """A fresh task from the distribution that ``split`` is drawn from."""
-        return self._splits.sample(split, rng)
+    def sample_task(self, rng: np.random.Generator) -> Task:
+        """A fresh task from the training distribution."""
+        return self._splits.sample("train", rng)
 
     def train_dataloader(self) -> Any:
         return training_batches(self, self.batches_per_epoch, self._fresh_trials)
@@ -152,7 +155,7 @@ class TaskDataModule(Rebuildable, LightningDataModule):
         return [ids[start : start + width] for start in range(0, len(ids), width)]
 
     def evaluation_trials(
-        self, agent: Agent, split: str = "test", batch: int = 0, device: torch.device | str = "cpu"
+        self, agent: Agent, split: str = "test", batch: int = 0, *, device: torch.device | str = "cpu"
     ) -> TensorDict:
         """Run ``agent`` greedily on one batch of a split. Every call meets the same tasks and starts."""
         return self._evaluation_trials(agent, split, batch, torch.device(device), capture=False)
@@ -171,12 +174,14 @@ class TaskDataModule(Rebuildable, LightningDataModule):
                 agent, tasks, batches[batch], env_seed, deterministic=True, capture=capture
             )
 
-    def reference_scores(self, split: str = "test", device: torch.device | str = "cpu") -> dict[str, Scores]:
+    def reference_scores(
+        self, split: str = "test", *, device: torch.device | str = "cpu"
+    ) -> dict[str, Scores]:
         """The scores of the family's oracle and other references, on the split's own tasks and starts."""
         references = {}
         for name, controller in self.family.reference_controllers(self.spec).items():
             batches, agent = range(len(self._evaluation_ids(split))), ScriptedAgent(controller)
-            parts = [score(self.evaluation_trials(agent, split, batch, device)) for batch in batches]
+            parts = [score(self.evaluation_trials(agent, split, batch, device=device)) for batch in batches]
             references[name] = Scores(*(torch.cat(column).cpu() for column in zip(*parts, strict=True)))
         return references
 

@@ -17,7 +17,7 @@ from lightmeta.datasets.logs import DATASET_FORMAT, DESCRIPTION, REPLAYED, read_
 from lightmeta.envs.family import Task, task_numbers
 from lightmeta.errors import ConfigError
 from lightmeta.files import replacing
-from lightmeta.settings import Settings, flatten
+from lightmeta.settings import Settings, differences
 from lightmeta.spec import Spec
 
 MOST_NUMBERS_IN_NAME = 8
@@ -39,11 +39,8 @@ def collecting(root: Path, settings: Settings, spec: Spec) -> Iterator[None]:
             "finished": False,
         }
         description |= {"spec": spec.to_dict(), "settings": settings, **read_description(root)}
-        theirs, ours = (flatten(each, without=()) for each in (description["settings"], settings))
-        if key := next((key for key in theirs if theirs[key] != ours.get(key)), None):
-            raise ConfigError(
-                f"--out {root} was collected with {key}={theirs[key]}, not {ours.get(key)}. Name another."
-            )
+        if changed := differences(description["settings"], settings):
+            raise ConfigError(f"--out {root} was collected with other settings: {changed[0]}. Name another.")
         write_json(root / DESCRIPTION, description)
         yield
         write_json(root / DESCRIPTION, description | {"finished": True})

@@ -1,6 +1,5 @@
 """The smallest family that needs memory."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -22,6 +21,7 @@ class HiddenArm(BatchedFamily):
     episodes_per_trial = 2
     all_tasks: Sequence[Task] = ({"arm": 0}, {"arm": 1})
     evaluation_trials: Mapping[str, int] = {"val": 20, "test": 200}
+    reward_levels = (0.0, 1.0)
 
     def __init__(self, *, episode_steps: int = 5) -> None:
         checks.positive(episode_steps=episode_steps)
@@ -43,9 +43,6 @@ class HiddenArm(BatchedFamily):
 
     def reward(self, state: Tensor, task: Tensor) -> Tensor:
         return (state[..., 1] == task[..., 0]).float()
-
-    def spec(self) -> Spec:
-        return dataclasses.replace(super().spec(), reward_levels=(0.0, 1.0))
 
     def reference_controllers(self, spec: Spec) -> dict[str, Controller]:
         def pull(arm: Tensor) -> Tensor:

@@ -69,7 +69,11 @@ class BatchedFamily(TaskFamily):
         return draw_scene(scene, state.tolist())
 
     def rendering_env(self) -> gymnasium.Env:
-        return SingleEnv(self, "rgb_array")
+        return self.single_env("rgb_array")
+
+    def single_env(self, render_mode: str | None) -> gymnasium.Env:
+        """One env of this family, for Gymnasium."""
+        return SingleEnv(self, render_mode)
 
 
 class BatchedSimulator(Simulator):
@@ -136,12 +140,8 @@ class SingleEnv(gymnasium.Env):
     def render(self) -> Any:
         return self.family.draw(self._simulator.state[0], self.task) if self.render_mode else None
 
-    def _raw(self, observations: Tensor) -> np.ndarray:
-        return (
-            observations.numpy()
-            .astype(self.observation_space.dtype)
-            .reshape(self.observation_space.shape or ())
-        )
+    def _raw(self, observations: Tensor) -> Any:
+        return gymnasium.spaces.unflatten(self.observation_space, observations[0].numpy().copy())
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         # A discrete action becomes one-hot, and a continuous one is in [-1, 1] already.

@@ -68,6 +68,7 @@ class TaskFamily(ABC):
         dynamics_vary: Whether tasks may differ in where actions lead.
         can_relabel: Whether tasks differ only in a reward that ``relabel`` gives.
         has_dense_reward: Whether steps carry a shaped reward that the agent does not see.
+        reward_levels: The lower and the higher reward, if there are only two.
     """
 
     observation_space: gymnasium.Space
@@ -83,10 +84,15 @@ class TaskFamily(ABC):
     parallel_envs = 16
     rewards_vary = dynamics_vary = True
     has_dense_reward = can_relabel = False
+    reward_levels: tuple[float, float] | None = None
 
     @abstractmethod
     def sample_task(self, rng: np.random.Generator) -> Task:
         """Draw one task."""
+
+    def sample_held_out_task(self, rng: np.random.Generator) -> Task:
+        """Draw a task for validation or testing; by default like any other."""
+        return self.sample_task(rng)
 
     @abstractmethod
     def simulator(self, num_envs: int, device: torch.device) -> Simulator:
@@ -123,8 +129,12 @@ class TaskFamily(ABC):
         return {}
 
     def scene(self, task: Task) -> Scene | None:
-        """How to draw ``task``, if the observation is a position."""
+        """How to draw ``task``, if the family lives on a plane."""
         return None
+
+    def position(self, observation: Tensor) -> Tensor:
+        """Where on that plane a flat ``observation [..., size]`` puts the agent, ``[..., 2]``."""
+        return observation
 
     def spec(self) -> Spec:
         """What a method needs to know of this family."""
@@ -137,6 +147,7 @@ class TaskFamily(ABC):
             rewards_vary=self.rewards_vary,
             dynamics_vary=self.dynamics_vary,
             has_dense_reward=self.has_dense_reward,
+            reward_levels=self.reward_levels,
         )
 
 

@@ -7,9 +7,9 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from lightmeta.envs.camera import Camera
 from lightmeta.envs.family import Controller, Task
 from lightmeta.envs.point import PointRobot
-from lightmeta.errors import ConfigError
 from lightmeta.spec import Scene, Spec
 
 # The image spans [-VIEW, VIEW]². A robot beyond EDGE is drawn there, so that it is always in sight.
@@ -26,18 +26,11 @@ class PixelPointRobot(PointRobot):
 
     def __init__(self, *, episode_steps: int = 20, image_size: int = 32) -> None:
         super().__init__(episode_steps=episode_steps)
-        if image_size < 16:
-            raise ConfigError(f"image_size must be 16 or more, but is {image_size}.")
-        self.image_size = image_size
+        self.image_size, self._camera = image_size, Camera(image_size, VIEW, BLUR)
         self.observation_space = spaces.Box(0, 255, (image_size, image_size, 3), np.uint8)
 
-    def _centres(self, device: torch.device) -> Tensor:
-        return VIEW * ((2 * torch.arange(self.image_size, device=device) + 1) / self.image_size - 1)
-
     def _spot(self, position: Tensor) -> Tensor:
-        offsets = self._centres(position.device) - position.clamp(-EDGE, EDGE).unsqueeze(-1)
-        across, down = (-0.5 * (offsets / BLUR).square()).exp().unbind(-2)
-        return (255 * down.flip(-1).unsqueeze(-1) * across.unsqueeze(-2)).round()
+        return self._camera.spot(position.clamp(-EDGE, EDGE))
 
     def observe(self, state: Tensor, task: Tensor) -> Tensor:
         robot = self._spot(state)
@@ -49,10 +42,7 @@ class PixelPointRobot(PointRobot):
         return image.view(self.image_size, self.image_size, 3).byte().numpy()
 
     def position(self, observation: Tensor) -> Tensor:
-        """Where the red spot is."""
-        red = observation.unflatten(-1, (self.image_size, self.image_size, 3))[..., 0]
-        profiles = torch.stack([red.sum(-2), red.sum(-1).flip(-1)], -2)
-        return profiles @ self._centres(red.device) / profiles.sum(-1).clamp(min=1)
+        return self._camera.red_spot(observation)
 
     def scene(self, task: Task) -> Scene | None:  # type: ignore[override]
         return None

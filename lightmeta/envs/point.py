@@ -1,6 +1,5 @@
 """Point robots: they observe their position, and an action in [-1, 1]² moves them by a tenth of it."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Literal
@@ -121,6 +120,7 @@ class SemiCircle(HalfCircleFamily):
     """
 
     episodes_per_trial = 2
+    reward_levels = (0.0, 1.0)
 
     def __init__(
         self,
@@ -143,14 +143,12 @@ class SemiCircle(HalfCircleFamily):
     def reward(self, state: Tensor, task: Tensor) -> Tensor:
         return self.success(state, task).float()
 
-    def spec(self) -> Spec:
-        return dataclasses.replace(super().spec(), reward_levels=(0.0, 1.0))
-
 
 class Wind(PointFamily):
     """The goal is always (0, 1), and a hidden wind is added to every move. The reward is 1 near the goal."""
 
     rewards_vary, dynamics_vary, can_relabel = False, True, False
+    reward_levels = (0.0, 1.0)
 
     def __init__(self, *, episode_steps: int = 75, goal_radius: float = 0.03, max_wind: float = 0.08) -> None:
         super().__init__(episode_steps)
@@ -176,9 +174,6 @@ class Wind(PointFamily):
     def reward(self, state: Tensor, task: Tensor) -> Tensor:
         return self.success(state, task).float()
 
-    def spec(self) -> Spec:
-        return dataclasses.replace(super().spec(), reward_levels=(0.0, 1.0))
-
     def reference_controllers(self, spec: Spec) -> dict[str, Controller]:
         def overshoot(position: Tensor, wind: Tensor, step: int) -> Tensor:
             # A gain just under 2 is the strongest that is stable, and so leaves the smallest offset.
@@ -195,6 +190,7 @@ class EscapeRoom(PointFamily):
 
     episodes_per_trial = 2
     rewards_vary, dynamics_vary, can_relabel = False, True, False
+    reward_levels = (0.0, 1.0)
 
     def __init__(self, *, episode_steps: int = 60, door_width: float = math.pi / 8) -> None:
         super().__init__(episode_steps)
@@ -221,9 +217,6 @@ class EscapeRoom(PointFamily):
 
     def reward(self, state: Tensor, task: Tensor) -> Tensor:
         return self.success(state, task).float()
-
-    def spec(self) -> Spec:
-        return dataclasses.replace(super().spec(), reward_levels=(0.0, 1.0))
 
     def reference_controllers(self, spec: Spec) -> dict[str, Controller]:
         def through(angle: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
 from lightmeta.catalog import FAMILIES
-from lightmeta.envs.batched import BatchedFamily, SingleEnv
+from lightmeta.envs.batched import BatchedFamily
 from lightmeta.envs.family import TaskFamily
 from lightmeta.envs.group import crash_message
 from lightmeta.envs.gym import GymFamily
@@ -87,7 +87,7 @@ def make_env(family: str, **kwargs: Any) -> gymnasium.Env:
     if not issubclass(cls, BatchedFamily):
         return cast(gymnasium.Env, cls(**kwargs))
     render_mode = kwargs.pop("render_mode", None)
-    return SingleEnv(cls(**kwargs), render_mode)
+    return cls(**kwargs).single_env(render_mode)
 
 
 def _built_in_class(name: str) -> type:

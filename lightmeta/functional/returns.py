@@ -42,8 +42,10 @@ def clipped_surrogate(log_ratio: Tensor, advantage: Tensor, clip_range: float) -
     return torch.minimum(ratio * advantage, ratio.clamp(1 - clip_range, 1 + clip_range) * advantage)
 
 
-def lambda_returns(reward: Tensor, next_value: Tensor, discounts: Tensor, trace: float | Tensor) -> Tensor:
+def lambda_returns(
+    reward: Tensor, next_value: Tensor, discounts: Tensor, return_lambda: float | Tensor
+) -> Tensor:
     """R_t = r_t + γ_t[(1 - λ)·V_{t+1} + λ·R_{t+1}], all ``[..., time]``. The last step bootstraps in full."""
-    carried = discounts * trace
+    carried = discounts * return_lambda
     carried = torch.nn.functional.pad(carried[..., :-1], (0, 1))
     return discounted_sums(reward + (discounts - carried) * next_value, carried)

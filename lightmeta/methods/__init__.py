@@ -3,11 +3,13 @@
 from lightmeta.methods.actor_critic import ActorCriticMethod
 from lightmeta.methods.base import Method
 from lightmeta.methods.borel import BOReL
+from lightmeta.methods.clustering import TrajectoryClustering
 from lightmeta.methods.dqn import DQN
 from lightmeta.methods.dreamer import Dream, Dreamer
 from lightmeta.methods.iqn import IQN
 from lightmeta.methods.metacure import MetaCURE
 from lightmeta.methods.model_based import ModelBasedMethod
+from lightmeta.methods.mpc import MPC
 from lightmeta.methods.off_policy import OffPolicyMethod
 from lightmeta.methods.off_policy_varibad import OffPolicyVariBAD
 from lightmeta.methods.on_policy import OnPolicyMethod, Rollout
@@ -17,7 +19,10 @@ from lightmeta.methods.recurrent_sac import RecurrentSAC
 from lightmeta.methods.rl2 import RL2
 from lightmeta.methods.rssm import RSSM
 from lightmeta.methods.sac import SAC
+from lightmeta.methods.skew_fit import SkewFit
 from lightmeta.methods.soft_learner import SoftLearner
+from lightmeta.methods.tdm import TDM, GoalBatch
+from lightmeta.methods.vae import VAE
 from lightmeta.methods.varibad import VariBAD
 from lightmeta.methods.varibad_vae import VariBADVAE
 from lightmeta.spec import Transitions
@@ -25,15 +30,19 @@ from lightmeta.spec import Transitions
 __all__ = [
     "DQN",
     "IQN",
+    "MPC",
     "PEARL",
     "PPO",
     "RL2",
     "RSSM",
     "SAC",
+    "TDM",
+    "VAE",
     "ActorCriticMethod",
     "BOReL",
     "Dream",
     "Dreamer",
+    "GoalBatch",
     "MetaCURE",
     "Method",
     "ModelBasedMethod",
@@ -42,7 +51,9 @@ __all__ = [
     "OnPolicyMethod",
     "RecurrentSAC",
     "Rollout",
+    "SkewFit",
     "SoftLearner",
+    "TrajectoryClustering",
     "Transitions",
     "VariBAD",
     "VariBADVAE",

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from lightmeta import checks
@@ -36,8 +35,8 @@ class ActorCriticMethod(OffPolicyMethod, SoftLearner):
     def __init__(
         self,
         spec: Spec,
-        extra_features: int = 0,
         *,
+        extra_features: int = 0,
         policy: Policy | None = None,
         critic: Critic | None = None,
         image_encoder: ImageEncoder | None = None,
@@ -88,6 +87,6 @@ class ActorCriticMethod(OffPolicyMethod, SoftLearner):
         """One step on the sum of SAC's losses and any others, then move the targets. Returns the metrics."""
         losses, metrics = self.soft_losses(batch)
         losses |= other_losses
-        self.minimize(torch.stack(list(losses.values())).sum())
+        self.minimize(losses)
         self.move_targets()
         return losses | metrics

@@ -144,14 +144,20 @@ class Method(EvaluatedModule):
         """Sum ``values`` over the devices, in place. Every device must make the same call."""
         return self._ranks.sum(values)
 
+    def gather_over_devices(self, rows: Tensor) -> Tensor:
+        """Every device's ``rows``, one after another. Each must make the same call, with the same shape."""
+        everyone = rows.new_zeros(self._ranks.count, *rows.shape)
+        everyone[self._ranks.index] = rows
+        return self.sum_over_devices(everyone).flatten(0, 1)
+
     def new_replay(self, capacity: int) -> Replay:
         """This device's share of a replay of ``capacity`` steps."""
         return Replay(self.spec, self.per_device(capacity), self.device, sharers=self.trainer.num_devices)
 
     @torch.compiler.disable
-    def minimize(self, loss: Tensor) -> None:
-        """One optimizer step on the weights that ``loss`` reaches, with gradients averaged over devices."""
-        self.manual_backward(loss)
+    def minimize(self, loss: Tensor | Metrics) -> None:
+        """One optimizer step on a loss or the sum of named ones, with gradients averaged over devices."""
+        self.manual_backward(loss if isinstance(loss, Tensor) else torch.stack(list(loss.values())).sum())
         scaler = getattr(self.trainer.precision_plugin, "scaler", None)
         step_optimizers(self.trainer.optimizers, scaler, self.max_grad_norm)
 

@@ -100,7 +100,7 @@ class Dreamer(ModelBasedMethod):
             spec, partial(normalized_mlp, self.world_model.size, hidden_sizes, output_scale=0.01)
         )
         self.critic = self.world_model.new_head(hidden_sizes)
-        self.slow_critic = copy.deepcopy(self.critic).requires_grad_(False)
+        self.target_critic = copy.deepcopy(self.critic).requires_grad_(False)
         self.register_buffer("return_range", torch.zeros(2))
 
     def agent(self) -> Agent:
@@ -114,19 +114,19 @@ class Dreamer(ModelBasedMethod):
     def update(self) -> Metrics:
         arrivals = self.sample_arrivals()
         losses, states = self.world_model.losses(arrivals, self.normalizer)
-        dream = self.imagine(*self.choose_starts(states.detach(), arrivals))
+        dream = self.imagine(*self._choose_starts(states.detach(), arrivals))
         log_prob, entropy = self.actor(dream.state, dream.action)
         losses["actor_loss"] = self.actor_loss(dream, log_prob, entropy)
         losses["critic_loss"] = self.critic_loss(dream.state, dream.target.detach(), dream.weight)
         if self.replay_value_weight:
             losses["replay_value_loss"] = self.replay_value_loss(states, arrivals)
-        self.minimize(torch.stack(list(losses.values())).sum())
-        polyak_update(self.slow_critic, self.critic, 0.02)
+        self.minimize(losses)
+        polyak_update(self.target_critic, self.critic, 0.02)
         return losses | {"entropy": entropy, "imagined_return": dream.target[:, 0]}
 
-    def choose_starts(self, states: Tensor, arrivals: Arrivals) -> tuple[Tensor, Tensor]:
+    def _choose_starts(self, states: Tensor, arrivals: Arrivals) -> tuple[Tensor, Tensor]:
         """Posterior states ``[starts, size]``, and whether anything can follow each."""
-        states, alive = states.flatten(0, 1), (arrivals.valid * (1 - arrivals.terminal)).flatten()
+        states, alive = states.flatten(0, 1), (arrivals.valid * (1 - arrivals.terminated)).flatten()
         count = min(
             len(states), self.per_device(self.imagined_starts) if self.imagined_starts else len(states)
         )
@@ -149,7 +149,7 @@ class Dreamer(ModelBasedMethod):
         return Dream(state, torch.stack(actions, 1).detach(), value, target, weight)
 
     @torch.no_grad()
-    def return_scale(self, target: Tensor) -> Tensor:
+    def update_return_scale(self, target: Tensor) -> Tensor:
         """S = max(1, the running span between the returns' 5th and 95th percentiles)."""
         ordered = target.flatten().sort().values
         ends = torch.stack([ordered[round(share * (len(ordered) - 1))] for share in (0.05, 0.95)])
@@ -158,18 +158,21 @@ class Dreamer(ModelBasedMethod):
 
     def actor_loss(self, dream: Dream, log_prob: Tensor, entropy: Tensor) -> Tensor:
         """-mean w·[log π(a|s)·(R - v)/S + η·entropy], or with the gradient of R itself."""
-        advantage = (dream.target - dream.value) / self.return_scale(dream.target)
+        advantage = (dream.target - dream.value) / self.update_return_scale(dream.target)
         objective = advantage if self.through_dynamics else log_prob * advantage
         return -(dream.weight * (objective + self.entropy_weight * entropy)).mean()
 
     def critic_loss(self, state: Tensor, target: Tensor, weight: Tensor) -> Tensor:
-        """mean w·[CE(v, R) + CE(v, the slow critic's v)]."""
-        return (weight * self.critic.loss(state, target, self.slow_critic(state.detach()))).mean()
+        """mean w·[CE(v, R) + CE(v, the target critic's v)]."""
+        return (weight * self.critic.loss(state, target, self.target_critic(state.detach()))).mean()
 
     def replay_value_loss(self, states: Tensor, arrivals: Arrivals) -> Tensor:
         """The critic's loss on real steps. Its gradient also reaches the world model."""
         with torch.no_grad():
-            reward, goes_on = self.normalizer.reward(arrivals.reward), self.discount * (1 - arrivals.terminal)
+            reward, goes_on = (
+                self.normalizer.reward(arrivals.reward),
+                self.discount * (1 - arrivals.terminated),
+            )
             # A return stops at the last valid arrival, and bootstraps there.
             trace = self.return_lambda * pad(arrivals.valid[:, 2:], (0, 1))
             target = lambda_returns(reward[:, 1:], self.critic(states[:, 1:]), goes_on[:, 1:], trace)

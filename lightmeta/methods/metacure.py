@@ -10,7 +10,8 @@ from lightmeta import checks
 from lightmeta.agents.exploring import ExploreThenExploitAgent
 from lightmeta.agents.posterior_sampling import PosteriorSamplingAgent
 from lightmeta.errors import ConfigError
-from lightmeta.functional import episode_clock, episode_index, gather_steps, spread_over
+from lightmeta.functional import episode_clock, episode_index, gather_steps
+from lightmeta.functional.sequences import spread_over
 from lightmeta.methods.base import Metrics
 from lightmeta.methods.pearl import PEARL
 from lightmeta.nn import MLP, CausalEncoder, Evidence, Posterior

@@ -3,10 +3,10 @@
 from typing import Any
 
 from lightmeta import checks
-from lightmeta.agents.planners import Planner
 from lightmeta.methods.base import Metrics
 from lightmeta.methods.off_policy import OffPolicyMethod
 from lightmeta.nn import Arrivals, WorldModel
+from lightmeta.planners import Planner
 from lightmeta.spec import Spec, Steps
 
 
@@ -15,7 +15,7 @@ class ModelBasedMethod(OffPolicyMethod):
 
     Args:
         world_model: By default a ``WorldModel``.
-        planner: Act by planning through the model, with ``CEM`` or ``MPPI``.
+        planner: Act by planning through the model, as with ``CEM``.
         batch_size: The sequences in one update, summed over the devices.
         window_steps: The length of a sequence on a single task. On a task family, sequences are whole
             trials, because the state must hold all that the trial has shown.
@@ -37,6 +37,8 @@ class ModelBasedMethod(OffPolicyMethod):
         checks.instance_of(WorldModel, world_model=world_model)
         checks.instance_of(Planner, planner=planner)
         checks.positive(batch_size=batch_size, window_steps=window_steps)
+        if planner:
+            planner.require_fit(spec)
         self.world_model = (world_model or WorldModel()).built(spec, self.discount)
         self.planner, self.batch_size, self.window_steps = planner, batch_size, window_steps
 

@@ -45,6 +45,10 @@ class OffPolicyMethod(Method):
     def collecting_agent(self) -> Agent:
         if self.env_steps < self.warmup_steps:
             return RandomAgent(self.spec, stickiness=self.warmup_stickiness)
+        return self.exploring_agent()
+
+    def exploring_agent(self) -> Agent:
+        """What gathers training trials after the warm-up."""
         return self.agent()
 
     def create_stores(self) -> None:
@@ -63,3 +67,15 @@ class OffPolicyMethod(Method):
             return math.floor(per_step * max(0, env_steps - after) + 1e-6)
 
         return earned(self.env_steps) - earned(self.env_steps - new_steps)
+
+
+class WatchingMethod(OffPolicyMethod):
+    """A model that does not act. It learns from random actions, which stay as sticky as in the warm-up."""
+
+    acts = False
+
+    def __init__(self, spec: Spec, **kwargs: Any) -> None:
+        super().__init__(spec, discount=1.0, normalize_returns=False, **kwargs)
+
+    def agent(self) -> Agent:
+        return RandomAgent(self.spec, stickiness=self.warmup_stickiness)

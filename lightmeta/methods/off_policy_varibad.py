@@ -109,5 +109,5 @@ class OffPolicyVariBAD(ActorCriticMethod):
     def update_vae(self) -> Metrics:
         trials = self.replay.sample_trials(self.per_device(self.vae_batch_size))
         losses = self.vae.losses(trials, self.normalizer)
-        self.minimize(torch.stack(list(losses.values())).sum())
+        self.minimize(losses)
         return losses

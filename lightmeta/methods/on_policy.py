@@ -66,8 +66,8 @@ class OnPolicyMethod(Method):
     def __init__(
         self,
         spec: Spec,
-        extra_features: int = 0,
         *,
+        extra_features: int = 0,
         actor: Actor | None = None,
         hidden_sizes: Sequence[int] = (64, 64),
         activation: Literal["tanh", "relu"] = "tanh",

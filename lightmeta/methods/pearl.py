@@ -10,7 +10,8 @@ from lightmeta import checks
 from lightmeta.agents import Agent, Experience
 from lightmeta.agents.posterior_sampling import PosteriorSamplingAgent
 from lightmeta.errors import ConfigError
-from lightmeta.functional import episode_index, gather_steps, spread_over, stratified_times
+from lightmeta.functional import episode_index, gather_steps
+from lightmeta.functional.sequences import spread_over, stratified_times
 from lightmeta.methods.actor_critic import ActorCriticMethod
 from lightmeta.methods.base import Metrics
 from lightmeta.nn import (
@@ -122,7 +123,7 @@ class PEARL(ActorCriticMethod):
         if self.step_latent is None:
             steps, latents = self.replay.sample_task_steps(tasks, self.steps_per_task), [z, z]
         else:
-            steps, step_latents, losses = self.sample_with_step_latents(tasks, self.step_latent)
+            steps, step_latents, losses = self._sample_with_step_latents(tasks, self.step_latent)
             latents = [torch.cat([z, step_latent], -1) for step_latent in step_latents]
 
         seen = self.perception.evidence(steps, self.normalizer, augment=True)
@@ -174,7 +175,7 @@ class PEARL(ActorCriticMethod):
             terminated=steps.terminated,
         )
 
-    def sample_with_step_latents(
+    def _sample_with_step_latents(
         self, tasks: Tensor, step_latent: StepLatent
     ) -> tuple[Steps, Sequence[Tensor], dict[str, Tensor]]:
         """Steps ``[tasks, n]`` to learn from, their z_t and z_{t+1}, and the KL of those."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from lightmeta import checks
 from lightmeta.agents.recurrent import RecurrentAgent
 from lightmeta.errors import ConfigError
-from lightmeta.functional import spread_over
+from lightmeta.functional.sequences import spread_over
 from lightmeta.methods.actor_critic import ActorCriticMethod
 from lightmeta.methods.base import Metrics
 from lightmeta.nn import FlatPixels, GRUEncoder, HistoryEncoder, polyak_update

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import torch
-
 from lightmeta.agents import Agent, RandomAgent
 from lightmeta.agents.world_model import PlanningAgent
 from lightmeta.methods.base import Metrics
@@ -25,5 +23,5 @@ class RSSM(ModelBasedMethod):
 
     def update(self) -> Metrics:
         losses, _ = self.world_model.losses(self.sample_arrivals(), self.normalizer)
-        self.minimize(torch.stack(list(losses.values())).sum())
+        self.minimize(losses)
         return losses

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from lightmeta import checks
@@ -77,5 +76,5 @@ class VariBAD(OnPolicyMethod):
     def update_vae(self) -> Metrics:
         trials = self.replay.sample_trials(self.per_device(self.vae_batch_size))
         losses = self.vae.losses(trials, self.normalizer)
-        self.minimize(torch.stack(list(losses.values())).sum())
+        self.minimize(losses)
         return losses

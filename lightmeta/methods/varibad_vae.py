@@ -2,18 +2,15 @@
 
 from typing import Any
 
-import torch
-
 from lightmeta import checks
-from lightmeta.agents import Agent, RandomAgent
 from lightmeta.functional import Gaussian
 from lightmeta.methods.base import Metrics
-from lightmeta.methods.off_policy import OffPolicyMethod
+from lightmeta.methods.off_policy import WatchingMethod
 from lightmeta.nn import BeliefVAE
 from lightmeta.spec import Spec, Steps
 
 
-class VariBADVAE(OffPolicyMethod):
+class VariBADVAE(WatchingMethod):
     """Learns beliefs over the task from trials of random actions, by maximising the ELBO.
 
     Args:
@@ -21,8 +18,6 @@ class VariBADVAE(OffPolicyMethod):
         batch_size: The trials in one update, summed over the devices.
         updates_per_step: Updates for each environment step, however many envs run in parallel.
     """
-
-    acts = False
 
     def __init__(
         self,
@@ -38,9 +33,6 @@ class VariBADVAE(OffPolicyMethod):
         checks.positive(batch_size=batch_size)
         self.vae, self.batch_size = (vae or BeliefVAE()).built(spec), batch_size
 
-    def agent(self) -> Agent:
-        return RandomAgent(self.spec)
-
     def forward(self, trials: Steps) -> Gaussian:
         """The beliefs q_0 to q_T along raw ``trials [trials, time]``, ``[trials, time + 1, latent_size]``."""
         return self.vae(trials, self.normalizer)
@@ -48,7 +40,7 @@ class VariBADVAE(OffPolicyMethod):
     def update(self) -> Metrics:
         trials = self.replay.sample_trials(self.per_device(self.batch_size))
         losses = self.vae.losses(trials, self.normalizer)
-        self.minimize(torch.stack(list(losses.values())).sum())
+        self.minimize(losses)
         return losses
 
     def held_out_losses(self, trials: Steps) -> Metrics:

@@ -23,6 +23,8 @@ from lightmeta.nn.decoders import (
     StepDecoder,
     TaskDecoder,
 )
+from lightmeta.nn.frame_vae import ContextVAE, FrameVAE, RecurrentVAE
+from lightmeta.nn.goal_critics import DistanceCritic, GoalCritic, ReachabilityCritic
 from lightmeta.nn.history import GRUEncoder, HistoryEncoder, TransformerEncoder
 from lightmeta.nn.images import ConvEncoder, FlatPixels, ImageEncoder, Perception
 from lightmeta.nn.latents import CategoricalLatent, GaussianLatent, Latent
@@ -62,19 +64,23 @@ __all__ = [
     "CellRewardDecoder",
     "Choices",
     "ContextEncoder",
+    "ContextVAE",
     "ConvEncoder",
     "Critic",
     "Decoder",
     "DeterministicBlock",
     "DirichletBlock",
+    "DistanceCritic",
     "EpsilonGreedyPolicy",
     "Evidence",
     "FlatPixels",
+    "FrameVAE",
     "GRUEncoder",
     "GaussianActor",
     "GaussianBlock",
     "GaussianLatent",
     "GaussianRewardDecoder",
+    "GoalCritic",
     "HistoryEncoder",
     "ImageEncoder",
     "Latent",
@@ -91,7 +97,9 @@ __all__ = [
     "ProductEncoder",
     "QCritic",
     "QuantileCritic",
+    "ReachabilityCritic",
     "RecurrentEncoder",
+    "RecurrentVAE",
     "RewardDecoder",
     "SetAttentionEncoder",
     "StackedMLP",

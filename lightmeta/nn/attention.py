@@ -74,13 +74,13 @@ class CausalAttention(nn.Module):
             tokens, _ = layer(tokens, bias)
         return self.norm(tokens).float()
 
-    def empty_memory(self, agents: int, device: torch.device) -> dict[str, Tensor]:
+    def empty_memory(self, batch_size: int, device: torch.device) -> dict[str, Tensor]:
         shapes: dict[str, tuple[int, ...]] = {"summary": (self.size,), "length": (1,)}
         shapes |= {f"entries_{index}": (self.window, 2 * self.size) for index in range(len(self.layers))}
-        return {name: torch.zeros(agents, *shape, device=device) for name, shape in shapes.items()}
+        return {name: torch.zeros(batch_size, *shape, device=device) for name, shape in shapes.items()}
 
     def remember(self, memory: dict[str, Tensor], token: Tensor) -> dict[str, Tensor]:
-        """The memory after ``token [agents, size]``. Its ``summary`` is what ``forward`` gives there."""
+        """The memory after ``token [batch, size]``. Its ``summary`` is what ``forward`` gives there."""
         age = torch.arange(self.window - 1, -1, -1, device=token.device)
         bias = torch.where(age > memory["length"].view(-1, 1, 1, 1), MASKED, -self.slopes * age)
         tokens, following = token.unsqueeze(1), {"length": memory["length"] + 1}

@@ -8,7 +8,8 @@ from torch.nn.functional import pad
 
 from lightmeta import checks
 from lightmeta.errors import ConfigError
-from lightmeta.functional import Gaussian, gather_steps, stratified_times
+from lightmeta.functional import Gaussian, gather_steps
+from lightmeta.functional.sequences import stratified_times
 from lightmeta.nn.decoders import Decoder, default_decoders
 from lightmeta.nn.history import GRUEncoder, HistoryEncoder
 from lightmeta.nn.layers import MLP

@@ -49,13 +49,13 @@ class ContextEncoder(Part):
         """
         raise NotImplementedError
 
-    def empty_memory(self, agents: int, device: torch.device) -> Memory:
-        """The memory of agents that have seen nothing."""
-        context = torch.zeros(agents, *self._context_shape, device=device)
+    def empty_memory(self, batch_size: int, device: torch.device) -> Memory:
+        """The memory of batch_size that have seen nothing."""
+        context = torch.zeros(batch_size, *self._context_shape, device=device)
         return {"context": context, "weight": torch.zeros_like(context[..., 0])}
 
     def remember(self, memory: Memory, transition: Tensor) -> Memory:
-        """The memory after ``transition [agents, transition_size]``."""
+        """The memory after ``transition [batch, transition_size]``."""
         return {
             "context": torch.cat([memory["context"][:, 1:], transition.unsqueeze(1)], 1),
             "weight": torch.cat([memory["weight"][:, 1:], torch.ones_like(transition[:, :1])], 1),
@@ -110,9 +110,9 @@ class FactorEncoder(CausalEncoder):
         total, count = (pad(each.cumsum(1), (0, 0, 1, 0)) for each in (weight * self._read(context), weight))
         return self.recall({"total": total, "count": count})
 
-    def empty_memory(self, agents: int, device: torch.device) -> Memory:
-        total = torch.zeros(agents, self.latent.parameter_size, device=device)
-        return {"total": total, "count": torch.zeros(agents, 1, device=device)}
+    def empty_memory(self, batch_size: int, device: torch.device) -> Memory:
+        total = torch.zeros(batch_size, self.latent.parameter_size, device=device)
+        return {"total": total, "count": torch.zeros(batch_size, 1, device=device)}
 
     def remember(self, memory: Memory, transition: Tensor) -> Memory:
         return {"total": memory["total"] + self._read(transition), "count": memory["count"] + 1}
@@ -205,8 +205,8 @@ class TrueTask(ContextEncoder):
     def forward(self, context: Tensor, weight: Tensor) -> Posterior:
         return Posterior(self.latent, context[:, 0])
 
-    def empty_memory(self, agents: int, device: torch.device) -> Memory:
-        return {"task": torch.zeros(agents, self.latent.size, device=device)}
+    def empty_memory(self, batch_size: int, device: torch.device) -> Memory:
+        return {"task": torch.zeros(batch_size, self.latent.size, device=device)}
 
     def remember(self, memory: Memory, transition: Tensor) -> Memory:
         return {"task": transition}

@@ -9,7 +9,8 @@ from torch.nn.functional import binary_cross_entropy_with_logits, softplus
 
 from lightmeta import checks
 from lightmeta.errors import ConfigError
-from lightmeta.functional import gather_steps, stratified_times
+from lightmeta.functional import gather_steps
+from lightmeta.functional.sequences import stratified_times
 from lightmeta.nn.layers import MLP
 from lightmeta.nn.normalizer import Evidence, Normalizer
 from lightmeta.nn.part import Part

@@ -30,9 +30,9 @@ class HistoryEncoder(Part):
         """For ``evidence [trials, time]``, the summary after 0, 1, … steps: ``[trials, time + 1, size]``."""
         raise NotImplementedError
 
-    def empty_memory(self, agents: int, device: torch.device) -> dict[str, Tensor]:
-        """The memory of agents that have seen nothing. Its entry ``summary`` is ``[agents, size]``."""
-        return {"summary": torch.zeros(agents, self.size, device=device)}
+    def empty_memory(self, batch_size: int, device: torch.device) -> dict[str, Tensor]:
+        """The memory of agents that have seen nothing. Its entry ``summary`` is ``[batch, size]``."""
+        return {"summary": torch.zeros(batch_size, self.size, device=device)}
 
     def remember(self, memory: dict[str, Tensor], evidence: Evidence) -> dict[str, Tensor]:
         """The memory after ``evidence [agents]``."""
@@ -125,8 +125,8 @@ class TransformerEncoder(HistoryEncoder):
     def forward(self, evidence: Evidence) -> Tensor:
         return nn.functional.pad(self.attention(self.embed(evidence)), (0, 0, 1, 0))
 
-    def empty_memory(self, agents: int, device: torch.device) -> dict[str, Tensor]:
-        return self.attention.empty_memory(agents, device)
+    def empty_memory(self, batch_size: int, device: torch.device) -> dict[str, Tensor]:
+        return self.attention.empty_memory(batch_size, device)
 
     def remember(self, memory: dict[str, Tensor], evidence: Evidence) -> dict[str, Tensor]:
         return self.attention.remember(memory, self.embed(evidence))

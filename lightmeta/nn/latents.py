@@ -21,7 +21,7 @@ class Latent(Part):
     size: int
     output_size: int
 
-    def sample(self, outputs: Tensor, *, mode: bool = False) -> Tensor:
+    def sample(self, outputs: Tensor, *, deterministic: bool = False) -> Tensor:
         """A z ``[..., size]`` that passes gradients: a sample, or the likeliest."""
         raise NotImplementedError
 
@@ -50,10 +50,10 @@ class CategoricalLatent(Latent):
         softmax = outputs.unflatten(-1, self.shape).softmax(-1)
         return (1 - self.uniform_share) * softmax + self.uniform_share / self.shape[1]
 
-    def sample(self, outputs: Tensor, *, mode: bool = False) -> Tensor:
+    def sample(self, outputs: Tensor, *, deterministic: bool = False) -> Tensor:
         probabilities = self.probabilities(outputs)
         fixed = probabilities.detach()
-        return (choose(fixed.log(), deterministic=mode) + (probabilities - fixed)).flatten(-2)
+        return (choose(fixed.log(), deterministic=deterministic) + (probabilities - fixed)).flatten(-2)
 
     def kl(self, outputs: Tensor, others: Tensor) -> Tensor:
         ours, theirs = self.probabilities(outputs), self.probabilities(others)
@@ -77,9 +77,9 @@ class GaussianLatent(Latent):
         mean, raw_std = outputs.chunk(2, -1)
         return mean, softplus(raw_std) + self.min_std
 
-    def sample(self, outputs: Tensor, *, mode: bool = False) -> Tensor:
+    def sample(self, outputs: Tensor, *, deterministic: bool = False) -> Tensor:
         mean, std = self.moments(outputs)
-        return mean if mode else mean.addcmul(std, torch.randn_like(mean))
+        return mean if deterministic else mean.addcmul(std, torch.randn_like(mean))
 
     def kl(self, outputs: Tensor, others: Tensor) -> Tensor:
         ours, theirs = (Gaussian(mean, std.square()) for mean, std in map(self.moments, (outputs, others)))

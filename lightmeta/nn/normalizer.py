@@ -51,11 +51,11 @@ class RunningMoments(nn.Module):
         self.register_buffer("scale", torch.ones(size))
 
     @torch.no_grad()
-    def update(self, rows: Tensor, sum_over_ranks: Callable[[Tensor], Tensor] = lambda sums: sums) -> None:
+    def update(self, rows: Tensor, sum_over_devices: Callable[[Tensor], Tensor]) -> None:
         """Take in ``rows [n, size]``, together with the rows of the other ranks."""
         deviation = rows.double() - self.mean
         sums = [deviation.new_full((1,), len(rows)), deviation.sum(0), deviation.square().sum(0)]
-        added, total, squares = sum_over_ranks(torch.cat(sums)).split([len(part) for part in sums])
+        added, total, squares = sum_over_devices(torch.cat(sums)).split([len(part) for part in sums])
         count = self.count + added[0]
         self.variance.copy_((self.count * self.variance + squares) / count - (total / count).square())
         self.mean.add_(total / count)
@@ -93,7 +93,7 @@ class Normalizer(nn.Module):
     def update(
         self,
         trials: Steps,
-        sum_over_ranks: Callable[[Tensor], Tensor] = lambda sums: sums,
+        sum_over_devices: Callable[[Tensor], Tensor],
         *,
         inputs: bool = True,
     ) -> None:
@@ -103,15 +103,15 @@ class Normalizer(nn.Module):
             before, after = (
                 each[..., : self.vector_size][valid] for each in (trials.observation, trials.next_observation)
             )
-            self.observations.update(before, sum_over_ranks)
-            self.changes.update(after - before, sum_over_ranks)
-            self.rewards.update(trials.reward[valid].unsqueeze(-1), sum_over_ranks)
-            self.tasks.update(trials.task[:, 0][valid[:, 0]], sum_over_ranks)
+            self.observations.update(before, sum_over_devices)
+            self.changes.update(after - before, sum_over_devices)
+            self.rewards.update(trials.reward[valid].unsqueeze(-1), sum_over_devices)
+            self.tasks.update(trials.task[:, 0][valid[:, 0]], sum_over_devices)
         if self.returns:
             # G ← r + γG runs forwards in time, and restarts with each episode.
             carried = self.discount * (1 - trials.episode_start)
             returns = discounted_sums(trials.reward.flip(-1), carried.flip(-1)).flip(-1)
-            self.returns.update(returns[valid].unsqueeze(-1), sum_over_ranks)
+            self.returns.update(returns[valid].unsqueeze(-1), sum_over_devices)
 
     def _scaled(
         self, values: Tensor, moments: RunningMoments | None, pixels: Callable[[Tensor], Tensor]

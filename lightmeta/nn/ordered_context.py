@@ -65,9 +65,9 @@ class RecurrentEncoder(OrderedEncoder):
     def summarise(self, embedded: Tensor) -> Tensor:
         return run_gru(self.gru, embedded, embedded.new_zeros(len(embedded), self.size))
 
-    def empty_memory(self, agents: int, device: torch.device) -> Memory:
-        summary = torch.zeros(agents, self.size, device=device)
-        return {"summary": summary, "length": torch.zeros(agents, 1, device=device)}
+    def empty_memory(self, batch_size: int, device: torch.device) -> Memory:
+        summary = torch.zeros(batch_size, self.size, device=device)
+        return {"summary": summary, "length": torch.zeros(batch_size, 1, device=device)}
 
     def remember(self, memory: Memory, transition: Tensor) -> Memory:
         summary = step_gru(self.gru, self.embed(transition), memory["summary"])
@@ -95,8 +95,8 @@ class CausalAttentionEncoder(OrderedEncoder):
     def summarise(self, embedded: Tensor) -> Tensor:
         return self.attention(embedded)
 
-    def empty_memory(self, agents: int, device: torch.device) -> Memory:
-        return self.attention.empty_memory(agents, device)
+    def empty_memory(self, batch_size: int, device: torch.device) -> Memory:
+        return self.attention.empty_memory(batch_size, device)
 
     def remember(self, memory: Memory, transition: Tensor) -> Memory:
         return self.attention.remember(memory, self.embed(transition))

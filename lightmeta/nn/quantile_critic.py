@@ -10,8 +10,8 @@ from torch.nn.functional import layer_norm
 
 from lightmeta import checks
 from lightmeta.errors import ConfigError
-from lightmeta.functional import midpoints, quantile_loss, risk_value
-from lightmeta.functional.quantiles import Risk
+from lightmeta.functional import quantile_loss, risk_value
+from lightmeta.functional.quantiles import Risk, midpoints
 from lightmeta.nn.critics import Critic
 from lightmeta.nn.layers import MLP, StackedMLP
 from lightmeta.spec import Spec

@@ -30,24 +30,26 @@ class LatentDynamics(nn.Module):
             (reset.sigmoid() * candidate).tanh(), (update - self.reluctance).sigmoid()
         )
 
-    def imagine(self, state: Tensor, action: Tensor, *, mode: bool = False) -> Tensor:
+    def imagine(self, state: Tensor, action: Tensor, *, deterministic: bool = False) -> Tensor:
         """The next state, by the prior."""
         memory = self.advance(state, action.clamp(-1, 1))
-        return torch.cat([memory, self.latent.sample(self.prior(memory), mode=mode)], -1)
+        return torch.cat([memory, self.latent.sample(self.prior(memory), deterministic=deterministic)], -1)
 
     def filter(
-        self, state: Tensor, action: Tensor, embedding: Tensor, *, mode: bool = False
+        self, state: Tensor, action: Tensor, embedding: Tensor, *, deterministic: bool = False
     ) -> tuple[Tensor, Tensor]:
         """The next state, having seen ``embedding``, and the posterior that its z came from."""
         memory = self.advance(state, action)
         posterior = self.posterior(torch.cat([memory, embedding], -1))
-        return torch.cat([memory, self.latent.sample(posterior, mode=mode)], -1), posterior
+        return torch.cat([memory, self.latent.sample(posterior, deterministic=deterministic)], -1), posterior
 
-    def forward(self, actions: Tensor, embeddings: Tensor, *, mode: bool = False) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, actions: Tensor, embeddings: Tensor, *, deterministic: bool = False
+    ) -> tuple[Tensor, Tensor]:
         """Filter ``[batch, time]`` from the zero state; each action is the one that led to its embedding."""
         state, steps = actions.new_zeros(len(actions), self.size), []
         for action, embedding in zip(actions.unbind(1), embeddings.unbind(1), strict=True):
-            state, posterior = self.filter(state, action, embedding, mode=mode)
+            state, posterior = self.filter(state, action, embedding, deterministic=deterministic)
             steps.append((state, posterior))
         states, posteriors = (torch.stack(sequence, 1) for sequence in zip(*steps, strict=True))
         return states, posteriors

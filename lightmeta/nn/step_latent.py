@@ -56,7 +56,7 @@ class StepLatent(Part):
         return {**memory, "noise": noise, "clock": clock, "latent": self.encoder.recall(memory).sample(noise)}
 
     def remember(self, memory: Memory, transition: Tensor) -> Memory:
-        """The memory after ``transition [agents, transition_size]``. Its entry ``latent`` is z_t."""
+        """The memory after ``transition [batch, transition_size]``. Its entry ``latent`` is z_t."""
         following = memory | self.encoder.remember(memory, transition) | {"clock": memory["clock"] + 1}
         fresh = self.encoder.recall(following).sample(memory["noise"])
         return following | {

@@ -9,9 +9,9 @@ from torch.nn.functional import softplus
 
 from lightmeta import checks
 from lightmeta.errors import ConfigError
-from lightmeta.functional import Gaussian, dirichlet_kl, gamma_from_noise, gumbel_from_noise
+from lightmeta.functional import Gaussian, dirichlet_kl
 from lightmeta.functional.gaussians import from_precision
-from lightmeta.functional.simplex import GAMMA_NOISE
+from lightmeta.functional.simplex import GAMMA_NOISE, gamma_from_noise, gumbel_from_noise
 from lightmeta.nn.part import Part
 
 

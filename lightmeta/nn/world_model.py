@@ -9,16 +9,8 @@ from torch.nn.functional import binary_cross_entropy_with_logits, pad
 
 from lightmeta import checks
 from lightmeta.errors import ConfigError
-from lightmeta.functional import (
-    clock_features,
-    episode_clock,
-    masked_mean,
-    symexp,
-    symlog,
-    two_hot_loss,
-    two_hot_mean,
-    with_final,
-)
+from lightmeta.functional import episode_clock, masked_mean, symexp, symlog, two_hot_loss, two_hot_mean
+from lightmeta.functional.sequences import clock_features, with_final
 from lightmeta.functional.two_hot import symlog_bins
 from lightmeta.nn.images import ConvDecoder, ImageEncoder, Perception
 from lightmeta.nn.latents import CategoricalLatent, Latent
@@ -37,7 +29,7 @@ class Arrivals(NamedTuple):
         clock: ``[...]``, the steps since the episode began.
         action: ``[..., action_size]``.
         reward: ``[...]``.
-        terminal: ``[...]``; the trial ended here, by termination.
+        terminated: ``[...]``; the trial ended here, by termination.
         valid: ``[...]``.
     """
 
@@ -45,7 +37,7 @@ class Arrivals(NamedTuple):
     clock: Tensor
     action: Tensor
     reward: Tensor
-    terminal: Tensor
+    terminated: Tensor
     valid: Tensor
 
     @classmethod
@@ -57,7 +49,7 @@ class Arrivals(NamedTuple):
             clock=with_final(clock, clock + 1, steps.valid).squeeze(-1),
             action=pad(steps.action.clamp(-1, 1), (0, 0, 1, 0)),
             reward=pad(steps.reward, (1, 0)),
-            terminal=pad(steps.terminated * (1 - pad(steps.valid[:, 1:], (0, 1))), (1, 0)),
+            terminated=pad(steps.trial_terminated, (1, 0)),
             valid=pad(steps.valid, (1, 0), value=1.0),
         )
 
@@ -174,11 +166,11 @@ class WorldModel(Part):
         return self.encoder(self._inputs(observation, clock, reward, normalizer))
 
     def forward(
-        self, arrivals: Arrivals, normalizer: Normalizer, *, mode: bool = False
+        self, arrivals: Arrivals, normalizer: Normalizer, *, deterministic: bool = False
     ) -> tuple[Tensor, Tensor]:
         """The state after each of ``arrivals [batch, time]``, and the posterior that its z came from."""
         embeddings = self.embed(arrivals.observation, arrivals.clock, arrivals.reward, normalizer)
-        return self.dynamics(arrivals.action, embeddings, mode=mode)
+        return self.dynamics(arrivals.action, embeddings, deterministic=deterministic)
 
     def continuation(self, state: Tensor) -> Tensor:
         """γ times the chance that the trial goes on from ``state``, ``[...]``."""
@@ -196,10 +188,12 @@ class WorldModel(Part):
 
     def open_loop(self, arrivals: Arrivals, normalizer: Normalizer, seen: int) -> Tensor:
         """The likeliest states ``[batch, time - seen]`` after ``seen`` arrivals, given only the actions."""
-        state = self(Arrivals(*(column[:, :seen] for column in arrivals)), normalizer, mode=True)[0][:, -1]
+        state = self(Arrivals(*(column[:, :seen] for column in arrivals)), normalizer, deterministic=True)[0][
+            :, -1
+        ]
         states = []
         for action in arrivals.action[:, seen:].unbind(1):
-            states.append(state := self.dynamics.imagine(state, action, mode=True))
+            states.append(state := self.dynamics.imagine(state, action, deterministic=True))
         return torch.stack(states, 1)
 
     def losses(self, arrivals: Arrivals, normalizer: Normalizer) -> tuple[dict[str, Tensor], Tensor]:
@@ -213,7 +207,7 @@ class WorldModel(Part):
         error = errors[..., : numbers.shape[-1]].sum(-1) + errors[..., numbers.shape[-1] :].sum(-1) / 4
         # Nothing led to the first arrival, so it has no reward, no ending and no prior to learn.
         later, led = states[:, 1:].contiguous(), arrivals.valid[:, 1:]
-        goes_on = self.discount * (1 - arrivals.terminal[:, 1:])
+        goes_on = self.discount * (1 - arrivals.terminated[:, 1:])
         terms = {
             "reward_loss": self.reward.loss(later, normalizer.reward(arrivals.reward[:, 1:])),
             "ending_loss": binary_cross_entropy_with_logits(

@@ -1,15 +1,15 @@
 """A first-in, first-out store of whole trials."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import psutil
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding, pad
 
 from lightmeta.errors import ConfigError
-from lightmeta.functional import episode_index, gather_steps, spread_over
+from lightmeta.functional import episode_clock
 from lightmeta.spec import Spec, Steps
 
 _BEYOND = 2**62
@@ -20,6 +20,11 @@ def _random_below(bound: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Uniform integers below a bound that stays on the device."""
     # A bound is never 0, but a compiled CPU kernel also divides by the zeros that pad its vectors.
     return torch.randint(_BEYOND, shape, device=bound.device) % bound.clamp(min=1)
+
+
+def _steps_before_and_after(trials: Steps) -> tuple[Tensor, Tensor]:
+    continues = pad((trials.valid * (1 - trials.episode_start))[:, 1:], (0, 1))
+    return episode_clock(trials.episode_start), episode_clock(1 - continues.flip(1)).flip(1)
 
 
 class Replay:
@@ -48,7 +53,8 @@ class Replay:
             "task": spec.task_size,
         }
         self._scalars = ["reward", "terminated", "truncated", "episode_start", "dense_reward"]
-        width = sum(self._vectors.values()) + len(self._scalars)
+        # Each row ends with how many steps of its episode come before it, and how many after.
+        width = sum(self._vectors.values()) + len(self._scalars) + 2
         pixels = spec.observation_size - spec.vector_size
         _require_memory(capacity * (4 * width + 2 * pixels + 3 * 8), device, sharers)
         self._rows = torch.empty(capacity, width, device=device)
@@ -72,6 +78,7 @@ class Replay:
         """Store ``trials [trials, time]``. A negative entry of ``task_ids [trials]`` is a task of its own."""
         columns = [getattr(trials, name)[..., :size] for name, size in self._vectors.items()]
         columns += [getattr(trials, name).unsqueeze(-1) for name in self._scalars]
+        columns.append(torch.stack(_steps_before_and_after(trials), -1))
         rows = torch.cat(columns, -1)[trials.valid.bool()]
         lengths = trials.valid.sum(1).long().cpu().numpy()
         starts = self._written + lengths.cumsum() - lengths
@@ -112,6 +119,26 @@ class Replay:
         """``[count]`` steps, uniformly from everything held."""
         return self._read_places(_random_below(self._step_count, (count,)))
 
+    def sample_hindsight(self, count: int, *, within: int | None = None) -> tuple[Steps, Steps]:
+        """``[count]`` steps, and for each a step of its episode that is no earlier, ``within`` so many steps.
+
+        Where the second led is a goal that the first was on its way to, whatever the agent meant to do.
+        """
+        places = _random_below(self._step_count, (count,))
+        _, last = self._episode_around(places)
+        later = places + _random_below((last - places + 1).clamp(max=within or self.episode_steps), (count,))
+        return self._read_places(places), self._read_places(later)
+
+    def sample_episode_windows(self, count: int, length: int) -> tuple[Steps, Steps]:
+        """``[count, length]`` consecutive steps of one episode each, and ``[count]`` those episodes' first.
+
+        A window that would begin before its episode repeats the first step.
+        """
+        places = _random_below(self._step_count, (count,))
+        first, _ = self._episode_around(places)
+        window = places.unsqueeze(1) + torch.arange(1 - length, 1, device=places.device)
+        return self._read_places(torch.maximum(window, first.unsqueeze(1))), self._read_places(first)
+
     def sample_task_steps(self, tasks: Tensor, count: int, *, latest_trials: int | None = None) -> Steps:
         """``[tasks, count]`` steps, uniformly from each task's trials or from its ``latest_trials``."""
         first, end = self._first_of_task[tasks], self._first_of_task[tasks + 1]
@@ -127,7 +154,7 @@ class Replay:
     def sample_windows(self, count: int, length: int) -> Steps:
         """``[count, length]`` consecutive steps, each within one trial, and padded if that is shorter."""
         places = _random_below(self._step_count, (count, 1))
-        trials = torch.searchsorted(self._steps_before, places, right=True) - 1
+        trials = self._trial_of(places)
         # A window that would stick out is pushed back in, so a trial's ends are not rarer than its middle.
         starts = torch.minimum(
             places - torch.randint_like(places, length), self._steps_before[trials + 1] - length
@@ -143,20 +170,31 @@ class Replay:
 
     def sample_task_episodes(self, tasks: Tensor) -> Steps:
         """``[tasks, episode_steps]``: one whole episode of each task, padded. Long ones come more often."""
-        trials = self.sample_task_trials(tasks)
-        episode = episode_index(trials.episode_start * trials.valid)
-        chosen = trials.valid * (episode == episode.gather(1, spread_over(trials.valid, 1)))
-        length, time = (
-            chosen.sum(1, keepdim=True).long(),
-            torch.arange(self.episode_steps, device=tasks.device),
-        )
-        places = chosen.argmax(1, keepdim=True) + torch.minimum(time, length - 1)
-        return replace(trials.map(lambda column: gather_steps(column, places)), valid=(time < length).float())
+        low, high = (self._steps_before[self._first_of_task[each]] for each in (tasks, tasks + 1))
+        return self._read_episodes(low + _random_below(high - low, (len(tasks),)))
 
-    def _read_places(self, places: Tensor) -> Steps:
-        """Read steps by their places in the order of the index."""
-        trials = torch.searchsorted(self._steps_before, places, right=True) - 1
-        return self._read(places + self._row_offset[trials], torch.ones_like(places, dtype=torch.float32))
+    def sample_episodes(self, count: int) -> Steps:
+        """``[count, episode_steps]`` whole episodes, padded. Long ones come more often."""
+        return self._read_episodes(_random_below(self._step_count, (count,)))
+
+    def _trial_of(self, places: Tensor) -> Tensor:
+        """A place is a step's number in the order of the index."""
+        return torch.searchsorted(self._steps_before, places, right=True) - 1
+
+    def _episode_around(self, places: Tensor) -> tuple[Tensor, Tensor]:
+        """The first and the last place of the episodes that hold ``places``."""
+        positions = (places + self._row_offset[self._trial_of(places)]) % self.capacity
+        before, after = self._rows[:, -2:][positions].long().unbind(-1)
+        return places - before, places + after
+
+    def _read_places(self, places: Tensor, valid: Tensor | None = None) -> Steps:
+        valid = torch.ones_like(places, dtype=torch.float32) if valid is None else valid
+        return self._read(places + self._row_offset[self._trial_of(places)], valid)
+
+    def _read_episodes(self, around: Tensor) -> Steps:
+        first, last = self._episode_around(around.unsqueeze(1))
+        places = first + torch.arange(self.episode_steps, device=around.device)
+        return self._read_places(torch.minimum(places, last), (places <= last).float())
 
     def _read_trials(self, trials: Tensor) -> Steps:
         trials = trials.unsqueeze(1)
@@ -169,14 +207,12 @@ class Replay:
         return self._read(torch.minimum(places, last) + self._row_offset[trials], (places <= last).float())
 
     def _read(self, positions: Tensor, valid: Tensor) -> Steps:
-        rows = torch.nn.functional.embedding(positions % self.capacity, self._rows)
-        *vectors, scalars = rows.split([*self._vectors.values(), len(self._scalars)], -1)
+        rows = embedding(positions % self.capacity, self._rows)
+        *vectors, scalars, _ = rows.split([*self._vectors.values(), len(self._scalars), 2], -1)
         names = [*self._vectors, *self._scalars]
         columns = dict(zip(names, [*vectors, *scalars.unbind(-1)], strict=True))
         if self._pixels.shape[-1]:
-            images = torch.nn.functional.embedding(positions % self.capacity, self._pixels.flatten(1)).chunk(
-                2, -1
-            )
+            images = embedding(positions % self.capacity, self._pixels.flatten(1)).chunk(2, -1)
             for name, pixels in zip(_OBSERVATIONS, images, strict=True):
                 columns[name] = (
                     torch.cat([columns[name], pixels.float()], -1) if self._vectors[name] else pixels.float()

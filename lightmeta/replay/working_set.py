@@ -19,14 +19,16 @@ class WorkingSet:
         self._cursor = torch.zeros((), dtype=torch.long, device=device)
         self._length = torch.zeros((), dtype=torch.long, device=device)
 
-    def fill(self, columns: dict[str, Tensor], *, usable: Tensor, passes: int = 1) -> None:
+    def fill(self, columns: dict[str, Tensor], *, usable: Tensor | None = None, passes: int = 1) -> None:
         """Replace the content, with the same shapes each time.
 
         Args:
             columns: Tensors ``[rows, ...]``.
-            usable: ``[rows]``; only rows where it is true are dealt.
+            usable: ``[rows]``; only rows where it is true are dealt. By default all are.
             passes: How many shuffles follow each other before the order repeats.
         """
+        if usable is None:
+            usable = torch.ones(len(next(iter(columns.values()))), device=self.device)
         if not self._columns:
             self._columns = {name: torch.empty_like(value) for name, value in columns.items()}
             self._order = self._order.new_zeros(passes * len(usable))
@@ -37,6 +39,13 @@ class WorkingSet:
         self._order[: len(order)] = order
         self._length.fill_(len(order))
         self._cursor.zero_()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._columns
+
+    def __getitem__(self, name: str) -> Tensor:
+        """A whole column."""
+        return self._columns[name]
 
     def deal(self, count: int) -> dict[str, Tensor]:
         """The next ``count`` rows of every column."""

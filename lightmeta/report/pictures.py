@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
@@ -11,7 +12,7 @@ from matplotlib.patches import Circle
 
 from lightmeta.spec import Scene
 
-AGENT, GOAL = "tab:blue", "tab:red"
+AGENT, GOAL, PLAN = "tab:blue", "tab:red", "tab:orange"
 
 
 class Trial(NamedTuple):
@@ -107,4 +108,45 @@ def latent_space(means: np.ndarray, tasks: np.ndarray) -> Figure:
     for number, (axes, colour) in enumerate(zip(row, colours, strict=True), 1):
         figure.colorbar(axes.scatter(*points.T, c=colour, s=14), label=f"the task's number {number}")
         axes.set(xlabel="first principal axis", ylabel="second principal axis")
+    return figure
+
+
+def plans(trials: Sequence[Trial], waypoints: np.ndarray, landmarks: np.ndarray) -> Figure:
+    """Each trial's first ``waypoints [trials, horizon, 2]`` and its path, over the ``landmarks [n, 2]``."""
+    figure, (row,) = _planes(1, len(trials), trials[0].scene, "The first plan (orange), and the path taken")
+    for axes, trial, points in zip(row, trials, waypoints, strict=True):
+        axes.plot(*landmarks.T, ".", color="lightgrey", markersize=2)
+        _draw_scene(axes, trial.scene, "black")
+        _draw_path(axes, trial, trial.episode == 0, AGENT)
+        axes.plot(*np.vstack([trial.position[:1], points]).T, "o--", color=PLAN, linewidth=1, markersize=4)
+    return figure
+
+
+def state_coverage(shares: np.ndarray, coverage: float, scene: Scene) -> Figure:
+    """The ``shares [y, x]`` of replay's steps. A cell that was never visited is white."""
+    figure, ((axes,),) = panels_of(1, 1, 4.5, 3.6, f"Where replay's steps are: coverage {coverage:.2f}")
+    shown = axes.imshow(np.ma.masked_equal(shares, 0), origin="lower", extent=scene.bounds, norm="log")
+    _draw_scene(axes, scene._replace(goal=None), GOAL)
+    figure.colorbar(shown, label="share of steps")
+    return figure
+
+
+def clusters(paths: np.ndarray, labels: np.ndarray, scene: Scene) -> Figure:
+    """``paths [trials, time, 2]`` in the colours of their ``labels [trials]``."""
+    figure, ((axes,),) = panels_of(1, 1, 4.5, 4.2, "Trials, coloured by their cluster")
+    for path, label in zip(paths, labels, strict=True):
+        axes.plot(*path.T, color=colormaps["tab20"](label % 20), linewidth=0.8)
+    _draw_scene(axes, scene._replace(goal=None), "black")
+    return figure
+
+
+def image_grid(images: np.ndarray, title: str, rows: Sequence[str] = ()) -> Figure:
+    """``images [rows, columns, height, width, channels]`` from 0 to 255. NaN leaves a panel blank."""
+    figure, panels = panels_of(len(images), images.shape[1], 0.95, 0.95, title)
+    for axes, image in zip(panels.flat, images.reshape(-1, *images.shape[2:]), strict=True):
+        axes.set(xticks=[], yticks=[], frame_on=False)
+        if not np.isnan(image).any():
+            axes.imshow(image[..., :3] / 255 if image.shape[-1] >= 3 else image[..., 0], cmap="gray")
+    for axes, label in zip(panels[:, 0], rows, strict=False):
+        axes.set_ylabel(label, fontsize="small")
     return figure

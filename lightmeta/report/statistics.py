@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 RESAMPLES = 2000
+CURVE_POINTS = 200
 
 
 class Estimate(NamedTuple):
@@ -36,11 +37,11 @@ def estimate(runs: np.ndarray, statistic: Callable[[np.ndarray], np.ndarray] = m
     return Estimate(value, low, high)
 
 
-def mean_curve(curves: Sequence[np.ndarray], points: int = 200) -> tuple[np.ndarray, Estimate]:
+def mean_curve(curves: Sequence[np.ndarray]) -> tuple[np.ndarray, Estimate]:
     """The steps ``[n]`` and the mean of ``curves``, each ``[length, 2]``. A run counts as far as it got."""
     ends = np.array([curve[-1, 0] for curve in curves])
     logged = np.unique(np.concatenate([curve[:, 0] for curve in curves]))
-    steps = logged if len(logged) <= points else np.linspace(logged[0], logged[-1], points)
+    steps = logged if len(logged) <= CURVE_POINTS else np.linspace(logged[0], logged[-1], CURVE_POINTS)
     values = np.array([np.interp(steps, *curve.T) for curve in curves])
     # Whole trials take runs past their budget by slightly different amounts, which is no dropping out.
     reach = np.where(ends >= 0.98 * ends.max(), ends.max(), ends)

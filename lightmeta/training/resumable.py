@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Protocol, Self, runtime_checkable
+from typing import Any, Literal, Protocol, Self, runtime_checkable
 
 import torch
 from lightning.pytorch import LightningModule
@@ -125,7 +125,13 @@ class ResumableModule(Rebuildable, LightningModule):
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
-        cls, checkpoint_path: str | Path, map_location: str | torch.device | None = None, **overrides: Any
+        cls,
+        checkpoint_path: str | Path,
+        map_location: str | torch.device | None = None,
+        *,
+        strict: bool = True,
+        weights_only: Literal[True] = True,
+        **overrides: Any,
     ) -> Self:
         """Rebuild the saved method with its weights, unpickling no code.
 
@@ -135,6 +141,8 @@ class ResumableModule(Rebuildable, LightningModule):
         Args:
             checkpoint_path: The file.
             map_location: The device to put it on; the CPU by default.
+            strict: Whether the saved weights must be exactly those of the class.
+            weights_only: Lightning's argument. Reading is always that safe.
             **overrides: Constructor arguments that replace the saved ones.
         """
         checkpoint = read_checkpoint(checkpoint_path)
@@ -144,7 +152,22 @@ class ResumableModule(Rebuildable, LightningModule):
             # Constructing draws initial weights, which should not move the caller's random stream.
             with torch.random.fork_rng(devices=[]):
                 module = rebuild(cls._class_to_build(recipe["class_path"]), recipe, **overrides)
-            module.load_state_dict(checkpoint["state_dict"])
+            # A part that was swapped for a simpler one, such as a planner, leaves its weights behind.
+            wanted = module.state_dict()
+            weights = checkpoint["state_dict"].items()
+            untrained = {name.split(".")[0] for name in wanted.keys() - checkpoint["state_dict"].keys()}
+            if strict and (swapped := untrained & overrides.keys()):
+                raise CheckpointError(
+                    f"The new {min(swapped)} has weights of its own, and so needs training."
+                )
+            module.load_state_dict(
+                {
+                    name: each
+                    for name, each in weights
+                    if name in wanted or name.split(".")[0] not in overrides
+                },
+                strict=strict,
+            )
         except (CheckpointError, RuntimeError) as error:
             raise CheckpointError(f"Cannot load {checkpoint_path}. {error}") from None
         module.on_load_checkpoint(checkpoint)

@@ -4,11 +4,22 @@ import numpy as np
 import torch
 
 from lightmeta.agents import PolicyAgent
+from lightmeta.callbacks.pictures import goals
 from lightmeta.callbacks.pictures.beliefs import belief_pictures
 from lightmeta.callbacks.pictures.sample import Figures, Sample, array, on_valid, relive
 from lightmeta.data import TaskDataModule
-from lightmeta.functional import discounted_sums, midpoints
-from lightmeta.methods import ActorCriticMethod, Method, ModelBasedMethod, RecurrentSAC
+from lightmeta.functional import discounted_sums
+from lightmeta.functional.quantiles import midpoints
+from lightmeta.methods import (
+    TDM,
+    VAE,
+    ActorCriticMethod,
+    Method,
+    ModelBasedMethod,
+    RecurrentSAC,
+    SkewFit,
+    TrajectoryClustering,
+)
 from lightmeta.nn import Arrivals, BeliefVAE, QuantileCritic
 from lightmeta.report import pictures, predictions
 from lightmeta.report.generalisation import return_by_task
@@ -20,7 +31,7 @@ OPEN_LOOP_STEPS = 15
 def draw(method: Method, data: TaskDataModule, mark_training_tasks: bool) -> Figures:
     """Each picture that applies, under its name."""
     if method.acts:
-        references = data.reference_scores("test", method.device)
+        references = data.reference_scores("test", device=method.device)
         returns = {name: scores.returns.numpy() for name, scores in references.items()}
         yield "return_by_episode", pictures.return_by_episode(method.scores["test"].returns.numpy(), returns)
         yield from _return_by_task(method, data, mark_training_tasks)
@@ -36,6 +47,14 @@ def draw(method: Method, data: TaskDataModule, mark_training_tasks: bool) -> Fig
         yield from _return_distribution(method, sample.shown)
     if isinstance(method, ModelBasedMethod):
         yield from _open_loop(method, sample.shown)
+    if isinstance(method, TDM):
+        yield from goals.plan_picture(method, sample)
+    if isinstance(method, TDM | SkewFit):
+        yield from goals.coverage_picture(method, data.family)
+    if isinstance(method, VAE | SkewFit):
+        yield from goals.frame_pictures(method, sample)
+    if isinstance(method, TrajectoryClustering):
+        yield from goals.cluster_picture(method, sample, data.family)
 
 
 def _return_by_task(method: Method, data: TaskDataModule, mark_training_tasks: bool) -> Figures:

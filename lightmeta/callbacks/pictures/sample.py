@@ -10,6 +10,7 @@ from torch import Tensor
 from lightmeta.agents import Agent, Experience, State
 from lightmeta.agents.base import select_rows
 from lightmeta.data import TaskDataModule
+from lightmeta.envs.family import TaskFamily
 from lightmeta.functional import episode_index
 from lightmeta.methods import Method
 from lightmeta.report.pictures import Trial
@@ -42,7 +43,9 @@ class Sample:
         rows = distinct[((np.arange(count) + 0.5) * len(distinct) / count).astype(int)].tolist()
         self.shown = self.trials[rows]
         scenes = [data.family.scene(data.tasks["test"][index]) for index in batch["task_id"][rows, 0]]
-        self.paths = [Trial(scene, *_path(self.shown[row])) for row, scene in enumerate(scenes) if scene]
+        self.paths = [
+            Trial(scene, *_path(self.shown[row], data.family)) for row, scene in enumerate(scenes) if scene
+        ]
 
 
 def array(values: Any) -> np.ndarray:
@@ -58,7 +61,7 @@ def relive(agent: Agent, trials: Steps) -> list[State]:
     """The agent's memory at each step of ``trials``, and after the last."""
     states = [agent.initial_state(len(trials.valid), trials.valid.device)]
     if agent.needs_task:
-        states = [agent.learn_task(states[0], trials.task[:, 0])]
+        states = [agent.tell_task(states[0], trials.task[:, 0])]
     for time in range(trials.valid.shape[1]):
         step = trials[:, time]
         states[-1] = agent.start_episodes(states[-1], step.episode_start.bool())
@@ -68,6 +71,7 @@ def relive(agent: Agent, trials: Steps) -> list[State]:
     return states
 
 
-def _path(trial: Steps) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _path(trial: Steps, family: TaskFamily) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     trial = trial[trial.valid.bool()]
-    return array(trial.observation), array(trial.next_observation), array(episode_index(trial.episode_start))
+    before, after = family.position(trial.observation), family.position(trial.next_observation)
+    return array(before), array(after), array(episode_index(trial.episode_start))

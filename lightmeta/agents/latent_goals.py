@@ -1,0 +1,114 @@
+"""Agents that reach goals in a VAE's latent space."""
+
+import torch
+from torch import Tensor
+
+from lightmeta.agents.base import PolicyAgent, RandomAgent, State
+from lightmeta.functional.likelihood import draw_by_weight
+from lightmeta.nn import FrameVAE, Normalizer, Policy
+from lightmeta.spec import Experience, Spec
+
+WANDER_STICKINESS = 0.8
+
+
+class LatentGoalAgent(PolicyAgent):
+    """Heads for the code of the env's ``desired_goal``."""
+
+    def __init__(self, spec: Spec, vae: FrameVAE, policy: Policy, normalizer: Normalizer) -> None:
+        super().__init__(policy, normalizer)
+        self.spec, self.vae = spec, vae
+
+    @staticmethod
+    def feature_size(spec: Spec, vae: FrameVAE) -> int:
+        observed = spec.field("observation")
+        return observed.size * (observed.kind != "image") + vae.context_size + 3 * vae.latent_size
+
+    def numbers(self, observation: Tensor) -> Tensor:
+        """The ``observation`` part of a raw observation, normalised; or nothing, if it is an image."""
+        numbers = self.normalizer.observation(observation[..., : self.spec.vector_size])
+        return numbers[..., self.spec.columns("observation")]
+
+    def joined(self, numbers: Tensor, context: Tensor, code: Tensor, goal: Tensor) -> Tensor:
+        """What the policy and the critic read."""
+        return torch.cat([numbers, context, code, goal, goal - code], -1)
+
+    def initial_state(self, batch_size: int, device: torch.device) -> State:
+        vae = self.vae
+        sizes = {
+            "code": vae.latent_size,
+            "goal": vae.latent_size,
+            "context": vae.context_size,
+            "memory": vae.memory_size,
+            "clock": 1,
+        }
+        return {name: torch.zeros(batch_size, size, device=device) for name, size in sizes.items() if size}
+
+    def start_episode(self, state: State, noise: Tensor) -> State:
+        return {name: torch.zeros_like(value) for name, value in state.items()}
+
+    def goal(self, state: State, observation: Tensor, context: Tensor) -> Tensor:
+        """z_g. A lone frame is a sequence of one."""
+        return self.vae.codes(observation[:, None, self.spec.columns("desired_goal")], context)[0][:, 0]
+
+    def see(self, state: State, observation: Tensor) -> State:
+        frame = observation[:, self.spec.columns("achieved_goal")]
+        context = self.vae.context(frame)
+        if "context" in state:
+            context = torch.where(state["clock"] > 0, state["context"], context)
+        codes, memory = self.vae.codes(frame.unsqueeze(1), context, state.get("memory"))
+        seen = {"code": codes[:, 0], "goal": self.goal(state, observation, context), "context": context}
+        seen |= {"memory": memory, "clock": state["clock"] + 1}
+        return {name: seen.get(name, value) for name, value in state.items()}
+
+    def features(self, state: State, observation: Tensor) -> Tensor:
+        context = state.get("context", observation[:, :0])
+        return self.joined(self.numbers(observation), context, state["code"], state["goal"])
+
+    def belief(self, state: State) -> dict[str, Tensor]:
+        return {name: state[name] for name in ("code", "goal")}
+
+
+class GoalSettingAgent(LatentGoalAgent):
+    """Ignores the env's goal, and draws its own for each episode.
+
+    Args:
+        proposals: Codes ``[n, latent_size]`` and their weights ``[n]``. Without them it draws from the prior.
+        wander_steps: How many of an episode's last steps leave the goal, by sticky random actions.
+    """
+
+    def __init__(
+        self,
+        spec: Spec,
+        vae: FrameVAE,
+        policy: Policy,
+        normalizer: Normalizer,
+        proposals: tuple[Tensor, Tensor] | None,
+        wander_steps: int,
+    ) -> None:
+        super().__init__(spec, vae, policy, normalizer)
+        self.proposals, self.noise_size = proposals, vae.latent_size
+        self.wander_steps, self.wanderer = wander_steps, RandomAgent(spec, stickiness=WANDER_STICKINESS)
+
+    def propose(self, noise: Tensor) -> Tensor:
+        """A goal for each row of standard normal ``noise [batch, latent_size]``."""
+        if self.proposals is None:
+            return noise
+        codes, weights = self.proposals
+        return codes[draw_by_weight(weights, torch.special.ndtr(noise[:, 0]))]
+
+    def initial_state(self, batch_size: int, device: torch.device) -> State:
+        return super().initial_state(batch_size, device) | self.wanderer.initial_state(batch_size, device)
+
+    def start_episode(self, state: State, noise: Tensor) -> State:
+        return super().start_episode(state, noise) | {"goal": self.propose(noise)}
+
+    def goal(self, state: State, observation: Tensor, context: Tensor) -> Tensor:
+        return state["goal"]
+
+    def act(self, state: State, observation: Tensor, *, deterministic: bool) -> Tensor:
+        agents = super(), self.wanderer
+        purposeful, random = (each.act(state, observation, deterministic=deterministic) for each in agents)
+        return random.where(state["clock"] > self.spec.episode_steps - self.wander_steps, purposeful)
+
+    def observe(self, state: State, experience: Experience) -> State:
+        return state | self.wanderer.observe(state, experience)

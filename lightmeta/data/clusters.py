@@ -1,0 +1,91 @@
+"""The task family that a trajectory clustering defines."""
+
+import copy
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightmeta.envs.family import Outcome, Simulator, Task, TaskFamily
+from lightmeta.errors import CheckpointError, ConfigError
+from lightmeta.spec import Scene
+from lightmeta.training.resumable import ResumableModule
+
+
+class ClusterFamily(TaskFamily):
+    """The dynamics of ``base``, where task ``{"cluster": k}`` pays log q(k|s′) in place of its rewards.
+
+    Args:
+        path: The checkpoint of a ``TrajectoryClustering``.
+    """
+
+    def __init__(self, base: TaskFamily, path: str | Path) -> None:
+        try:
+            self.model: Any = ResumableModule.load_from_checkpoint(Path(path).expanduser()).eval()
+        except CheckpointError as error:
+            raise ConfigError(f"clusters must name a checkpoint: {error}") from None
+        if not hasattr(self.model, "exemplars"):
+            raise ConfigError(f"clusters needs a TrajectoryClustering, but {path} holds another method.")
+        if self.model.spec.observation_fields != base.spec().observation_fields:
+            raise ConfigError(f"clusters in {path} were found on other observations than this env's.")
+        self.base, self.all_tasks = (
+            base,
+            [{"cluster": k} for k in self.model.get_buffer("shares").nonzero()[:, 0].tolist()],
+        )
+        if len(self.all_tasks) < 2:
+            raise ConfigError(f"clusters in {path} are fewer than two. Train it for longer.")
+        self.observation_space, self.action_space = base.observation_space, base.action_space
+        self.episode_steps, self.episodes_per_trial = base.episode_steps, max(2, base.episodes_per_trial)
+        self.evaluation_trials, self.parallel_envs = base.evaluation_trials, base.parallel_envs
+        self.dynamics_vary = base.dynamics_vary and base.spec().has_tasks
+
+    def sample_task(self, rng: np.random.Generator) -> Task:
+        assert self.all_tasks
+        return self.all_tasks[int(rng.integers(len(self.all_tasks)))]
+
+    def check_task(self, task: Task) -> None:
+        assert self.all_tasks
+        if task not in self.all_tasks:
+            known = [each["cluster"] for each in self.all_tasks]
+            raise ConfigError(f"The task {task} must be {{cluster: k}}, with k among {known}.")
+
+    def simulator(self, num_envs: int, device: torch.device) -> Simulator:
+        return _Relabelled(
+            self.base, self.base.simulator(num_envs, device), copy.deepcopy(self.model).to(device)
+        )
+
+    def scene(self, task: Task) -> Scene | None:
+        if (scene := self.base.scene(self.base.example_task())) is None:
+            return None
+        centre = self.position(self.model.exemplars[task["cluster"]]).mean(0)
+        return scene._replace(goal=tuple(centre.tolist()))
+
+    def position(self, observation: Tensor) -> Tensor:
+        return self.base.position(observation)
+
+
+class _Relabelled(Simulator):
+    def __init__(self, base: TaskFamily, simulator: Simulator, model: Any) -> None:
+        self.base, self.simulator, self.model = base, simulator, model
+
+    def start(self, tasks: Sequence[Task], seed: int) -> Tensor:
+        self.clusters = torch.tensor([[int(task["cluster"])] for task in tasks], device=self.model.device)
+        rng = np.random.default_rng(seed)
+        return self.simulator.start([self.base.sample_task(rng) for _ in tasks], seed)
+
+    def reset(self, rows: np.ndarray) -> Tensor:
+        return self.simulator.reset(rows)
+
+    @torch.no_grad()
+    def step(self, action: Tensor, rows: np.ndarray) -> Outcome:
+        outcome = self.simulator.step(action, rows)
+        reward = self.model(outcome.observation).gather(1, self.clusters)[:, 0]
+        return outcome._replace(
+            reward=reward, dense_reward=reward, success=torch.full_like(reward, torch.nan)
+        )
+
+    def close(self) -> None:
+        self.simulator.close()

@@ -1,0 +1,87 @@
+"""Model-predictive control with a learned one-step model (Nagabandi et al., 2018)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightmeta import checks
+from lightmeta.agents import Agent
+from lightmeta.agents.predictive import PredictiveAgent
+from lightmeta.errors import ConfigError
+from lightmeta.methods.base import Metrics
+from lightmeta.methods.off_policy import OffPolicyMethod
+from lightmeta.nn.dynamics import Dynamics
+from lightmeta.planners import CEM, Planner
+from lightmeta.spec import Spec
+
+
+class MPC(OffPolicyMethod):
+    """Learns s′ = s + Δ(s, a) and the reward, and acts by planning through them. It has no policy.
+
+    Args:
+        planner: By default ``CEM``.
+        hidden_sizes: The model's layer widths.
+        batch_size: The steps in one update, summed over the devices.
+        discount: Weighs a plan's later steps.
+        normalize_observations: Standardise what the model reads and predicts, by running statistics.
+    """
+
+    def __init__(
+        self,
+        spec: Spec,
+        *,
+        planner: Planner | None = None,
+        hidden_sizes: Sequence[int] = (64, 64),
+        batch_size: int = 256,
+        discount: float = 1.0,
+        normalize_observations: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            spec,
+            discount=discount,
+            normalize_observations=normalize_observations,
+            normalize_returns=False,
+            **kwargs,
+        )
+        if spec.image_fields:
+            raise ConfigError("env must have no images for MPC. RSSM plans from images.")
+        checks.instance_of(Planner, planner=planner)
+        checks.positive(hidden_sizes=hidden_sizes, batch_size=batch_size)
+        self.planner = planner or CEM()
+        self.planner.require_fit(spec)
+        self.dynamics, self.batch_size = Dynamics(spec, hidden_sizes), batch_size
+
+    def agent(self) -> Agent:
+        return PredictiveAgent(self.spec, self.planner, self.score)
+
+    def planning_reward(self, arrival: Tensor, predicted: Tensor) -> Tensor:
+        """A step's worth: minus the distance of ``arrival`` from a shown goal, or the ``predicted`` reward."""
+        if not self.spec.has_goals:
+            return predicted
+        achieved, desired = (
+            arrival[..., self.spec.columns(key)] for key in ("achieved_goal", "desired_goal")
+        )
+        return -(achieved - desired).norm(dim=-1)
+
+    def score(self, observation: Tensor, actions: Tensor) -> Tensor:
+        """The sum over time ``[envs, candidates]``, for ``actions [envs, candidates, horizon, n]``."""
+        # A copy, because gradients cannot pass by a tensor that was made in inference mode.
+        observation = observation.unsqueeze(1).repeat(1, actions.shape[1], 1)
+        total, weight = torch.zeros_like(observation[..., 0]), torch.ones_like(observation[..., 0])
+        for action in actions.unbind(2):
+            observation, reward, goes_on = self.dynamics(observation, action, self.normalizer)
+            total, weight = (
+                total + weight * self.planning_reward(observation, reward),
+                weight * self.discount * goes_on,
+            )
+        return total
+
+    def update(self) -> Metrics:
+        losses = self.dynamics.losses(
+            self.replay.sample_steps(self.per_device(self.batch_size)), self.normalizer
+        )
+        self.minimize(losses)
+        return losses

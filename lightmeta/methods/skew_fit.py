@@ -1,0 +1,181 @@
+"""Skew-Fit (Pong et al., 2020), which without skew is RIG (Nair et al., 2018)."""
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from lightmeta import checks
+from lightmeta.agents.latent_goals import GoalSettingAgent, LatentGoalAgent
+from lightmeta.errors import ConfigError
+from lightmeta.functional import skewed_weights
+from lightmeta.functional.likelihood import ESTIMATORS, Estimator, draw_by_weight
+from lightmeta.methods.actor_critic import ActorCriticMethod
+from lightmeta.methods.base import Metrics
+from lightmeta.nn import FlatPixels, FrameVAE
+from lightmeta.replay import WorkingSet
+from lightmeta.spec import Spec, Steps, Transitions
+
+
+class SkewFit(ActorCriticMethod):
+    """Sets itself goals that its VAE finds rare, and learns by SAC to reach them, for the reward -‖z′ - z_g‖.
+
+    It reads no reward of the env's, and only evaluation reads the env's goals. Replay holds raw frames, and
+    each round weighs and encodes a fresh draw of them.
+
+    Args:
+        vae: The model of ``achieved_goal``; by default a ``FrameVAE``.
+        skew: α, from -1 to 0. Goals and the VAE's batches are drawn with weights p̂(x)^α.
+        goals: Draw goals from those weighted frames of ``replay``, or from the VAE's ``prior``.
+        wander_steps: The last steps of each training episode are random, and so lead beyond its goal.
+        estimator: How log p̂(x) is estimated.
+        likelihood_samples: The samples of z in that estimate.
+        weighted_frames: The frames that a round weighs, summed over the devices.
+        future_share: The share of an update's goals that are later states of the episode. The rest are drawn.
+        encoded_episodes: The episodes that a round's RL updates draw from, summed over the devices.
+        batch_size: The steps in one RL update, summed over the devices.
+        vae_learning_rate: The VAE's own rate.
+        vae_batch_size: The frames or windows in one VAE update, summed over the devices.
+        vae_updates_per_step: VAE updates for each environment step, the warm-up's included.
+    """
+
+    encoded: WorkingSet
+    weighted: WorkingSet
+
+    def __init__(
+        self,
+        spec: Spec,
+        *,
+        vae: FrameVAE | None = None,
+        skew: float = -1.0,
+        goals: Literal["replay", "prior"] = "replay",
+        wander_steps: int = 0,
+        estimator: Estimator = "importance",
+        likelihood_samples: int = 10,
+        weighted_frames: int = 1024,
+        future_share: float = 0.5,
+        encoded_episodes: int = 128,
+        batch_size: int = 256,
+        vae_learning_rate: float | None = None,
+        vae_batch_size: int = 64,
+        vae_updates_per_step: float = 0.05,
+        **kwargs: Any,
+    ) -> None:
+        spec.require_goals("SkewFit")
+        checks.instance_of(FrameVAE, vae=vae)
+        checks.one_of(["replay", "prior"], goals=goals)
+        checks.one_of(ESTIMATORS, estimator=estimator)
+        checks.positive(likelihood_samples=likelihood_samples, weighted_frames=weighted_frames)
+        checks.positive(encoded_episodes=encoded_episodes, batch_size=batch_size)
+        checks.positive(vae_learning_rate=vae_learning_rate, vae_batch_size=vae_batch_size)
+        checks.non_negative(vae_updates_per_step=vae_updates_per_step, wander_steps=wander_steps)
+        checks.fraction(future_share=future_share)
+        if not -1 <= skew <= 0:
+            raise ConfigError(f"skew must be between -1 and 0, but is {skew}.")
+        vae = vae or FrameVAE()
+        # Its features take the place of the observation's.
+        extra_features = LatentGoalAgent.feature_size(spec, vae) - spec.observation_size
+        super().__init__(
+            spec, extra_features=extra_features, image_encoder=FlatPixels(), normalize_returns=False, **kwargs
+        )
+        self.vae, self.columns = vae.built(spec.field("achieved_goal")), spec.columns("achieved_goal")
+        self.skew, self.goals, self.future_share = skew, goals, future_share
+        self.estimator, self.likelihood_samples = estimator, likelihood_samples
+        self.weighted_frames, self.encoded_episodes, self.batch_size = (
+            weighted_frames,
+            encoded_episodes,
+            batch_size,
+        )
+        self.vae_learning_rate, self.vae_batch_size = vae_learning_rate, vae_batch_size
+        self.vae_updates_per_step, self.wander_steps = vae_updates_per_step, wander_steps
+
+    def agent(self) -> LatentGoalAgent:
+        return LatentGoalAgent(self.spec, self.vae, self.policy, self.normalizer)
+
+    def exploring_agent(self) -> GoalSettingAgent:
+        drawn = self.goals == "replay" and "code" in self.weighted
+        proposals = (self.weighted["code"], self.weighted["weight"]) if drawn else None
+        return GoalSettingAgent(
+            self.spec, self.vae, self.policy, self.normalizer, proposals, self.wander_steps
+        )
+
+    def learning_rates(self) -> dict[str, float | None]:
+        return super().learning_rates() | {"vae": self.vae_learning_rate}
+
+    def create_stores(self) -> None:
+        super().create_stores()
+        self.encoded, self.weighted = WorkingSet(self.device), WorkingSet(self.device)
+
+    def take_in(self, trials: Steps, task_ids: Tensor) -> None:
+        super().take_in(trials, task_ids)
+        self.weigh_frames()
+        if self.env_steps > self.warmup_steps:
+            self.encode_episodes()
+
+    def weigh_frames(self) -> None:
+        """Draw frames from replay, and give each the weight softmax(α log p̂(x))."""
+        windows, first = self.replay.sample_episode_windows(
+            self.per_device(self.weighted_frames), self.vae.window_steps
+        )
+        frames, first_frame = (
+            windows.next_observation[..., self.columns],
+            first.observation[..., self.columns],
+        )
+        context = self.vae.context(first_frame)
+        log_density = self.vae.log_likelihood(
+            frames[:, -1], context, samples=self.likelihood_samples, estimator=self.estimator
+        )
+        # An untrained density would put all the weight on a few frames.
+        weight = skewed_weights(log_density, self.skew if self.env_steps > self.warmup_steps else 0)
+        code = self.vae.codes(frames[:, -1:], context)[0][:, 0]
+        self.weighted.fill({"frames": frames, "first_frame": first_frame, "code": code, "weight": weight})
+
+    def encode_episodes(self) -> None:
+        """Draw episodes from replay, and put the current VAE's codes in place of their frames."""
+        episodes, agent = self.replay.sample_episodes(self.per_device(self.encoded_episodes)), self.agent()
+        frames = torch.cat(
+            [episodes.observation[:, :1, self.columns], episodes.next_observation[..., self.columns]], 1
+        )
+        context = self.vae.context(frames[:, 0])
+        codes, _ = self.vae.codes(frames, context)
+        time = torch.arange(self.spec.episode_steps, device=self.device)
+        steps = {
+            "numbers": agent.numbers(episodes.observation),
+            "next_numbers": agent.numbers(episodes.next_observation),
+            "context": context.unsqueeze(1).expand(-1, len(time), -1),
+            "code": codes[:, :-1],
+            "next_code": codes[:, 1:],
+            "action": episodes.action,
+            "row": torch.arange(episodes.valid.numel(), device=self.device).view_as(episodes.valid),
+            "steps_left": episodes.valid.sum(1, keepdim=True) - time,
+        }
+        self.encoded.fill(
+            {name: each.flatten(0, 1) for name, each in steps.items()}, usable=episodes.valid.flatten()
+        )
+
+    def sample_batch(self) -> Transitions:
+        """Encoded steps, each with a new goal and its reward. No goal ends an episode."""
+        steps, agent = self.encoded.deal(self.per_device(self.batch_size)), self.exploring_agent()
+        later = steps["row"] + (torch.rand_like(steps["steps_left"]) * steps["steps_left"]).long()
+        in_hindsight = torch.rand_like(steps["code"][:, :1]) < self.future_share
+        goal = self.encoded["next_code"][later].where(
+            in_hindsight, agent.propose(torch.randn_like(steps["code"]))
+        )
+        reward = -(steps["next_code"] - goal).norm(dim=-1)
+        before = agent.joined(steps["numbers"], steps["context"], steps["code"], goal)
+        after = agent.joined(steps["next_numbers"], steps["context"], steps["next_code"], goal)
+        return Transitions(before, steps["action"], reward, after, torch.zeros_like(reward))
+
+    def plan_updates(self, new_steps: int, new_trials: int) -> dict[str, int]:
+        vae_updates = self.updates_due(new_steps, self.vae_updates_per_step)
+        return super().plan_updates(new_steps, new_trials) | {"update_vae": vae_updates}
+
+    def update(self) -> Metrics:
+        return self.learn(self.sample_batch())
+
+    def update_vae(self) -> Metrics:
+        weight = self.weighted["weight"]
+        rows = draw_by_weight(weight, torch.rand(self.per_device(self.vae_batch_size), device=self.device))
+        losses = self.vae.losses(self.weighted["frames"][rows], self.weighted["first_frame"][rows])
+        self.minimize(losses)
+        return losses | {"effective_sample_size": 1 / weight.square().sum()}

@@ -1,0 +1,24 @@
+"""Planners: small searches over a model and a cost, batched over envs."""
+
+from lightmeta.planners.actions import CEM, MPPI, GradientSearch, Planner, RandomShooting
+from lightmeta.planners.direct import GoalChooser, GoalSampling
+from lightmeta.planners.goal_model import GoalModel, GoalPlanner
+from lightmeta.planners.graphs import DistilledSearch, GraphSearch, Subgoals
+from lightmeta.planners.waypoints import Collocation, ImplicitShooting
+
+__all__ = [
+    "CEM",
+    "MPPI",
+    "Collocation",
+    "DistilledSearch",
+    "GoalChooser",
+    "GoalModel",
+    "GoalPlanner",
+    "GoalSampling",
+    "GradientSearch",
+    "GraphSearch",
+    "ImplicitShooting",
+    "Planner",
+    "RandomShooting",
+    "Subgoals",
+]

@@ -1,0 +1,178 @@
+"""Planners that search a graph of places that the agent has been to."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightmeta import checks
+from lightmeta.functional import feasibility_cost, gather_steps, masked_mean, shortest_paths
+from lightmeta.nn import MLP
+from lightmeta.planners.goal_model import GoalModel, GoalPlanner, Plan
+from lightmeta.planners.waypoints import WaypointPlanner
+
+
+class GraphPlanner(WaypointPlanner):
+    """Its waypoints are the model's landmarks, and an edge is the chance β of getting from one to another.
+
+    Args:
+        margin: An edge must hold from this many goal radii to either side of its start. Reaching a landmark
+            means only being near it, and that could be on the wrong side of a thin wall.
+    """
+
+    needs_prediction = False
+
+    def __init__(self, *, horizon: int = 10, stride: int | None = None, margin: float = 2.0) -> None:
+        super().__init__(horizon=horizon, stride=stride)
+        checks.non_negative(margin=margin)
+        self.margin = margin
+
+    def edges(self, model: GoalModel, targets: Tensor) -> Tensor:
+        """log β ``[targets, landmarks]`` of going from each landmark to each of ``targets``."""
+        landmarks, steps_left = model.landmarks, self.steps_between(model) - 1
+        axes = self.margin * model.radius * torch.eye(landmarks.shape[1], device=landmarks.device)
+        offsets = torch.cat([axes, -axes]) if self.margin else axes[:1]
+        starts = (model.moved_to(model.visited, landmarks + offset) for offset in offsets)
+        return torch.stack(
+            [model.log_reach(start, targets.unsqueeze(1), steps_left) for start in starts]
+        ).amin(0)
+
+    def first_edges(self, model: GoalModel, state: Tensor, goal: Tensor) -> tuple[Tensor, Tensor]:
+        """Each env's nodes, the landmarks and then its goal, and log β ``[envs, nodes]`` of going to them."""
+        nodes = torch.cat([model.landmarks.expand(len(goal), -1, -1), goal.unsqueeze(1)], 1)
+        return nodes, model.log_reach(state.unsqueeze(1), nodes, self.steps_between(model) - 1)
+
+
+class Subgoals(GraphPlanner):
+    """Minimises the feasibility cost Σ_t [P_t·c(s_t) + (1 - P_t)·C] exactly, by dynamic programming.
+
+    P_t is the chance of reaching every waypoint up to t. Each waypoint is charged, so arrival is not put off.
+
+    Args:
+        failure_cost: C, which also caps c. By default it is the cost at one goal radius: a plan then counts
+            the waypoints that are not at the goal, and a detour costs no more than waiting.
+    """
+
+    def __init__(self, *, failure_cost: float | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        checks.positive(failure_cost=failure_cost)
+        self.failure_cost = failure_cost
+
+    def survey(self, model: GoalModel) -> Plan:
+        return {"edges": self.edges(model, model.landmarks).T}
+
+    def blank(self, model: GoalModel, envs: int) -> Plan:
+        return super().blank(model, envs) | {"cost": model.landmarks.new_zeros(envs)}
+
+    def replan(self, model: GoalModel, survey: Plan, plan: Plan, state: Tensor, goal: Tensor) -> Plan:
+        nodes, first = self.first_edges(model, state, goal)
+        # [envs, from, to]. From the goal, the only edge is to stay there.
+        edges = first.new_full((*first.shape, first.shape[1]), -math.inf)
+        edges[:, :-1, :-1], edges[:, :-1, -1], edges[:, -1, -1] = survey["edges"], self.edges(model, goal), 0
+        failure = self.failure_cost or model.radius**2
+        cost = model.cost(nodes, goal.unsqueeze(1)).clamp(max=failure)
+
+        # What a plan saves against failing: W_t(p) = C - c(p) + max_q β(p, q)·W_{t+1}(q), kept as logarithms.
+        log_saving = log_worth = (failure - cost).log()
+        successors: list[Tensor] = []
+        for _ in range(self.horizon - 1):
+            onward, successor = (edges + log_worth.unsqueeze(1)).max(-1)
+            log_worth = torch.logaddexp(log_saving, onward)
+            successors.insert(0, successor)
+        # The goal comes first among equals, so that the policy heads for it if no plan saves anything.
+        path = [first.shape[1] - 1 - (first + log_worth).flip(1).argmax(1, keepdim=True)]
+        links = [first.gather(1, path[0])]
+        for successor in successors:
+            path.append(successor.gather(1, path[-1]))
+            links.append(gather_steps(edges, path[-2]).squeeze(1).gather(1, path[-1]))
+        visited = torch.cat(path, 1)
+        expected = feasibility_cost(torch.cat(links, 1), cost.gather(1, visited), failure)
+        return {"waypoints": gather_steps(nodes, visited), "cost": expected}
+
+
+class GraphSearch(GraphPlanner):
+    """Follows the shortest path through the landmarks, as in SoRB (Eysenbach et al., 2019).
+
+    An edge costs -log β + ``hop_cost``. Where no path leads to the goal, the policy heads straight for it.
+
+    Args:
+        hop_cost: What each edge costs besides its risk.
+        least_reach: Edges with a lower β are dropped.
+    """
+
+    def __init__(self, *, hop_cost: float = 0.3, least_reach: float = 0.5, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        checks.non_negative(hop_cost=hop_cost)
+        checks.fraction(least_reach=least_reach)
+        self.hop_cost, self.least_reach = hop_cost, least_reach
+
+    def edge_cost(self, log_reach: Tensor) -> Tensor:
+        return (self.hop_cost - log_reach).masked_fill(log_reach.exp() < self.least_reach, math.inf)
+
+    def survey(self, model: GoalModel) -> Plan:
+        distance, next_hop = shortest_paths(self.edge_cost(self.edges(model, model.landmarks).T))
+        return {"distance": distance, "next_hop": next_hop}
+
+    def replan(self, model: GoalModel, survey: Plan, plan: Plan, state: Tensor, goal: Tensor) -> Plan:
+        nodes, first = self.first_edges(model, state, goal)
+        # For each landmark i, the best j of D_ij + cost(j, g).
+        onward, exits = (survey["distance"] + self.edge_cost(self.edges(model, goal)).unsqueeze(1)).min(-1)
+        total = self.edge_cost(first) + torch.nn.functional.pad(onward, (0, 1))
+        through_graph, entry = total[:, :-1].min(1)
+        at_goal, last = through_graph >= total[:, -1], exits.gather(1, entry.unsqueeze(1)).squeeze(1)
+        path, node = [], entry
+        for _ in range(self.horizon):
+            path.append(node.masked_fill(at_goal, -1))
+            at_goal, node = at_goal | (node == last), survey["next_hop"][node, last]
+        return {"waypoints": gather_steps(nodes, torch.stack(path, 1))}
+
+
+class DistilledSearch(GoalPlanner):
+    """A network that learns, for (s, g), what the policy does on its way to a ``GraphSearch``'s next hop.
+
+    It acts in one forward pass. Each round of updates searches the graph of the current landmarks.
+
+    Args:
+        search: By default a ``GraphSearch``.
+        hidden_sizes: Its layer widths.
+    """
+
+    needs_prediction = False
+    next_hop: Tensor
+
+    def __init__(
+        self, *, search: GraphSearch | None = None, hidden_sizes: Sequence[int] = (128, 128)
+    ) -> None:
+        super().__init__()
+        checks.instance_of(GraphSearch, search=search)
+        checks.positive(hidden_sizes=hidden_sizes)
+        self.search, self.hidden_sizes = search or GraphSearch(), hidden_sizes
+        self.stride = self.search.stride
+
+    def build(self, model: GoalModel) -> None:
+        count, goal_size = model.landmarks.shape
+        self.network = MLP(2 * goal_size, self.hidden_sizes, model.action_size)
+        # -1 where no path leads.
+        self.register_buffer("next_hop", torch.full((count, count), -1, dtype=torch.int16))
+
+    def action(self, model: GoalModel, point: Tensor, goal: Tensor) -> Tensor:
+        low, high = model.landmarks.aminmax(dim=0)
+        scale = (high - low).max() / 4 + model.radius
+        return self.network(torch.cat([point - (high + low) / 2, goal - point], -1) / scale)
+
+    def forward(self, model: GoalModel, survey: Plan, plan: Plan, state: Tensor, goal: Tensor) -> Plan:
+        return {"action": self.action(model, model.achieved(state), goal).clamp(-1, 1)}
+
+    def refresh(self, model: GoalModel) -> None:
+        found = self.search.survey(model)
+        self.next_hop.copy_(found["next_hop"].masked_fill(found["distance"].isinf(), -1))
+
+    def losses(self, model: GoalModel, state: Tensor, goal: Tensor) -> dict[str, Tensor]:
+        start, end = torch.randint(len(model.landmarks), (2, len(state)), device=state.device)
+        hop, points = self.next_hop[start, end].long(), model.landmarks
+        with torch.no_grad():
+            target = model.policy(model.visited[start], points[hop], self.steps_between(model) - 1)
+        error = (self.action(model, points[start], points[end]) - target).square().sum(-1)
+        return {"distillation_loss": masked_mean(error, (hop >= 0).float())}
