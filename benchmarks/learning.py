@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 
-from measures import Played, model_quality, play, risk_taking
+from measures import LAST, coverage, model_quality, other_planners, play, risk_taking, wall_planners
 
 ROOT = Path(__file__).parents[1]
 
@@ -33,7 +33,8 @@ class Benchmark(NamedTuple):
     The score is the return of the ``trial``, of its ``last`` episode, or of that in the ``worst`` task.
     On the run's own test trials it is the ``success`` rate, or the ``elbo`` of a model that does not act.
     ``measure`` adds figures; those in ``bounds`` must lie between the two numbers there, in every seed.
-    If it ``collects``, it first writes a dataset of its env, and that time counts too.
+    If it ``collects``, it first writes a dataset of its env, and that time counts too. If it ``clusters``,
+    it first makes its tasks by clustering, and is scored on the last episode of its own test trials.
     """
 
     arguments: str
@@ -42,15 +43,17 @@ class Benchmark(NamedTuple):
     score: str = "trial"
     seeds: int = 3
     trials: int = 420
-    measure: Callable[[Path, Played], dict[str, float]] | None = None
+    measure: Callable[..., dict[str, float]] | None = None
     bounds: tuple[tuple[str, float, float], ...] = ()
     collects: bool = False
+    clusters: bool = False
 
 
 NEAR = ("final_distance", 0, 0.2)
 GOOD_MODEL = (("open_loop_error", 0, 0.25), ("CEM", -400, 0), ("MPPI", -400, 0))
 BOREL = "--config borel.yaml --data.env="
 ARM = "--config dreamer-meta.yaml --data.env=HiddenArm"
+ROBOTICS = "--config tdm.yaml --data.num_envs=8 --data.env=gymnasium_robotics:"
 
 BENCHMARKS = {
     "sac": Benchmark("--config sac.yaml", -200, 3, trials=100),
@@ -103,6 +106,37 @@ BENCHMARKS = {
     "dreamer-point-robot": Benchmark("--config dreamer-meta.yaml", -9, 20, "last"),
     "sac-pixels": Benchmark("--config sac-pixels.yaml", -8, 20),
     "pearl-pixels": Benchmark("--config pearl-pixels.yaml", -11, 20, "last", seeds=1),
+    "mpc": Benchmark("--config mpc.yaml", -250, 15, trials=100, seeds=1),
+    "tdm": Benchmark("--config tdm.yaml", 0.95, 15, "success", measure=other_planners),
+    "tdm-wall": Benchmark(
+        "--config tdm-wall.yaml", 0.8, 15, "success", measure=wall_planners, bounds=(("GraphSearch", 0.8, 1),)
+    ),
+    "tdm-distilled": Benchmark(
+        "--config tdm-wall.yaml --model.planner=DistilledSearch --model.landmarks=128",
+        -math.inf,
+        15,
+        "success",
+        seeds=1,
+    ),
+    "tdm-point-maze": Benchmark(f"{ROBOTICS}PointMaze_Open-v3", 0.8, 15, "success", seeds=1),
+    "tdm-fetch": Benchmark(f"{ROBOTICS}FetchReach-v4", 0.8, 15, "success", seeds=1),
+    "skew-fit": Benchmark("--config skew-fit.yaml", -math.inf, 15, "success", measure=coverage, seeds=2),
+    "skew-fit-unskewed": Benchmark(
+        "--config skew-fit.yaml --model.skew=0", -math.inf, 15, "success", measure=coverage, seeds=2
+    ),
+    "skew-fit-plane": Benchmark(
+        "--config skew-fit.yaml --data.env=GoalPoint --data.env_kwargs.image_size=16 --data.env_kwargs.start=origin",
+        0.8,
+        15,
+        "success",
+        measure=coverage,
+        seeds=1,
+    ),
+    "vae": Benchmark("--config vae.yaml", -math.inf, 15, "elbo", seeds=1),
+    "pearl-clusters": Benchmark("--config pearl.yaml", -math.inf, 15, "last", seeds=1, clusters=True),
+    "pearl-clusters-blind": Benchmark(
+        "--config pearl.yaml --model.encoder=NoContext", -math.inf, 15, "last", seeds=1, clusters=True
+    ),
 }
 
 
@@ -125,8 +159,22 @@ def train(
 
 
 def run(benchmark: Benchmark, seed: int, folder: Path) -> dict[str, Any]:
-    result, seconds = train(benchmark.arguments.split(), seed, folder, collects=benchmark.collects)
-    summary = {"seed": seed, "seconds": round(seconds), "env_steps": result["env_steps"]}
+    arguments, earlier = benchmark.arguments.split(), 0.0
+    if benchmark.clusters:
+        clusters = folder.with_name(f"{folder.name}-clusters")
+        _, earlier = train(["--config", "clustering.yaml"], seed, clusters)
+        arguments.append(f"--data.clusters={clusters / LAST}")
+    result, seconds = train(arguments, seed, folder, collects=benchmark.collects)
+    summary = {"seed": seed, "seconds": round(earlier + seconds), "env_steps": result["env_steps"]}
+    if benchmark.clusters:
+        returns = np.round(result["returns_by_episode"], 1).tolist()
+        curve = read_curve(folder, f"val/return_episode_{len(returns)}")
+        return summary | {
+            "score": returns[-1],
+            "returns_by_episode": returns,
+            "references": {},
+            "curve": curve,
+        }
     if benchmark.score == "elbo":
         curve = [(steps, -loss) for steps, loss in read_curve(folder, "val/loss")]
         return summary | {"score": round(-result["losses"]["loss"], 2), "references": {}, "curve": curve}
@@ -136,21 +184,25 @@ def run(benchmark: Benchmark, seed: int, folder: Path) -> dict[str, Any]:
             np.round(result["returns_by_episode"]).tolist(),
         )
         outcome = {"score": round(result["success_rate"], 3), "returns_by_episode": returns}
-        return summary | outcome | {"references": {}, "curve": curve}
+        return summary | outcome | {"measures": measured(benchmark, folder), "references": {}, "curve": curve}
 
     played = play(folder, benchmark.trials)
     returns, task_ids = played.returns, played.task_ids
-    measures = benchmark.measure(folder, played) if benchmark.measure else {}
     whole = benchmark.score == "trial"
     scores = returns.sum(1) if whole else returns[:, -1]
     by_task = [scores[task_ids == task_id].mean() for task_id in np.unique(task_ids)]
     return summary | {
         "score": round(float(min(by_task) if benchmark.score == "worst" else scores.mean()), 2),
-        "measures": {name: round(float(value), 3) for name, value in measures.items()},
+        "measures": measured(benchmark, folder, played),
         "returns_by_episode": returns.mean(0).round(2).tolist(),
         "references": {k: round(sum(v) if whole else v[-1], 2) for k, v in result["references"].items()},
         "curve": read_curve(folder, "val/return" if whole else f"val/return_episode_{returns.shape[1]}"),
     }
+
+
+def measured(benchmark: Benchmark, *evidence: Any) -> dict[str, float]:
+    measures = benchmark.measure(*evidence) if benchmark.measure else {}
+    return {name: round(float(value), 3) for name, value in measures.items()}
 
 
 def read_curve(folder: Path, column: str) -> list[tuple[int, float]]:

@@ -1,5 +1,6 @@
 """What is measured of a finished run: through ``lightmeta.load``, on Gymnasium envs, with fresh tasks."""
 
+import csv
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,10 +10,12 @@ import torch
 import yaml
 
 import lightmeta
+from lightmeta import planners
 from lightmeta.agents import RandomAgent
 from lightmeta.catalog import FAMILIES
 from lightmeta.nn import Arrivals
 from lightmeta.planners import CEM, MPPI
+from lightmeta.training.scores import score
 
 LAST = "checkpoints/last.ckpt"
 
@@ -90,3 +93,39 @@ def model_quality(folder: Path, played: Played) -> dict[str, float]:
     search = {"horizon": 8, "candidates": 48, "elites": 6, "iterations": 2}
     returns = {kind.__name__: play(folder, 50, planner=kind(**search)).returns.mean() for kind in (CEM, MPPI)}
     return {"open_loop_error": float(errors[0] / errors[1]), **returns}
+
+
+def success_rates(
+    folder: Path, batches: int, choices: dict[str, planners.Planner | None]
+) -> dict[str, float]:
+    """Each planner's share of goals reached with the run's model, on the first ``batches`` of its test."""
+    data, rates = lightmeta.TaskDataModule(**data_settings(folder)), {}
+    for name, planner in choices.items():
+        agent = lightmeta.TDM.load_from_checkpoint(folder / LAST, planner=planner).eval().agent()
+        rates[name] = (
+            score(torch.cat([data.evaluation_trials(agent, "test", batch) for batch in range(batches)]))
+            .success.mean()
+            .item()
+        )
+    return rates
+
+
+def other_planners(folder: Path) -> dict[str, float]:
+    searches = [
+        planners.RandomShooting(horizon=3, candidates=128),
+        planners.GradientSearch(horizon=1, candidates=4, iterations=10),
+        planners.ImplicitShooting(horizon=1),
+        planners.Collocation(stride=5),
+        planners.GoalSampling(),
+    ]
+    return success_rates(folder, 1, {type(planner).__name__: planner for planner in searches})
+
+
+def wall_planners(folder: Path) -> dict[str, float]:
+    return success_rates(folder, 5, {"GraphSearch": planners.GraphSearch(), "none": None})
+
+
+def coverage(folder: Path) -> dict[str, float]:
+    with (folder / "metrics.csv").open(newline="") as file:
+        logged = [row["train/coverage"] for row in csv.DictReader(file)]
+    return {"coverage": float([value for value in logged if value][-1])}

@@ -6,12 +6,12 @@ model:
   init_args:
     vae:
       class_path: lightmeta.nn.ContextVAE
-      init_args: {latent_size: 3, context_size: 2, variance: 0.01}
+      init_args: {latent_size: 2, variance: 0.01}
     learning_rate: 2.0e-3
     learning_rate_decay_steps: 150000
-    warmup_stickiness: 0.7
+    warmup_stickiness: 0.6
     replay_capacity: 30000
 data:
-  env: UWall
-  env_kwargs: {image_size: 16, varied_floor: true, hard_test: false}
+  env: GoalPoint
+  env_kwargs: {image_size: 16, varied_floor: true, start: origin}
   num_envs: 64

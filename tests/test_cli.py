@@ -133,7 +133,11 @@ def test_a_model_that_does_not_act_reports_its_losses(capsys):
 
 # These three have tests of their own, which supply a dataset or an extra.
 @pytest.mark.parametrize(
-    "name", sorted(shipped_configs().keys() - {"borel.yaml", "collect.yaml", "pearl-metaworld.yaml"})
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * ("/" in name))
+        for name in sorted(shipped_configs().keys() - {"borel.yaml", "collect.yaml", "pearl-metaworld.yaml"})
+    ],
 )
 def test_every_shipped_config_trains(name):
     settings = yaml.safe_load(shipped_configs()[name].read_text(encoding="utf-8"))
@@ -141,7 +145,8 @@ def test_every_shipped_config_trains(name):
     flags += ["--model.warmup_steps=0"] * ("warmup_steps" in settings["model"]["init_args"])
     fit(*flags, "--cpu_threads=1", "--data.num_envs=8", "--trainer.default_root_dir=run", config=name)
     assert torch.load("run/checkpoints/last.ckpt", weights_only=True)["global_step"] == 2
-    if "/" not in name:
+    # A config that is about images may ask its family for them. Naming another env drops that.
+    if name not in ("skew-fit.yaml", "vae.yaml") and "/" not in name:
         assert not settings["data"].keys() & {"env_kwargs", "episodes_per_trial", "train_tasks"}
 
 

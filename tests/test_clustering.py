@@ -108,9 +108,12 @@ def test_pearl_adapts_to_the_clusters_and_its_control_does_not(clusters):
         "reward_prediction_weight": 1.0,
         "hidden_sizes": [32, 32],
     }
-    _, (first, second) = returns_after(PEARL, "PointRobot", 15_000, data, **settings)
-    _, (_, blind) = returns_after(PEARL, "PointRobot", 15_000, data, encoder=nn.NoContext(), **settings)
-    assert second > 0.75 * blind and second > 0.6 * first, (first, second, blind)
+    ends = []
+    for encoder in (None, nn.NoContext()):
+        model, _ = returns_after(PEARL, "PointRobot", 20_000, data, encoder=encoder, **settings)
+        ends.append(some_trials(model, TaskDataModule("PointRobot", **data)).reward[:, -1].exp().mean())
+    # The chance of the task's cluster, where the trial ends. Without the task it is a quarter at best.
+    assert ends[0] > 0.55 and ends[1] < 0.3, ends
 
 
 def test_unfit_clusters_are_refused(clusters):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch import tensor
+from torch.nn.functional import pad
 from torch.testing import assert_close
 
 import lightmeta
@@ -40,13 +41,13 @@ def test_with_a_wrong_posterior_only_importance_climbs_to_the_truth():
     )
     assert importance[0] < importance[1] < importance[2] == pytest.approx(LOG_P, abs=0.01)
     gap = Gaussian(tensor([-0.5]), tensor([1.0])).kl(Gaussian(tensor([0.5]), tensor([0.5])))
-    assert elbo == pytest.approx([LOG_P - gap] * 3, abs=0.1)
+    assert elbo == pytest.approx([LOG_P - gap.item()] * 3, abs=0.1)
 
 
 def test_the_other_estimators():
     for estimator in ("self_normalized", "prior"):
         assert estimate(0.3, 1.5, 200_000, estimator).item() == pytest.approx(LOG_P, abs=0.01)
-    biased = Gaussian(tensor([0.5]), tensor([1.5])).log_prob(torch.ones(1))
+    biased = Gaussian(tensor([0.5]), tensor([1.5])).log_prob(torch.ones(1)).item()
     assert estimate(0.5, 0.5, 200_000, "biased").item() == pytest.approx(biased, abs=0.01) and biased > LOG_P
 
 
@@ -95,7 +96,9 @@ def test_a_learned_variance_finds_the_true_density():
     data = {"episode_steps": 1, "num_envs": 500, "test_tasks": 4, "test_trials": 4}
     vae = nn.FrameVAE(latent_size=2, decoder="learned", variance=0.1, hidden_sizes=[32])
     model, _ = returns_after(VAE, "GoalPoint", 8000, data, vae=vae, learning_rate=5e-3)
-    assert model.log_likelihood(2 * torch.rand(500, 2) - 1).mean() == pytest.approx(-math.log(4), abs=0.3)
+    assert model.log_likelihood(2 * torch.rand(500, 2) - 1).mean().item() == pytest.approx(
+        -math.log(4), abs=0.3
+    )
     assert model.log_likelihood([[2.0, 2.0]]) < -6 and model.losses["test"]["loss"] < 3
 
 
@@ -106,7 +109,9 @@ def trained(vae, frames_of, steps=400):
     for step in range(steps):
         optimizer.param_groups[0]["lr"] = 1e-2 * (1 - step / steps)
         optimizer.zero_grad()
-        frames = frames_of(torch.rand(64, 5, 1) + 1, torch.rand(64, 1, 1).expand(-1, 5, -1) + 1)
+        frames = frames_of(
+            pad(torch.rand(64, 4, 1) + 1, (0, 0, 1, 0), value=1.5), torch.rand(64, 1, 1).expand(-1, 5, -1) + 1
+        )
         sum(vae.losses(frames[:, 1:], frames[:, 0]).values()).backward()
         optimizer.step()
     return vae.requires_grad_(False)
@@ -136,7 +141,7 @@ def test_only_a_recurrent_code_survives_occlusion(kind):
 
 
 def test_the_vae_asks_which_part_to_model():
-    with pytest.raises(ConfigError, match="key .* must be one of"):
+    with pytest.raises(ConfigError, match="must be one of image, joints"):
         VAE(small_data("toys:Camera").spec)
     with pytest.raises(ConfigError, match="channels are for images"):
         VAE(small_data("GoalPoint").spec, vae=nn.FrameVAE(channels=[4]))

@@ -209,7 +209,7 @@ def success_rate(planner, model, count=12):
 
 @pytest.mark.parametrize(
     ("planner", "rate"),
-    [(GraphSearch(), 1), (Subgoals(), 1), (Countdown(), 0), (GraphSearch(margin=0), None)],
+    [(GraphSearch(), 1), (Subgoals(horizon=13), 1), (Countdown(), 0), (GraphSearch(margin=0), None)],
 )
 def test_plans_lead_round_the_wall(planner, rate):
     model = Maze()

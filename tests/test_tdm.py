@@ -108,7 +108,8 @@ def test_it_learns_the_closed_form_of_q(checkpoint):
     point, goal = 0.5 * point, 0.5 * (point + offset)
     for steps_left in (0, 2, 4):
         exact = -((goal - point - 0.1 * action).abs() - 0.1 * steps_left).clamp(min=0).sum(-1)
-        assert (model.value(point.repeat(1, 2), action, goal, steps_left) - exact).abs().mean() < 0.05
+        learned = -(model.predict(point.repeat(1, 2), action, goal, steps_left) - goal).abs().sum(-1)
+        assert (learned - exact).abs().mean() < 0.05
 
 
 @pytest.mark.xdist_group("tdm")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightmeta.agents.base import Agent, State
-from lightmeta.planners import Planner
+from lightmeta.planners import ActionPlanner
 from lightmeta.spec import Spec
 
 
@@ -18,7 +18,7 @@ class PredictiveAgent(Agent):
         score: Gives ``[envs, candidates]`` for an observation and actions ``[envs, candidates, horizon, n]``.
     """
 
-    def __init__(self, spec: Spec, planner: Planner, score: Callable[[Tensor, Tensor], Tensor]) -> None:
+    def __init__(self, spec: Spec, planner: ActionPlanner, score: Callable[[Tensor, Tensor], Tensor]) -> None:
         super().__init__()
         self.spec, self.planner, self.score = spec, planner, score
         self.can_capture = not planner.needs_gradients

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightmeta.agents.base import Agent, State
 from lightmeta.nn import Actor, Normalizer, WorldModel
-from lightmeta.planners import Planner
+from lightmeta.planners import ActionPlanner
 from lightmeta.spec import Experience
 
 
@@ -73,7 +73,7 @@ class PlanningAgent(FilteringAgent):
         self,
         model: WorldModel,
         normalizer: Normalizer,
-        planner: Planner,
+        planner: ActionPlanner,
         value: Callable[[Tensor], Tensor] | None,
     ) -> None:
         super().__init__(model, normalizer)

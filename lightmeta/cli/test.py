@@ -19,7 +19,7 @@ from lightmeta.data import OfflineDataModule, TaskDataModule
 from lightmeta.data.offline import EVALUATION_KEYS
 from lightmeta.errors import ConfigError
 from lightmeta.methods import MPC, TDM, Method, ModelBasedMethod
-from lightmeta.planners import GoalPlanner, Planner
+from lightmeta.planners import Planner
 from lightmeta.recipe import Recipe, import_class
 from lightmeta.video import Recorder
 
@@ -118,8 +118,6 @@ def scoring_parser(data_class: type[LightningDataModule] = TaskDataModule) -> Li
     parser.add_argument(
         "--video", type=str | None, nargs="?", const="trial.gif", help="A .gif or .mp4 of one trial."
     )
-    parser.add_argument(
-        "--planner", type=Planner | GoalPlanner | None, help="Act by this planner, or by none."
-    )
+    parser.add_argument("--planner", type=Planner | None, help="Act by this planner, or by none.")
     parser.add_class_arguments(data_class, "data", fail_untyped=False)
     return parser

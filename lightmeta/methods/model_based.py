@@ -6,7 +6,7 @@ from lightmeta import checks
 from lightmeta.methods.base import Metrics
 from lightmeta.methods.off_policy import OffPolicyMethod
 from lightmeta.nn import Arrivals, WorldModel
-from lightmeta.planners import Planner
+from lightmeta.planners import ActionPlanner
 from lightmeta.spec import Spec, Steps
 
 
@@ -27,7 +27,7 @@ class ModelBasedMethod(OffPolicyMethod):
         spec: Spec,
         *,
         world_model: WorldModel | None = None,
-        planner: Planner | None = None,
+        planner: ActionPlanner | None = None,
         batch_size: int = 16,
         window_steps: int = 32,
         updates_per_step: float = 0.1,
@@ -35,7 +35,7 @@ class ModelBasedMethod(OffPolicyMethod):
     ) -> None:
         super().__init__(spec, updates_per_step=updates_per_step, **kwargs)
         checks.instance_of(WorldModel, world_model=world_model)
-        checks.instance_of(Planner, planner=planner)
+        checks.instance_of(ActionPlanner, planner=planner)
         checks.positive(batch_size=batch_size, window_steps=window_steps)
         if planner:
             planner.require_fit(spec)

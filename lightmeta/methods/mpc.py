@@ -13,7 +13,7 @@ from lightmeta.errors import ConfigError
 from lightmeta.methods.base import Metrics
 from lightmeta.methods.off_policy import OffPolicyMethod
 from lightmeta.nn.dynamics import Dynamics
-from lightmeta.planners import CEM, Planner
+from lightmeta.planners import CEM, ActionPlanner
 from lightmeta.spec import Spec
 
 
@@ -32,7 +32,7 @@ class MPC(OffPolicyMethod):
         self,
         spec: Spec,
         *,
-        planner: Planner | None = None,
+        planner: ActionPlanner | None = None,
         hidden_sizes: Sequence[int] = (64, 64),
         batch_size: int = 256,
         discount: float = 1.0,
@@ -48,7 +48,7 @@ class MPC(OffPolicyMethod):
         )
         if spec.image_fields:
             raise ConfigError("env must have no images for MPC. RSSM plans from images.")
-        checks.instance_of(Planner, planner=planner)
+        checks.instance_of(ActionPlanner, planner=planner)
         checks.positive(hidden_sizes=hidden_sizes, batch_size=batch_size)
         self.planner = planner or CEM()
         self.planner.require_fit(spec)
@@ -58,7 +58,7 @@ class MPC(OffPolicyMethod):
         return PredictiveAgent(self.spec, self.planner, self.score)
 
     def planning_reward(self, arrival: Tensor, predicted: Tensor) -> Tensor:
-        """A step's worth: minus the distance of ``arrival`` from a shown goal, or the ``predicted`` reward."""
+        """Minus the distance of ``arrival`` from a shown goal, or else the ``predicted`` reward."""
         if not self.spec.has_goals:
             return predicted
         achieved, desired = (

@@ -1,5 +1,6 @@
 """Skew-Fit (Pong et al., 2020), which without skew is RIG (Nair et al., 2018)."""
 
+import math
 from typing import Any, Literal
 
 import torch
@@ -28,6 +29,7 @@ class SkewFit(ActorCriticMethod):
         skew: α, from -1 to 0. Goals and the VAE's batches are drawn with weights p̂(x)^α.
         goals: Draw goals from those weighted frames of ``replay``, or from the VAE's ``prior``.
         wander_steps: The last steps of each training episode are random, and so lead beyond its goal.
+        max_distance: Caps the latent distance in the reward, so that a detour costs no more than waiting.
         estimator: How log p̂(x) is estimated.
         likelihood_samples: The samples of z in that estimate.
         weighted_frames: The frames that a round weighs, summed over the devices.
@@ -50,6 +52,7 @@ class SkewFit(ActorCriticMethod):
         skew: float = -1.0,
         goals: Literal["replay", "prior"] = "replay",
         wander_steps: int = 0,
+        max_distance: float | None = None,
         estimator: Estimator = "importance",
         likelihood_samples: int = 10,
         weighted_frames: int = 1024,
@@ -66,7 +69,7 @@ class SkewFit(ActorCriticMethod):
         checks.one_of(["replay", "prior"], goals=goals)
         checks.one_of(ESTIMATORS, estimator=estimator)
         checks.positive(likelihood_samples=likelihood_samples, weighted_frames=weighted_frames)
-        checks.positive(encoded_episodes=encoded_episodes, batch_size=batch_size)
+        checks.positive(encoded_episodes=encoded_episodes, batch_size=batch_size, max_distance=max_distance)
         checks.positive(vae_learning_rate=vae_learning_rate, vae_batch_size=vae_batch_size)
         checks.non_negative(vae_updates_per_step=vae_updates_per_step, wander_steps=wander_steps)
         checks.fraction(future_share=future_share)
@@ -79,7 +82,7 @@ class SkewFit(ActorCriticMethod):
             spec, extra_features=extra_features, image_encoder=FlatPixels(), normalize_returns=False, **kwargs
         )
         self.vae, self.columns = vae.built(spec.field("achieved_goal")), spec.columns("achieved_goal")
-        self.skew, self.goals, self.future_share = skew, goals, future_share
+        self.skew, self.goals, self.future_share, self.max_distance = skew, goals, future_share, max_distance
         self.estimator, self.likelihood_samples = estimator, likelihood_samples
         self.weighted_frames, self.encoded_episodes, self.batch_size = (
             weighted_frames,
@@ -161,7 +164,7 @@ class SkewFit(ActorCriticMethod):
         goal = self.encoded["next_code"][later].where(
             in_hindsight, agent.propose(torch.randn_like(steps["code"]))
         )
-        reward = -(steps["next_code"] - goal).norm(dim=-1)
+        reward = -(steps["next_code"] - goal).norm(dim=-1).clamp(max=self.max_distance or math.inf)
         before = agent.joined(steps["numbers"], steps["context"], steps["code"], goal)
         after = agent.joined(steps["next_numbers"], steps["context"], steps["next_code"], goal)
         return Transitions(before, steps["action"], reward, after, torch.zeros_like(reward))

@@ -16,7 +16,7 @@ from lightmeta.methods.base import Metrics
 from lightmeta.methods.off_policy import OffPolicyMethod
 from lightmeta.nn import DistanceCritic, GoalCritic, TanhGaussianPolicy, frozen, polyak_update
 from lightmeta.nn.goal_space import GoalSpace
-from lightmeta.planners import GoalPlanner, Planner
+from lightmeta.planners import ActionPlanner, GoalPlanner, Planner
 from lightmeta.planners.direct import ActionSearch, Countdown
 from lightmeta.spec import Spec, Steps
 
@@ -67,7 +67,7 @@ class TDM(OffPolicyMethod):
         spec: Spec,
         *,
         critic: GoalCritic | None = None,
-        planner: Planner | GoalPlanner | None = None,
+        planner: Planner | None = None,
         max_steps_left: int = 10,
         goal_radius: float = 0.1,
         future_share: float = 0.8,
@@ -116,10 +116,11 @@ class TDM(OffPolicyMethod):
         self.target_policy = copy.deepcopy(self.policy).requires_grad_(False)
         self.planner = None if planner is None else self._fitting(planner).built(self.goal_model())
 
-    def _fitting(self, planner: Planner | GoalPlanner) -> GoalPlanner:
+    def _fitting(self, planner: Planner) -> GoalPlanner:
         name, longest = type(planner).__name__, self.space.max_steps_left + 1
-        planner = ActionSearch(planner) if isinstance(planner, Planner) else planner
-        checks.instance_of(GoalPlanner, planner=planner)
+        planner = ActionSearch(planner) if isinstance(planner, ActionPlanner) else planner
+        if not isinstance(planner, GoalPlanner):
+            raise ConfigError(f"planner must be an ActionPlanner or a GoalPlanner, but is a {name}.")
         if planner.needs_prediction and not isinstance(self.critic, DistanceCritic):
             raise ConfigError(
                 f"planner is a {name}, which reads where the agent will be, as only a DistanceCritic tells. "

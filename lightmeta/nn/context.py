@@ -50,7 +50,7 @@ class ContextEncoder(Part):
         raise NotImplementedError
 
     def empty_memory(self, batch_size: int, device: torch.device) -> Memory:
-        """The memory of batch_size that have seen nothing."""
+        """The memory of agents that have seen nothing."""
         context = torch.zeros(batch_size, *self._context_shape, device=device)
         return {"context": context, "weight": torch.zeros_like(context[..., 0])}
 

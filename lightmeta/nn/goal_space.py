@@ -10,6 +10,12 @@ from lightmeta.nn.normalizer import RunningMoments
 from lightmeta.spec import Spec, Steps
 
 
+def waves(point: Tensor, octaves: int) -> Tensor:
+    """The sines and cosines of ``point [..., n]`` at frequencies 2, 4 and so on, ``[..., 2·n·octaves]``."""
+    angles = (point.unsqueeze(-1) * 2.0 ** torch.arange(1, octaves + 1, device=point.device)).flatten(-2)
+    return torch.cat([angles.sin(), angles.cos()], -1)
+
+
 class GoalSpace(nn.Module):
     """Splits observations into states and goals, and scales both for networks.
 
@@ -21,15 +27,13 @@ class GoalSpace(nn.Module):
     """
 
     mismatches: Tensor
-    frequencies: Tensor
 
     def __init__(self, spec: Spec, max_steps_left: int, octaves: int) -> None:
         super().__init__()
-        self.spec, self.max_steps_left = spec, max_steps_left
+        self.spec, self.max_steps_left, self.octaves = spec, max_steps_left, octaves
         self.size = spec.field("achieved_goal").size
         self.state_size = self.size + spec.field("observation").size
         self.feature_size = self.state_size + 2 * self.size * (1 + octaves) + 2
-        self.register_buffer("frequencies", 2.0 ** torch.arange(1, octaves + 1), persistent=False)
         self.moments = RunningMoments(self.state_size)
         # How often each number of the point has differed from each number of the state.
         self.register_buffer("mismatches", torch.zeros(self.size, self.state_size))
@@ -71,6 +75,5 @@ class GoalSpace(nn.Module):
         """What networks read of (s, g, τ), which share their leading axes."""
         unit, centre = self.unit, self.moments.shift[: self.size]
         point, goal = (self.achieved(state) - centre) / unit, (goal - centre) / unit
-        angles = (point.unsqueeze(-1) * self.frequencies).flatten(-2)
         clock = clock_features(steps_left, max(1, self.max_steps_left))
-        return torch.cat([self.moments(state), goal, goal - point, angles.sin(), angles.cos(), clock], -1)
+        return torch.cat([self.moments(state), goal, goal - point, waves(point, self.octaves), clock], -1)

@@ -1,6 +1,7 @@
 """Planners: small searches over a model and a cost, batched over envs."""
 
-from lightmeta.planners.actions import CEM, MPPI, GradientSearch, Planner, RandomShooting
+from lightmeta.planners.actions import CEM, MPPI, ActionPlanner, GradientSearch, RandomShooting
+from lightmeta.planners.base import Planner
 from lightmeta.planners.direct import GoalChooser, GoalSampling
 from lightmeta.planners.goal_model import GoalModel, GoalPlanner
 from lightmeta.planners.graphs import DistilledSearch, GraphSearch, Subgoals
@@ -9,6 +10,7 @@ from lightmeta.planners.waypoints import Collocation, ImplicitShooting
 __all__ = [
     "CEM",
     "MPPI",
+    "ActionPlanner",
     "Collocation",
     "DistilledSearch",
     "GoalChooser",

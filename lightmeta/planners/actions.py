@@ -10,15 +10,15 @@ from lightmeta import checks
 from lightmeta.errors import ConfigError
 from lightmeta.functional import gather_steps
 from lightmeta.functional.descent import adam_descent
-from lightmeta.nn import Part
 from lightmeta.nn.policies import choose
+from lightmeta.planners.base import Planner
 from lightmeta.spec import Spec
 
 Model = Callable[[Tensor], Tensor]
 """Scores candidates ``[envs, candidates, horizon, action_size]``, giving ``[envs, candidates]``."""
 
 
-class Planner(Part):
+class ActionPlanner(Planner):
     """Improves a plan, ``[envs, horizon, action_size]``, against a model that scores action sequences.
 
     Args:
@@ -57,7 +57,7 @@ class Planner(Part):
             raise ConfigError(f"planner is a {type(self).__name__}, which needs continuous actions. Use CEM.")
 
 
-class SamplingPlanner(Planner):
+class SamplingPlanner(ActionPlanner):
     """Samples action sequences, keeps the best, refits the sampling distribution to those, and repeats.
 
     A subclass says how much each of the best counts.
@@ -131,7 +131,7 @@ class MPPI(SamplingPlanner):
         return (self.sharpness * scores).softmax(-1)
 
 
-class GradientSearch(Planner):
+class GradientSearch(ActionPlanner):
     """Ascends the score by projected Adam, from the last plan and from random ones, and keeps the best.
 
     Args:

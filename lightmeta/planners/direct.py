@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lightmeta import checks
 from lightmeta.nn import MLP
-from lightmeta.planners.actions import Planner, cheapest
+from lightmeta.planners.actions import ActionPlanner, cheapest
 from lightmeta.planners.goal_model import GoalModel, GoalPlanner, Plan
 
 
@@ -34,12 +34,12 @@ class Countdown(GoalPlanner):
 
 
 class ActionSearch(Countdown):
-    """Lets a ``Planner`` search over actions.
+    """Lets an ``ActionPlanner`` search over actions.
 
     With a horizon of 1 it maximises the critic. With more, it chains f at τ = 0 and sums the costs.
     """
 
-    def __init__(self, planner: Planner) -> None:
+    def __init__(self, planner: ActionPlanner) -> None:
         super().__init__()
         self.planner, self.needs_prediction = planner, planner.horizon > 1
 

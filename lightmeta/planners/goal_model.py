@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from lightmeta.nn import Part
+from lightmeta.planners.base import Planner
 
 Plan = dict[str, Tensor]
 """A planner's memory. Every tensor has the envs as its first axis."""
@@ -73,7 +73,7 @@ class GoalModel(nn.Module):
         return (self.cost_weights * (point - goal).square()).sum(-1)
 
 
-class GoalPlanner(Part):
+class GoalPlanner(Planner):
     """Chooses the next action towards a goal, for a batch of envs.
 
     Attributes:

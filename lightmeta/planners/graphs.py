@@ -10,8 +10,12 @@ from torch import Tensor
 from lightmeta import checks
 from lightmeta.functional import feasibility_cost, gather_steps, masked_mean, shortest_paths
 from lightmeta.nn import MLP
+from lightmeta.nn.goal_space import waves
 from lightmeta.planners.goal_model import GoalModel, GoalPlanner, Plan
 from lightmeta.planners.waypoints import WaypointPlanner
+
+# The frequencies at which a distilled policy reads its place, so that it can turn sharply at a wall.
+OCTAVES = 3
 
 
 class GraphPlanner(WaypointPlanner):
@@ -153,14 +157,15 @@ class DistilledSearch(GoalPlanner):
 
     def build(self, model: GoalModel) -> None:
         count, goal_size = model.landmarks.shape
-        self.network = MLP(2 * goal_size, self.hidden_sizes, model.action_size)
+        self.network = MLP(goal_size * (2 + 2 * OCTAVES), self.hidden_sizes, model.action_size)
         # -1 where no path leads.
         self.register_buffer("next_hop", torch.full((count, count), -1, dtype=torch.int16))
 
     def action(self, model: GoalModel, point: Tensor, goal: Tensor) -> Tensor:
         low, high = model.landmarks.aminmax(dim=0)
         scale = (high - low).max() / 4 + model.radius
-        return self.network(torch.cat([point - (high + low) / 2, goal - point], -1) / scale)
+        place = (point - (high + low) / 2) / scale
+        return self.network(torch.cat([place, (goal - point) / scale, waves(place, OCTAVES)], -1))
 
     def forward(self, model: GoalModel, survey: Plan, plan: Plan, state: Tensor, goal: Tensor) -> Plan:
         return {"action": self.action(model, model.achieved(state), goal).clamp(-1, 1)}
@@ -174,5 +179,6 @@ class DistilledSearch(GoalPlanner):
         hop, points = self.next_hop[start, end].long(), model.landmarks
         with torch.no_grad():
             target = model.policy(model.visited[start], points[hop], self.steps_between(model) - 1)
-        error = (self.action(model, points[start], points[end]) - target).square().sum(-1)
+        # Not squared: where two ways are as good, the mean of their actions leads nowhere.
+        error = (self.action(model, points[start], points[end]) - target).abs().sum(-1)
         return {"distillation_loss": masked_mean(error, (hop >= 0).float())}

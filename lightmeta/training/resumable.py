@@ -149,8 +149,9 @@ class ResumableModule(Rebuildable, LightningModule):
         recipe = checkpoint[KEY]["model"]
         overrides.setdefault("spec", Spec.from_dict(checkpoint[KEY]["spec"]))
         try:
-            # Constructing draws initial weights, which should not move the caller's random stream.
-            with torch.random.fork_rng(devices=[]):
+            # Constructing draws initial weights, which should not move the caller's random stream. Weights
+            # made in inference mode could never pass a planner's gradients.
+            with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
                 module = rebuild(cls._class_to_build(recipe["class_path"]), recipe, **overrides)
             # A part that was swapped for a simpler one, such as a planner, leaves its weights behind.
             wanted = module.state_dict()
