@@ -15,6 +15,10 @@ nav:
       - methods/rl2.md
       - methods/recurrent-sac.md
       - methods/dreamer.md
+      - methods/tdm.md
+      - methods/planners.md
+      - methods/skew-fit.md
+      - methods/clustering.md
       - methods/sac.md
       - methods/iqn.md
       - methods/dqn.md

@@ -125,7 +125,8 @@ BENCHMARKS = {
         "--config skew-fit.yaml --model.skew=0", -math.inf, 15, "success", measure=coverage, seeds=2
     ),
     "skew-fit-plane": Benchmark(
-        "--config skew-fit.yaml --data.env=GoalPoint --data.env_kwargs.image_size=16 --data.env_kwargs.start=origin",
+        "--config skew-fit.yaml --data.env=GoalPoint "
+        "--data.env_kwargs.image_size=16 --data.env_kwargs.start=origin",
         0.8,
         15,
         "success",

@@ -72,6 +72,8 @@ def test_no_python_example_is_left_out():
         "export.md": 1,
         "recipes.md": 1,
         "dreamer.md": 1,
+        "planners.md": 1,
+        "skew-fit.md": 1,
     }
     assert {page.name: len(blocks(page)) for page in PAGES if blocks(page)} == tested
 
@@ -114,6 +116,18 @@ def test_planning_with_a_trained_model():
     main(["fit", "--config=rssm.yaml", "--total_steps=1", "--data.test_trials=1", "--data.val_trials=1"])
     exec(blocks("methods/dreamer.md")[0], names := {})
     assert names["agent"].act([1, 0, 0]).shape == (1,) and names["agent"]._seen["plan"].shape[1] == 8
+
+
+def test_planning_with_known_dynamics():
+    exec(blocks("methods/planners.md")[0], names := {})
+    assert names["actions"][0, :, 0].tolist() == pytest.approx([1, 1, 1], abs=0.01)
+    assert (names["state"] - names["goal"]).norm() < 0.01
+
+
+def test_scoring_frames_with_a_trained_vae():
+    main(["fit", "--config=vae.yaml", "--total_steps=1", "--data.num_envs=2", "--data.test_trials=2"])
+    exec(blocks("methods/skew-fit.md")[0], names := {})
+    assert names["model"].log_likelihood(names["frames"]).isfinite().tolist() == [True]
 
 
 def recipe(index, config=TINY):

@@ -4,4 +4,4 @@ from lightmeta.nn import Part
 
 
 class Planner(Part):
-    """Either an ``ActionPlanner``, which every method that plans takes, or a ``GoalPlanner`` for a ``TDM``."""
+    """An ``ActionPlanner``, which every method that plans takes, or a ``GoalPlanner`` for a ``TDM``."""
