@@ -86,7 +86,7 @@ CASES = {
     "varibad-sac": ("OffPolicyVariBAD", "toys:Wide", {"belief_reward_samples": 2, **ENCODED}),
     "varibad-dqn": ("OffPolicyVariBAD", "GridNavi", {"policy": nn.EpsilonGreedyPolicy(), **ENCODED}),
     "borel": ("BOReL", "logs", {"vae_steps": 64, "belief_reward_samples": 1, "cql_weight": 0.5, **OFFLINE}),
-    "vae": ("VariBADVAE", "toys:Wide", {"vae": VAE, "batch_size": 4, **SCALED, **REPLAY}),
+    "vae": ("VariBADVAE", "toys:Wide", {"vae": VAE, "normalize_observations": True, **UNSCALED}),
     "iqn": (
         "IQN",
         "toys:Wide",

@@ -10,6 +10,7 @@ from filelock import FileLock
 
 import documented
 import lightmeta
+import support
 from lightmeta.catalog import FAMILIES, METHODS, shipped_configs
 from lightmeta.cli import main
 from support import RUN, TINY, model_in, python, refusal, result, same_weights, table
@@ -226,3 +227,11 @@ def test_help_and_list_do_not_wait_for_torch():
         done = python("-X", "importtime", "-m", "lightmeta", command)
         assert " torch" not in done.stderr
     assert all(name in done.stdout for name in [*METHODS, *FAMILIES, "pearl.yaml"])
+
+
+def test_a_data_setting_that_could_not_be_stored_is_asked_for(capsys):
+    data = lightmeta.TaskDataModule("Wind", num_envs=2, env_kwargs={"goal_radius": torch.tensor(0.1)})
+    support.fit(lightmeta.PEARL(data.spec), data, 1).save_checkpoint("agent.ckpt")
+    assert "could not store data.env_kwargs" in refusal(capsys, "test", "--ckpt_path=agent.ckpt")
+    main(["test", "--ckpt_path=agent.ckpt", "--data.env_kwargs.goal_radius=0.1", "--data.test_tasks=2"])
+    assert "oracle" in capsys.readouterr().out

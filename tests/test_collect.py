@@ -83,7 +83,10 @@ def test_an_interrupted_collection_has_only_whole_tasks_and_is_finished_by_repea
 def test_nothing_is_overwritten(capsys):
     main([*COLLECT, "--out=logs"])
     before = contents("logs")
-    assert "seed_everything=0, not 1" in refusal(capsys, *COLLECT, "--out=logs", "--seed_everything=1")
+    assert "is 0 there and 1 here" in refusal(capsys, *COLLECT, "--out=logs", "--seed_everything=1")
+    assert "is None there and random here" in refusal(
+        capsys, *COLLECT, "--out=logs", "--data.env_kwargs.start=random"
+    )
     assert "already holds other files" in refusal(capsys, *COLLECT, "--out=.")
     assert "out is missing" in refusal(capsys, *COLLECT)
     assert "read only numbers" in refusal(

@@ -91,14 +91,14 @@ def test_likelihoods_of_images_are_finite(decoder):
         assert values.isfinite().all() and (values < -1000).all()
 
 
-def test_a_learned_variance_finds_the_true_density():
-    # Positions are uniform on a square of area 4.
+def test_the_module_learns_the_density_of_what_it_sees():
+    # Positions are uniform on a square of area 4. An untrained model gives about -15.
     data = {"episode_steps": 1, "num_envs": 500, "test_tasks": 4, "test_trials": 4}
-    vae = nn.FrameVAE(latent_size=2, decoder="learned", variance=0.1, hidden_sizes=[32])
-    model, _ = returns_after(VAE, "GoalPoint", 8000, data, vae=vae, learning_rate=5e-3)
-    assert model.log_likelihood(2 * torch.rand(500, 2) - 1).mean().item() == pytest.approx(
-        -math.log(4), abs=0.3
+    vae = nn.FrameVAE(latent_size=2, variance=0.02, hidden_sizes=[32])
+    model, _ = returns_after(
+        VAE, "GoalPoint", 8000, data, vae=vae, learning_rate=1e-2, learning_rate_decay_steps=8000
     )
+    assert -1.85 < model.log_likelihood(2 * torch.rand(1000, 2) - 1).mean() < -math.log(4)
     assert model.log_likelihood([[2.0, 2.0]]) < -6 and model.losses["test"]["loss"] < 3
 
 
@@ -117,12 +117,23 @@ def trained(vae, frames_of, steps=400):
     return vae.requires_grad_(False)
 
 
-@pytest.mark.parametrize("kind", [nn.ContextVAE, nn.FrameVAE])
-def test_position_follows_z_and_appearance_follows_the_context(kind):
-    vae = trained(kind(latent_size=2, variance=0.002, hidden_sizes=[32]), lambda *parts: torch.cat(parts, -1))
-    frames, first, other = tensor([[1.2, 1.2]]), tensor([[1.5, 1.2]]), tensor([[1.5, 1.8]])
+@pytest.mark.parametrize("decoder", ["learned", "gaussian"])
+def test_only_a_learned_variance_finds_the_noise(decoder):
+    spread = tensor([1.0, 0.3])
+    vae = nn.FrameVAE(latent_size=1, decoder=decoder, variance=0.5, hidden_sizes=[])
+    vae = trained(vae, lambda *_: spread * torch.randn(64, 5, 2))
+    frames = spread * torch.randn(2000, 2)
+    gap = Gaussian(torch.zeros(2), spread**2).log_prob(frames) - vae.log_likelihood(frames, frames[:, :0])
+    assert (gap.mean().abs() < 0.05) == (decoder == "learned")
+
+
+@pytest.mark.parametrize(("kind", "latent_size"), [(nn.ContextVAE, 1), (nn.FrameVAE, 2)])
+def test_position_follows_z_and_appearance_follows_the_context(kind, latent_size):
+    vae = kind(latent_size=latent_size, variance=0.008, hidden_sizes=[32])
+    vae = trained(vae, lambda *parts: 2 * torch.cat(parts, -1) - 3)
+    frames, first, other = tensor([[-0.6, -0.6]]), tensor([[0, -0.6]]), tensor([[0, 0.6]])
     mixed = vae.decode(vae.posterior(frames, vae.context(first)).mean, vae.context(other))
-    assert_close(mixed, tensor([[1.2, 1.8 if kind is nn.ContextVAE else 1.2]]), atol=0.15, rtol=0)
+    assert_close(mixed, tensor([[-0.6, 0.6 if kind is nn.ContextVAE else -0.6]]), atol=0.2, rtol=0)
 
 
 @pytest.mark.parametrize("kind", [nn.RecurrentVAE, nn.FrameVAE])

@@ -102,6 +102,19 @@ def test_a_signal_during_an_update_saves_at_the_next_boundary(name, monkeypatch,
     assert_one_rising_log()
 
 
+@pytest.mark.parametrize("saves", [True, False])
+def test_signals_are_held_back_only_while_there_is_something_to_save(saves, monkeypatch):
+    held = []
+
+    def note(*_):
+        held.append("StopRequest" in repr(signal.getsignal(signal.SIGINT)))
+
+    for hook in ("on_train_start", "on_test_start"):
+        monkeypatch.setattr(SignalsItself, hook, note)
+    main([*FIT, f"--trainer.callbacks+={__name__}.SignalsItself", f"--trainer.enable_checkpointing={saves}"])
+    assert held == [saves, False]
+
+
 def test_a_full_disk_leaves_the_last_checkpoint(capsys):
     import resource
 

@@ -10,9 +10,10 @@ from torch.testing import assert_close
 import lightmeta
 from lightmeta import RSSM, Dreamer, nn
 from lightmeta import functional as fn
+from lightmeta.agents import Experience
 from lightmeta.functional.two_hot import symlog_bins
 from lightmeta.methods import Dream
-from lightmeta.planners import CEM, MPPI, Experience
+from lightmeta.planners import CEM, MPPI
 from support import fit, make, returns_after, small_data, some_trials, steps_of
 
 LATENTS = {"categorical": nn.CategoricalLatent(variables=4, classes=8), "gaussian": nn.GaussianLatent(size=4)}

@@ -91,6 +91,7 @@ data:
   init_args:
     env: toys:TwoSides
     env_kwargs: null
+    clusters: null
     vary: null
     test_vary: null
     train_tasks: default
