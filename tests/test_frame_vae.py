@@ -151,6 +151,13 @@ def test_only_a_recurrent_code_survives_occlusion(kind):
         assert_close(code[:, 0], codes[:, time], atol=1e-5, rtol=0)
 
 
+@pytest.mark.parametrize("detach_means", [False, True])
+def test_detached_means_keep_the_memory_loss_from_the_encoder(detach_means):
+    vae = nn.RecurrentVAE(detach_means=detach_means).built(Field(shape=(2,)))
+    vae.losses(torch.rand(5, 3, 2), torch.rand(5, 2))["memory_loss"].backward()
+    assert (vae.encoder[0].weight.grad is None) == detach_means
+
+
 def test_the_vae_asks_which_part_to_model():
     with pytest.raises(ConfigError, match="must be one of image, joints"):
         VAE(small_data("toys:Camera").spec)
@@ -185,6 +192,8 @@ def test_a_batch_pays_minus_the_latent_distance_to_a_later_or_a_drawn_goal():
     assert later.float().mean() == pytest.approx(0.3, abs=0.03) and goal[~later].std() == pytest.approx(
         1, abs=0.05
     )
+    model.max_distance = 1
+    assert model.sample_batch().reward.min() == -1
 
 
 def test_training_reads_neither_the_envs_goal_nor_its_reward():

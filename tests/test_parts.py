@@ -115,3 +115,27 @@ def test_normalizer_ignores_padding_and_passes_raw_values_when_off():
     off.update(trials)
     assert on.observation(trials.observation)[0, :2, 0].tolist() == pytest.approx([-1, 1], abs=1e-3)
     assert torch.equal(off.observation(trials.observation), trials.observation)
+
+
+def test_a_bounded_actors_spread_stays_between_its_limits():
+    actor = nn.BoundedGaussianActor(min_std=0.2, max_std=0.5).built(BOX, lambda _: torch.nn.Identity())
+    spread = actor.distribution(tensor([[0.0, -99], [0, -2], [0, 99]])).variance.sqrt()
+    assert_close(spread[:, 0], tensor([0.2, 0.35, 0.5]))
+    with pytest.raises(ConfigError, match="min_std must be at most"):
+        nn.BoundedGaussianActor(max_std=0.05)
+
+
+def test_a_categorical_latent_keeps_a_uniform_share():
+    latent = nn.CategoricalLatent(variables=1, classes=2, uniform_share=0.2)
+    assert_close(latent.probabilities(tensor([99.0, 0])), tensor([[0.9, 0.1]]))
+
+
+def test_a_risk_seeking_critic_values_the_upper_tail():
+    values = []
+    for seeking in (False, True):
+        settings = {"members": 1, "quantiles": 2, "risk": "cvar", "risk_level": 0.5, "risk_seeking": seeking}
+        critic = nn.QuantileCritic(**settings).built(3, BOX, [4]).requires_grad_(False)
+        critic.head.layers[-1].weight.zero_()
+        critic.head.layers[-1].bias.copy_(tensor([1.0, 3]))
+        values.append(critic.value(torch.zeros(1, 3), torch.zeros(1, 1, BOX.action_size)).item())
+    assert values == pytest.approx([1, 3])

@@ -49,6 +49,8 @@ def test_the_distance_target_and_losses():
     # Q is right, but f lies on the wrong side of the goal.
     assert model.critic_loss(batch, features).item() == pytest.approx(0.1**2 / 4)
     assert model.actor_loss(batch, features).item() == pytest.approx(0.55)
+    model.critic.prediction_weight = 0
+    assert model.critic_loss(batch, features).item() == pytest.approx(0)
 
 
 @pytest.mark.parametrize(("radius", "reached"), [(0.5, 0), (0.51, 1)])

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lightmeta import checks
+from lightmeta.errors import ConfigError
 from lightmeta.functional import Gaussian
 from lightmeta.nn.part import Part
 from lightmeta.nn.policies import LOG_STD_RANGE, choose, require_actions
@@ -68,6 +69,8 @@ class BoundedGaussianActor(GaussianActor):
 
     def __init__(self, *, min_std: float = 0.1, max_std: float = 1.0) -> None:
         checks.positive(min_std=min_std, max_std=max_std)
+        if min_std > max_std:
+            raise ConfigError(f"min_std must be at most max_std, {max_std}, but is {min_std}.")
         super().__init__(std=max_std)
         self.min_std = min_std
 
