@@ -120,9 +120,9 @@ BENCHMARKS = {
     ),
     "tdm-point-maze": Benchmark(f"{ROBOTICS}PointMaze_Open-v3", 0.8, 15, "success", seeds=1),
     "tdm-fetch": Benchmark(f"{ROBOTICS}FetchReach-v4", 0.8, 15, "success", seeds=1),
-    "skew-fit": Benchmark("--config skew-fit.yaml", -math.inf, 15, "success", measure=coverage, seeds=2),
+    "skew-fit": Benchmark("--config skew-fit.yaml", -math.inf, 15, "success", measure=coverage),
     "skew-fit-unskewed": Benchmark(
-        "--config skew-fit.yaml --model.skew=0", -math.inf, 15, "success", measure=coverage, seeds=2
+        "--config skew-fit.yaml --model.skew=0", -math.inf, 15, "success", measure=coverage
     ),
     "skew-fit-plane": Benchmark(
         "--config skew-fit.yaml --data.env=GoalPoint "

@@ -8,6 +8,6 @@ model:
     warmup_steps: 10000
 data:
   env: PointRobot
-  episodes_per_trial: 1
+  episodes_per_trial: 1  # The episodes of a trial start apart, and would share a label.
   num_envs: 256
   batches_per_epoch: 20

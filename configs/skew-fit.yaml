@@ -1,5 +1,5 @@
 # Skew-Fit explores the U-shaped wall from images, starting inside the cup
-total_steps: 200000
+total_steps: 300000
 cpu_threads: 1
 model:
   class_path: lightmeta.SkewFit
@@ -8,6 +8,10 @@ model:
       class_path: lightmeta.nn.FrameVAE
       init_args: {latent_size: 4, variance: 0.3, kl_weight: 0.02}
     skew: -1.0
+    wander_steps: 12
+    max_distance: 1.0
+    hidden_sizes: [128, 128]
+    target_entropy: -0.5
     discount: 0.96
     learning_rate: 2.0e-3
     vae_learning_rate: 2.0e-3

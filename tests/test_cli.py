@@ -146,8 +146,8 @@ def test_every_shipped_config_trains(name):
     flags += ["--model.warmup_steps=0"] * ("warmup_steps" in settings["model"]["init_args"])
     fit(*flags, "--cpu_threads=1", "--data.num_envs=8", "--trainer.default_root_dir=run", config=name)
     assert torch.load("run/checkpoints/last.ckpt", weights_only=True)["global_step"] == 2
-    # A config that is about images may ask its family for them. Naming another env drops that.
-    if name not in ("skew-fit.yaml", "vae.yaml") and "/" not in name:
+    # These three need images or single episodes of their family. Naming another env drops that.
+    if name not in ("skew-fit.yaml", "vae.yaml", "clustering.yaml") and "/" not in name:
         assert not settings["data"].keys() & {"env_kwargs", "episodes_per_trial", "train_tasks"}
 
 

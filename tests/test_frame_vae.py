@@ -159,7 +159,7 @@ def test_detached_means_keep_the_memory_loss_from_the_encoder(detach_means):
 
 
 def test_the_vae_asks_which_part_to_model():
-    with pytest.raises(ConfigError, match="must be one of image, joints"):
+    with pytest.raises(ConfigError, match="must be one of joints, image"):
         VAE(small_data("toys:Camera").spec)
     with pytest.raises(ConfigError, match="channels are for images"):
         VAE(small_data("GoalPoint").spec, vae=nn.FrameVAE(channels=[4]))

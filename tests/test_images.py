@@ -38,7 +38,7 @@ def test_replay_keeps_pixels_as_bytes_and_loses_nothing():
     assert (stored["pixels"].dtype, stored["pixels"].shape[2], stored["rows"].shape[1]) == (
         torch.uint8,
         144,
-        11,
+        13,
     )
     real = torch.cat([seen[0].observation, seen[0].next_observation], -1).flatten(0, 1).tolist()
     assert all(row in real for row in torch.cat([steps.observation, steps.next_observation], -1).tolist())

@@ -111,8 +111,8 @@ def test_normalizer_ignores_padding_and_passes_raw_values_when_off():
         valid=[[1, 1, 0]],
     )
     on, off = (nn.Normalizer(BOX, inputs=flag, returns=flag, discount=0.9) for flag in (True, False))
-    on.update(trials)
-    off.update(trials)
+    for normalizer in (on, off):
+        normalizer.update(trials, lambda sums: sums)
     assert on.observation(trials.observation)[0, :2, 0].tolist() == pytest.approx([-1, 1], abs=1e-3)
     assert torch.equal(off.observation(trials.observation), trials.observation)
 

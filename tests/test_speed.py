@@ -18,7 +18,7 @@ from lightmeta.cli import main
 from lightmeta.training.stopwatch import Stopwatch
 from support import CASES, TINY, fit, make, result, small_data
 
-BATCHED = [name for name, entry in FAMILIES.items() if "extra" not in entry.summary]
+BATCHED = [name for name, entry in FAMILIES.items() if not entry.extra]
 
 
 class Traffic(TorchDispatchMode):

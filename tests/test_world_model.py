@@ -215,7 +215,7 @@ def test_dreamer_learns_continuous_actions(gradient):
 def test_dreamer_finds_the_hidden_arm_only_if_it_reads_rewards(reads_reward, expected):
     model = world("categorical", reads_reward=reads_reward)
     settings = DREAMS | {"discrete_entropy_weight": 0.1, "discount": 0.5, "horizon": 2, "learning_rate": 3e-3}
-    _, returns = returns_after(Dreamer, "HiddenArm", 7000, world_model=model, **settings)
+    _, returns = returns_after(Dreamer, "HiddenArm", 10_000, world_model=model, **settings)
     assert sum(returns) == pytest.approx(expected, rel=0.1)
 
 

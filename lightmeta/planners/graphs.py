@@ -159,7 +159,7 @@ class DistilledSearch(GoalPlanner):
         count, goal_size = model.landmarks.shape
         self.network = MLP(goal_size * (2 + 2 * OCTAVES), self.hidden_sizes, model.action_size)
         # -1 where no path leads.
-        self.register_buffer("next_hop", torch.full((count, count), -1, dtype=torch.int16))
+        self.register_buffer("next_hop", torch.full((count, count), -1, dtype=torch.int32))
 
     def action(self, model: GoalModel, point: Tensor, goal: Tensor) -> Tensor:
         low, high = model.landmarks.aminmax(dim=0)
