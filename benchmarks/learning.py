@@ -113,7 +113,7 @@ BENCHMARKS = {
     ),
     "tdm-distilled": Benchmark(
         "--config tdm-wall.yaml --model.planner=DistilledSearch --model.landmarks=128",
-        -math.inf,
+        0.8,
         15,
         "success",
         seeds=1,

@@ -9,7 +9,7 @@ from lightmeta.errors import ConfigError
 
 def _require(expected: str, holds: Callable[[float], bool], settings: dict[str, Any]) -> None:
     for name, setting in settings.items():
-        values = setting if isinstance(setting, Sequence) else [setting]
+        values = setting if isinstance(setting, Iterable) else [setting]
         if setting is not None and not all(math.isfinite(value) and holds(value) for value in values):
             raise ConfigError(f"{name} must be {expected}, but is {setting}.")
 

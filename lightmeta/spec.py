@@ -68,6 +68,8 @@ class Field:
         if self.kind == "discrete":
             values = values[:, None] == np.arange(self.start, self.start + self.size)
         if self.kind == "image":
+            if values.dtype.kind == "f" and 0 < values.max(initial=0) <= 1:
+                raise ConfigError("Images must be the env's own bytes, 0 to 255, but are scaled to [0, 1].")
             values = values.transpose(0, *(1 + axis for axis in self.image_axes))
         return values.reshape(len(values), self.size).astype(np.float32)
 
@@ -125,7 +127,7 @@ class Spec:
     @property
     def has_goals(self) -> bool:
         """Whether observations follow Gymnasium's convention for goals."""
-        return {field.name for field in self.observation_fields} == set(GOAL_KEYS)
+        return {field.name for field in self.observation_fields} >= set(GOAL_KEYS)
 
     def field(self, name: str | None) -> Field:
         """The part of an observation that has this key."""

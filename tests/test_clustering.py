@@ -9,7 +9,7 @@ import lightmeta
 from lightmeta import PEARL, ConfigError, TaskDataModule, TrajectoryClustering, nn
 from lightmeta.agents import RandomAgent
 from lightmeta.functional.clusters import mixture_of_trajectories, spread_out, whiten
-from support import fit, make, returns_after, small_data, some_trials
+from support import fit, make, refusal, returns_after, small_data, some_trials
 
 
 def test_whitening_gives_unit_covariance_and_leaves_noise_small():
@@ -77,7 +77,8 @@ def test_a_cluster_pays_its_log_probability(clusters):
     trials = data.evaluation_trials(RandomAgent(data.spec))
     assert data.tasks["test"] == [{"cluster": k} for k in range(4)]
     assert_close(
-        trials["reward"], clusters(trials["next_observation"]).gather(-1, trials["task"].long())[..., 0]
+        trials["reward"],
+        clusters(trials["next_observation"].numpy()).gather(-1, trials["task"].long())[..., 0],
     )
 
 
@@ -116,7 +117,7 @@ def test_pearl_adapts_to_the_clusters_and_its_control_does_not(clusters):
     assert ends[0] > 0.55 and ends[1] < 0.3, ends
 
 
-def test_unfit_clusters_are_refused(clusters):
+def test_unfit_clusters_are_refused(clusters, capsys):
     fit(*make("sac"), 8).save_checkpoint("sac.ckpt")
     fit(*make("clustering"), 8).save_checkpoint("early.ckpt")
     for env, settings, cause in [
@@ -130,3 +131,4 @@ def test_unfit_clusters_are_refused(clusters):
             TaskDataModule(env, **settings)
     with pytest.raises(lightmeta.CheckpointError, match="does not act"):
         lightmeta.load("clusters.ckpt")
+    assert "does not act" in refusal(capsys, "test", "--ckpt_path=clusters.ckpt", "--video")

@@ -165,6 +165,30 @@ def test_the_vae_asks_which_part_to_model():
         VAE(small_data("GoalPoint").spec, vae=nn.FrameVAE(channels=[4]))
 
 
+def test_data_without_a_likelihood_is_refused():
+    data = small_data("GoalPoint")
+    for method in (VAE, SkewFit):
+        with pytest.raises(ConfigError, match="bernoulli, which needs numbers on"):
+            fit(method(data.spec, vae=nn.FrameVAE(decoder="bernoulli")), data, 16)
+    with pytest.raises(ConfigError, match="wander_steps must be fewer"):
+        SkewFit(data.spec, wander_steps=4)
+    model, images = VAE(small_data("toys:Camera").spec, key="image"), np.full((1, 6, 8, 3), 200, np.uint8)
+    with pytest.raises(ConfigError, match="scaled to"):
+        model.log_likelihood(images / 255)
+    with pytest.raises(ConfigError, match="samples must be above 0"):
+        model.log_likelihood(images, samples=0)
+
+
+def test_an_episodes_codes_read_its_past():
+    spec, episode = small_data("GoalPoint").spec, np.float32([[0.5, 0], [0, 0.5], [0, 0.5]])
+    model = VAE(spec, vae=nn.ContextVAE())
+    assert_close(model.codes(episode), model(episode, episode[[0, 0, 0]]).mean)
+    model = VAE(spec, vae=nn.RecurrentVAE())
+    codes = model.codes(episode)
+    assert_close(codes[:2], model.codes(episode[:2]))
+    assert not torch.equal(codes[1], codes[2])
+
+
 @pytest.mark.parametrize(("skew", "expected"), [(0, 0.9), (-0.5, 0.75), (-1, 0.5)])
 def test_skew_flattens_the_masses(skew, expected):
     weights = skewed_weights(tensor([0.9] * 9 + [0.1]).log() - 5000, skew)

@@ -5,11 +5,12 @@ import numpy as np
 import pytest
 import torch
 
-from lightmeta import ConfigError, TaskDataModule
+from lightmeta import ConfigError, OfflineDataModule, TaskDataModule
 from lightmeta.agents import RandomAgent
+from lightmeta.cli import main
 from lightmeta.envs.goals import UWall
 from lightmeta.replay import Replay
-from support import small_data, steps_of
+from support import COLLECT, small_data, steps_of
 
 
 @pytest.mark.parametrize(
@@ -117,3 +118,8 @@ def test_windows_and_episodes_stay_within_an_episode(replay):
     episodes = replay.sample_episodes(500)
     shown = (episodes.observation[..., 0] * episodes.valid).unique(dim=0).tolist()
     assert shown == [[10, 11, 12, 0], [13, 14, 0, 0], [20, 21, 22, 23]]
+
+
+def test_collect_takes_a_goal_family():
+    main([*COLLECT[:-1], "--data.env=GoalPoint", "--data.train_tasks=2", "--out=logs"])
+    assert OfflineDataModule("logs").spec.has_goals

@@ -1,3 +1,4 @@
+import dataclasses
 from pathlib import Path
 
 import gymnasium
@@ -8,7 +9,7 @@ from torch import tensor
 from torch.testing import assert_close
 
 import lightmeta
-from lightmeta import MPC, TDM, ConfigError, nn, planners
+from lightmeta import MPC, TDM, ConfigError, Field, nn, planners
 from lightmeta.cli import main
 from lightmeta.methods import GoalBatch
 from support import fit, make, refusal, result, returns_after, small_data, steps_of, trainer
@@ -220,6 +221,11 @@ def test_an_unmodified_robotics_env_trains():
             "stride of 1",
         ),
         (["--model.cost_weights=[1]"], "a goal has 2"),
+        (["--model.cost_weights=[0, 0]"], "all 0"),
+        (["--model.planner.horizon=1"], "Name one first, with --model.planner=NAME"),
+        (["--model.planner=GoalPlanner"], "more than a base"),
+        (["--model.planner=Graphsearch"], "Did you mean GraphSearch?"),
+        (["--model.discount=0.9"], "not a setting of TDM. --print_config"),
         (["--model.nearby_share=0.5"], "sum to at most 1"),
     ],
 )
@@ -234,6 +240,38 @@ def test_a_planner_that_cannot_be_swapped_in_is_refused(checkpoint, capsys):
     )
     fit(*make("sac"), 8).save_checkpoint("sac.ckpt")
     assert "cannot plan" in refusal(capsys, "test", "--ckpt_path=sac.ckpt", "--planner=CEM")
+    Path("planner.yaml").write_text("planner: {class_path: CEM}")
+    assert "cannot plan" in refusal(capsys, "test", "--ckpt_path=sac.ckpt", "--config=planner.yaml")
+    with pytest.raises(lightmeta.CheckpointError, match=r"holds a TDM.*planer"):
+        lightmeta.load(checkpoint, planer=None)
+
+
+@pytest.mark.xdist_group("tdm")
+def test_a_radius_in_other_units_is_pointed_out(checkpoint, recwarn):
+    lightmeta.load(checkpoint, cost_weights=np.ones(2))
+    lightmeta.load(checkpoint, goal_radius=100, planner=None)
+    assert not recwarn
+    for radius, cause in [(0.001, "tiny beside"), (100, "larger than")]:
+        with pytest.warns(UserWarning, match=cause):
+            lightmeta.load(checkpoint, goal_radius=radius)
+
+
+def test_further_keys_of_a_goal_env_belong_to_the_state():
+    spec = small_data("GoalPoint").spec
+    spec = dataclasses.replace(
+        spec, observation_fields=(*spec.observation_fields, Field(name="wind", shape=(1,)))
+    )
+    observation = torch.arange(7.0).unsqueeze(0)
+    assert TDM(spec).space.state(observation).tolist() == [[0, 1, 4, 5, 6]]
+    skew_fit = lightmeta.SkewFit(spec, normalize_observations=False).agent()
+    assert skew_fit.numbers(observation).tolist() == [[4, 5, 6]]
+    assert MPC(spec).planning_reward(observation, torch.zeros(1)).item() == pytest.approx(-(8**0.5))
+
+
+def test_a_run_that_ends_in_its_warm_up_says_so(capsys):
+    few = [f"--data.{key}=2" for key in ("num_envs", "test_tasks", "test_trials", "val_trials")]
+    main(["fit", "--config=tdm.yaml", "--total_steps=100", *few])
+    assert "ended within model.warmup_steps" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("updates_per_step", "bounds"), [(0.3, (0.9, 1)), (1e-6, (0, 0.4))])

@@ -6,6 +6,7 @@ from torch import Tensor
 from lightmeta.agents.base import PolicyAgent, RandomAgent, State
 from lightmeta.functional.likelihood import draw_by_weight
 from lightmeta.nn import FrameVAE, Normalizer, Policy
+from lightmeta.nn.goal_space import state_fields
 from lightmeta.spec import Experience, Spec
 
 WANDER_STICKINESS = 0.8
@@ -20,13 +21,13 @@ class LatentGoalAgent(PolicyAgent):
 
     @staticmethod
     def feature_size(spec: Spec, vae: FrameVAE) -> int:
-        observed = spec.field("observation")
-        return observed.size * (observed.kind != "image") + vae.context_size + 3 * vae.latent_size
+        return sum(field.size for field in state_fields(spec)) + vae.context_size + 3 * vae.latent_size
 
     def numbers(self, observation: Tensor) -> Tensor:
-        """The ``observation`` part of a raw observation, normalised; or nothing, if it is an image."""
+        """The normalised parts of a raw observation that are neither a goal nor an image."""
         numbers = self.normalizer.observation(observation[..., : self.spec.vector_size])
-        return numbers[..., self.spec.columns("observation")]
+        parts = [numbers[..., self.spec.columns(field.name)] for field in state_fields(self.spec)]
+        return torch.cat(parts, -1) if parts else numbers[..., :0]
 
     def joined(self, numbers: Tensor, context: Tensor, code: Tensor, goal: Tensor) -> Tensor:
         """What the policy and the critic read."""
@@ -106,8 +107,8 @@ class GoalSettingAgent(LatentGoalAgent):
         return state["goal"]
 
     def act(self, state: State, observation: Tensor, *, deterministic: bool) -> Tensor:
-        agents = super(), self.wanderer
-        purposeful, random = (each.act(state, observation, deterministic=deterministic) for each in agents)
+        purposeful = super().act(state, observation, deterministic=deterministic)
+        random = self.wanderer.act(state, observation, deterministic=deterministic)
         return random.where(state["clock"] > self.spec.episode_steps - self.wander_steps, purposeful)
 
     def observe(self, state: State, experience: Experience) -> State:

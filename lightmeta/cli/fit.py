@@ -146,6 +146,8 @@ def _report(trainer: Trainer, model: Method, data: Any, folder: Path) -> None:
             write_results(folder, model, [], {})
             print("It has not been scored. `lightmeta test --ckpt_path FILE --data.env=NAME` does that.")
         print(f"{model.env_steps:,} env steps and {model.updates:,} updates in {model.seconds:,.0f} s.")
+        if model.env_steps <= getattr(model, "warmup_steps", -1):
+            print("The run ended within model.warmup_steps, before it began to learn. Raise total_steps.")
         shares = (
             f"{seconds / (model.seconds or 1):.0%} {phase}"
             for phase, seconds in model.seconds_by_phase.items()

@@ -12,6 +12,8 @@ from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+from lightmeta import callbacks, nn, planners
+from lightmeta.catalog import METHODS
 from lightmeta.cli.layers import Layer, source_of
 from lightmeta.errors import CheckpointError, ConfigError
 from lightmeta.recipe import import_class
@@ -83,7 +85,9 @@ def _explain(message: str, parser: LightningArgumentParser) -> str:
     if unknown := re.search(r"[Oo]ption '([^']+)'|unrecognized arguments: --([^=\s]+)", message):
         name = unknown[1] or unknown[2]
         known = _arguments_of(classes[-1]) if classes else [action.dest for action in parser._actions]
-        close = difflib.get_close_matches(name if classes else ".".join([*path, name]), known, n=1)
+        # A subclass can fix a setting of its base's, which then is no suggestion.
+        typed = name if classes else ".".join([*path, name])
+        close = [] if typed in known else difflib.get_close_matches(typed, known, n=1)
         owner = f" of {classes[-1].rpartition('.')[2]}" if classes else ""
         hint = f"Did you mean {close[0]}?" if close else "--print_config shows them all."
         return f"{'.'.join([*path, name])} is not a setting{owner}. {hint}"
@@ -91,8 +95,12 @@ def _explain(message: str, parser: LightningArgumentParser) -> str:
         name = ".".join([*path, required[1]]).replace(".init_args", "")
         return f"{name} is missing. Set it in a config or with --{name.split(',')[0]}=..."
     if class_name := re.search(r"Expected a dot import path string: (.+)", message):
-        hint = "Name your own as module.Class."
+        ours = {*METHODS, *nn.__all__, *planners.__all__, *callbacks.__all__}
+        close = [] if class_name[1] in ours else difflib.get_close_matches(class_name[1], ours, 1, 0.75)
+        hint = f"Did you mean {close[0]}?" if close else "Name your own as module.Class."
         return f"{key} names {class_name[1]}, which is no such class among those that it takes. {hint}"
+    if "Expected an instantiatable class" in message:
+        return f"{key} needs a class that is more than a base. Name one first, with --{key}=NAME."
     if expected := re.findall(r"Expected (?:a )?(?:<class '([^']+)'>|typing\.Literal\[([^]]+)\])", message):
         if (
             classes

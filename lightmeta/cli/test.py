@@ -1,6 +1,6 @@
 """``lightmeta test``."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 from lightmeta.agents import DeployedAgent
 from lightmeta.callbacks import Pictures
 from lightmeta.checkpoint import KEY, read_checkpoint
-from lightmeta.cli.layers import File, Flag, drop_other_families, read_layers, without_training
+from lightmeta.cli.layers import File, Flag, Layer, drop_other_families, read_layers, without_training
 from lightmeta.cli.parsing import blaming, make_parser, parse
 from lightmeta.cli.results import print_results, write_results
 from lightmeta.cli.trainers import make_trainer, prepare_process
@@ -58,8 +58,10 @@ def run(arguments: Sequence[str]) -> None:
             enable_progress_bar=False,
         )
         model = Method.load_from_checkpoint(
-            Path(config.ckpt_path).expanduser(), **_planner(built, flags, entry)
+            Path(config.ckpt_path).expanduser(), **_planner(built, layers, entry)
         )
+    if config.video and not model.acts:
+        raise ConfigError(f"--video needs an agent, but a {type(model).__name__} does not act.")
     films = config.video and trainer.is_global_zero
     recorder = (
         Recorder(data.family, data.tasks["test"][0], Path(config.video).expanduser()) if films else None
@@ -78,9 +80,12 @@ def run(arguments: Sequence[str]) -> None:
         print(f"Wrote {recorder.path}, a trial of the first test task")
 
 
-def _planner(built: Namespace, flags: Mapping[str, Any], entry: dict[str, Any]) -> dict[str, Any]:
-    """The override that ``--planner`` asks for; null is one too."""
-    if "--planner" not in flags:
+def _planner(built: Namespace, layers: Sequence[Layer], entry: dict[str, Any]) -> dict[str, Any]:
+    """The override that ``planner`` asks for, in a flag or a file; null is one too."""
+    named = (
+        each.key == "--planner" if isinstance(each, Flag) else "planner" in each.content for each in layers
+    )
+    if built.planner is None and not any(named):
         return {}
     if not issubclass(import_class(entry["model"]["class_path"], Method), TDM | MPC | ModelBasedMethod):
         raise ConfigError(f"--planner does not apply: {entry['model']['class_path']} cannot plan.")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import gymnasium
 import numpy as np
 import torch
 from torch import Tensor
@@ -55,6 +56,11 @@ class ClusterFamily(TaskFamily):
     def simulator(self, num_envs: int, device: torch.device) -> Simulator:
         return _Relabelled(
             self.base, self.base.simulator(num_envs, device), copy.deepcopy(self.model).to(device)
+        )
+
+    def rendering_env(self) -> gymnasium.Env:
+        raise ConfigError(
+            "Tasks from data.clusters cannot be filmed. --data.clusters=null gives the env's own."
         )
 
     def scene(self, task: Task) -> Scene | None:

@@ -32,7 +32,7 @@ class GoalPoint(PointFamily):
     """Starts and goals are uniform on [-1, 1]². The reward is 0 within 0.1 of the goal, and -1 elsewhere.
 
     Args:
-        start: ``anywhere``, or always at the ``origin``, from where the rest has to be explored.
+        start: ``random``, or always at the ``origin``, from where the rest has to be explored.
         image_size: Observe RGB images of this height and width, in place of positions.
         varied_floor: Each task has a ``floor`` of its own, the green and the blue of those images.
     """
@@ -47,15 +47,15 @@ class GoalPoint(PointFamily):
         self,
         *,
         episode_steps: int = 50,
-        start: Literal["anywhere", "origin"] = "anywhere",
+        start: Literal["random", "origin"] = "random",
         image_size: int | None = None,
         varied_floor: bool = False,
     ) -> None:
         super().__init__(episode_steps)
-        checks.one_of(["anywhere", "origin"], start=start)
+        checks.one_of(["random", "origin"], start=start)
         if varied_floor and image_size is None:
             raise ConfigError("varied_floor shows only in images. Set image_size too.")
-        self.starts_anywhere, self.varied_floor = start == "anywhere", varied_floor
+        self.starts_anywhere, self.varied_floor = start == "random", varied_floor
         self._camera = None if image_size is None else Camera(image_size, VIEW, BLUR)
         self._view: gymnasium.Space = spaces.Box(-1, 1, (2,))
         if image_size is not None:

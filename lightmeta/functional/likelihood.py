@@ -30,6 +30,7 @@ def estimate_log_likelihood(
             prior, and is very noisy. ``biased`` leaves out the weights, is too high, and only ranks.
     """
     checks.one_of(ESTIMATORS, estimator=estimator)
+    checks.positive(samples=samples)
     prior = Gaussian(torch.zeros_like(posterior.mean), torch.ones_like(posterior.mean))
     noise = torch.randn(samples, *posterior.mean.shape, device=posterior.mean.device)
     z = noise if estimator == "prior" else posterior.sample(noise)

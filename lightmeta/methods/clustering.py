@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 
@@ -83,8 +84,9 @@ class TrajectoryClustering(WatchingMethod):
     def embed(self, observation: Tensor) -> Tensor:
         return self.encoder(self.perception(observation, self.normalizer))
 
-    def forward(self, observation: Tensor) -> Tensor:
+    def forward(self, observation: Tensor | ArrayLike) -> Tensor:
         """log q(k|s), ``[..., clusters]``, for a raw, flat ``observation [..., observation_size]``."""
+        observation = torch.as_tensor(observation, dtype=torch.float32, device=self.shares.device)
         return self.classifier(self.embed(observation)).log_softmax(-1)
 
     def labels(self, trials: Steps) -> Tensor:

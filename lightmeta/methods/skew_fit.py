@@ -75,6 +75,10 @@ class SkewFit(ActorCriticMethod):
         checks.fraction(future_share=future_share)
         if not -1 <= skew <= 0:
             raise ConfigError(f"skew must be between -1 and 0, but is {skew}.")
+        if wander_steps >= spec.episode_steps:
+            raise ConfigError(
+                f"wander_steps must be fewer than an episode's {spec.episode_steps}, but is {wander_steps}."
+            )
         vae = vae or FrameVAE()
         # Its features take the place of the observation's.
         extra_features = LatentGoalAgent.feature_size(spec, vae) - spec.observation_size
@@ -110,6 +114,7 @@ class SkewFit(ActorCriticMethod):
         self.encoded, self.weighted = WorkingSet(self.device), WorkingSet(self.device)
 
     def take_in(self, trials: Steps, task_ids: Tensor) -> None:
+        self.vae.require_fit(trials.next_observation[..., self.columns])
         super().take_in(trials, task_ids)
         self.weigh_frames()
         if self.env_steps > self.warmup_steps:

@@ -1,6 +1,7 @@
 """Temporal difference models (Pong et al., 2018)."""
 
 import copy
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +23,8 @@ from lightmeta.spec import Spec, Steps
 
 # Landmarks are the most spread out among this many times as many states.
 CANDIDATES_PER_LANDMARK = 4
+# A goal radius outside these shares of the landmarks' extent was probably meant for other units.
+PLAUSIBLE_RADIUS = (0.005, 1.0)
 
 
 class GoalBatch(NamedTuple):
@@ -104,9 +107,11 @@ class TDM(OffPolicyMethod):
         self.exploration_noise, self.normalize_observations = exploration_noise, normalize_observations
 
         self.space = space = GoalSpace(spec, max_steps_left, octaves)
-        if cost_weights is not None and len(cost_weights) != space.size:
-            raise ConfigError(f"cost_weights has {len(cost_weights)} number(s), but a goal has {space.size}.")
-        weights = torch.tensor(cost_weights or [1] * space.size, dtype=torch.float32)
+        weights = torch.ones(space.size) if cost_weights is None else torch.tensor(cost_weights).float()
+        if len(weights) != space.size:
+            raise ConfigError(f"cost_weights has {len(weights)} number(s), but a goal has {space.size}.")
+        if not weights.any():
+            raise ConfigError("cost_weights are all 0, so that every plan would be as good.")
         self.register_buffer("cost_weights", weights, persistent=False)
         self.register_buffer("visited", torch.zeros(landmarks, space.state_size))
         inputs = space.feature_size + spec.action_size
@@ -139,7 +144,20 @@ class TDM(OffPolicyMethod):
         known = {"visited": self.visited, "radius": self.goal_radius, "cost_weights": self.cost_weights}
         return LearnedModel(self.space, self.policy, self.critic, self.cost, **known)
 
+    def _check_radius(self) -> None:
+        low, high = self.space.achieved(self.visited).aminmax(dim=0)
+        extent, (least, most) = (high - low).max().item(), PLAUSIBLE_RADIUS
+        if extent and not least <= self.goal_radius / extent <= most:
+            size = "larger than" if self.goal_radius > extent else "tiny beside"
+            warnings.warn(
+                f"goal_radius is {self.goal_radius}, which is {size} the range of the achieved goals. "
+                "Set it to the distance that counts as success, in the env's units.",
+                stacklevel=2,
+            )
+
     def agent(self) -> Agent:
+        if self.planner or not isinstance(self.critic, DistanceCritic):
+            self._check_radius()
         return GoalAgent(self.goal_model(), self.planner or Countdown(), self.exploration_noise)
 
     def exploring_agent(self) -> Agent:

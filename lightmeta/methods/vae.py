@@ -68,6 +68,14 @@ class VAE(WatchingMethod):
         """q(z|x), ``[frames, latent_size]``."""
         return self.vae.posterior(*self._flat(frames, first_frames))
 
+    def codes(self, episode: Any) -> Tensor:
+        """The places in latent space ``[frames, latent_size]`` of one ``episode``'s frames, from its first.
+
+        They are the means of q(z|x), or what a ``RecurrentVAE`` makes of those so far.
+        """
+        frames, context = self._flat(episode, episode[:1])
+        return self.vae.codes(frames.unsqueeze(0), context)[0][0]
+
     def log_likelihood(
         self,
         frames: Any,
@@ -80,6 +88,10 @@ class VAE(WatchingMethod):
         return self.vae.log_likelihood(
             *self._flat(frames, first_frames), samples=samples, estimator=estimator
         )
+
+    def take_in(self, trials: Steps, task_ids: Tensor) -> None:
+        self.vae.require_fit(trials.next_observation[..., self.columns])
+        super().take_in(trials, task_ids)
 
     def update(self) -> Metrics:
         windows, first = self.replay.sample_episode_windows(

@@ -87,6 +87,14 @@ class FrameVAE(Part):
             return frames / 255 if self.is_image else frames
         return reader(scale_pixels(frames).reshape(-1, *self.field.image_shape)).view(*frames.shape[:-1], -1)
 
+    def require_fit(self, frames: Tensor) -> None:
+        """Refuse data that the decoder has no likelihood for."""
+        if self.kind == "bernoulli" and not self.is_image and ((frames < 0) | (frames > 1)).any():
+            raise ConfigError(
+                f"decoder is bernoulli, which needs numbers on [0, 1], but the data runs from "
+                f"{frames.min():.3g} to {frames.max():.3g}. Use gaussian or learned."
+            )
+
     def context(self, first_frame: Tensor) -> Tensor:
         """z_c, what an episode's first frame says of all its frames."""
         return first_frame[..., :0]

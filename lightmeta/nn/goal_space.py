@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from lightmeta.functional.sequences import clock_features
 from lightmeta.nn.normalizer import RunningMoments
-from lightmeta.spec import Spec, Steps
+from lightmeta.spec import Field, Spec, Steps
 
 
 def waves(point: Tensor, octaves: int) -> Tensor:
@@ -16,10 +16,16 @@ def waves(point: Tensor, octaves: int) -> Tensor:
     return torch.cat([angles.sin(), angles.cos()], -1)
 
 
+def state_fields(spec: Spec) -> list[Field]:
+    """The vectors that are no goal: ``observation``, and any further keys of the env's."""
+    others = (each for each in spec.observation_fields if each.name not in ("achieved_goal", "desired_goal"))
+    return [field for field in others if field.kind != "image"]
+
+
 class GoalSpace(nn.Module):
     """Splits observations into states and goals, and scales both for networks.
 
-    A *point* is a place in goal space. A *state* is the achieved point followed by ``observation``.
+    A *point* is a place in goal space. A *state* is the achieved point followed by the ``state_fields``.
 
     Args:
         max_steps_left: The largest τ.
@@ -32,16 +38,17 @@ class GoalSpace(nn.Module):
         super().__init__()
         self.spec, self.max_steps_left, self.octaves = spec, max_steps_left, octaves
         self.size = spec.field("achieved_goal").size
-        self.state_size = self.size + spec.field("observation").size
+        self.state_columns = [
+            spec.columns(each.name) for each in (spec.field("achieved_goal"), *state_fields(spec))
+        ]
+        self.state_size = self.size + sum(field.size for field in state_fields(spec))
         self.feature_size = self.state_size + 2 * self.size * (1 + octaves) + 2
         self.moments = RunningMoments(self.state_size)
         # How often each number of the point has differed from each number of the state.
         self.register_buffer("mismatches", torch.zeros(self.size, self.state_size))
 
     def state(self, observation: Tensor) -> Tensor:
-        return torch.cat(
-            [observation[..., self.spec.columns(key)] for key in ("achieved_goal", "observation")], -1
-        )
+        return torch.cat([observation[..., columns] for columns in self.state_columns], -1)
 
     def goal(self, observation: Tensor) -> Tensor:
         return observation[..., self.spec.columns("desired_goal")]

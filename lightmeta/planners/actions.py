@@ -1,5 +1,6 @@
 """Planners that search over action sequences, with any model that can score those."""
 
+from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any
 
@@ -36,9 +37,9 @@ class ActionPlanner(Planner):
         checks.positive(horizon=horizon, min_std=min_std)
         self.horizon, self.min_std = horizon, min_std
 
+    @abstractmethod
     def forward(self, model: Model, plan: Tensor, *, discrete: bool = False) -> Tensor:
         """Improve ``plan``: continuous actions, or the probabilities of discrete ones. Zeros are no plan."""
-        raise NotImplementedError
 
     def shifted(self, plan: Tensor) -> Tensor:
         """The warm start for the next step: the rest of ``plan``, and a blank last action."""

@@ -1,5 +1,7 @@
 """What a planner needs to know to reach a goal, and the base of the planners that do."""
 
+from abc import abstractmethod
+
 import torch
 from torch import Tensor, nn
 
@@ -95,9 +97,9 @@ class GoalPlanner(Planner):
         """The plan at an episode's start. All of it is zero."""
         return {"action": model.landmarks.new_zeros(envs, model.action_size)}
 
+    @abstractmethod
     def forward(self, model: GoalModel, survey: Plan, plan: Plan, state: Tensor, goal: Tensor) -> Plan:
         """The plan at ``state [envs, n]``, one step after ``plan``. Its ``action`` is the one to take."""
-        raise NotImplementedError
 
     def refresh(self, model: GoalModel) -> None:
         """Prepare for a round of updates, in which ``model`` has new landmarks."""

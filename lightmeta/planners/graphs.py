@@ -177,8 +177,10 @@ class DistilledSearch(GoalPlanner):
     def losses(self, model: GoalModel, state: Tensor, goal: Tensor) -> dict[str, Tensor]:
         start, end = torch.randint(len(model.landmarks), (2, len(state)), device=state.device)
         hop, points = self.next_hop[start, end].long(), model.landmarks
+        # With steps to spare the policy dawdles, and this network has no clock that would hurry it later.
+        steps_left = min(1, self.steps_between(model) - 1)
         with torch.no_grad():
-            target = model.policy(model.visited[start], points[hop], self.steps_between(model) - 1)
+            target = model.policy(model.visited[start], points[hop], steps_left)
         # Not squared: where two ways are as good, the mean of their actions leads nowhere.
         error = (self.action(model, points[start], points[end]) - target).abs().sum(-1)
         return {"distillation_loss": masked_mean(error, (hop >= 0).float())}

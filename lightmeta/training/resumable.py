@@ -171,6 +171,9 @@ class ResumableModule(Rebuildable, LightningModule):
             )
         except (CheckpointError, RuntimeError) as error:
             raise CheckpointError(f"Cannot load {checkpoint_path}. {error}") from None
+        except TypeError as error:
+            held = recipe["class_path"].rpartition(".")[2]
+            raise CheckpointError(f"Cannot load {checkpoint_path}, which holds a {held}: {error}") from error
         module.on_load_checkpoint(checkpoint)
         return module.to(map_location or "cpu")
 
