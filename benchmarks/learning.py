@@ -53,6 +53,7 @@ NEAR = ("final_distance", 0, 0.2)
 GOOD_MODEL = (("open_loop_error", 0, 0.25), ("CEM", -400, 0), ("MPPI", -400, 0))
 BOREL = "--config borel.yaml --data.env="
 ARM = "--config dreamer-meta.yaml --data.env=HiddenArm"
+WALL = "--config tdm-wall.yaml"
 ROBOTICS = "--config tdm.yaml --data.num_envs=8 --data.env=gymnasium_robotics:"
 
 BENCHMARKS = {
@@ -109,15 +110,9 @@ BENCHMARKS = {
     "mpc": Benchmark("--config mpc.yaml", -250, 15, trials=100, seeds=1),
     "tdm": Benchmark("--config tdm.yaml", 0.95, 15, "success", measure=other_planners),
     "tdm-wall": Benchmark(
-        "--config tdm-wall.yaml", 0.8, 15, "success", measure=wall_planners, bounds=(("GraphSearch", 0.8, 1),)
+        WALL, 0.8, 15, "success", seeds=5, measure=wall_planners, bounds=(("GraphSearch", 0.8, 1),)
     ),
-    "tdm-distilled": Benchmark(
-        "--config tdm-wall.yaml --model.planner=DistilledSearch --model.landmarks=128",
-        0.8,
-        15,
-        "success",
-        seeds=1,
-    ),
+    "tdm-distilled": Benchmark(f"{WALL} --model.planner=DistilledSearch", 0.8, 15, "success"),
     "tdm-point-maze": Benchmark(f"{ROBOTICS}PointMaze_Open-v3", 0.8, 15, "success", seeds=1),
     "tdm-fetch": Benchmark(f"{ROBOTICS}FetchReach-v4", 0.8, 15, "success", seeds=1),
     "skew-fit": Benchmark("--config skew-fit.yaml", -math.inf, 15, "success", measure=coverage),

@@ -221,6 +221,14 @@ def test_plans_lead_round_the_wall(planner, rate):
         assert success_rate(planner, model) == rate
 
 
+@pytest.mark.parametrize("planner", [GraphSearch(), Subgoals(horizon=13)])
+def test_a_landmark_just_outside_a_corner_is_no_way_through_it(planner):
+    model = Maze()
+    model.visited = torch.cat([model.visited, tensor([[-0.51, -0.31]])])
+    assert planner.edges(model, tensor([[-0.6, -0.6]]))[0, -1].exp() < 0.01
+    assert success_rate(planner, model) == 1
+
+
 @pytest.mark.parametrize("planner", [GraphSearch(), Subgoals()])
 def test_without_a_path_or_a_need_for_one_the_policy_heads_for_the_goal(planner):
     goals = [[5.0, 5.0], [0.15, 0.1]]
@@ -252,6 +260,15 @@ def test_the_distilled_policy_leaves_the_cup_without_a_search():
     )
     with torch.no_grad():
         assert success_rate(planner, model, 40) >= 0.7
+
+
+def test_the_distilled_hop_from_just_outside_the_wall_leads_down_it():
+    model = Maze()
+    model.visited = torch.cat([model.visited, tensor([[-0.53, 0.1], [0, -0.7]])])
+    planner = DistilledSearch().built(model)
+    planner.refresh(model)
+    hop = planner.next_hop[-2, -1]
+    assert hop >= 0 and (model.landmarks[hop] < tensor([-0.5, 0.0])).all()
 
 
 class Overshooting(Plane):

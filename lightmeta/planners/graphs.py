@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize, pad
 
 from lightmeta import checks
 from lightmeta.functional import feasibility_cost, gather_steps, masked_mean, shortest_paths
@@ -22,7 +23,7 @@ class GraphPlanner(WaypointPlanner):
     """Its waypoints are the model's landmarks, and an edge is the chance β of getting from one to another.
 
     Args:
-        margin: An edge must hold from this many goal radii to either side of its start. Reaching a landmark
+        margin: An edge must hold from this many goal radii to every side of its start. Reaching a landmark
             means only being near it, and that could be on the wrong side of a thin wall.
     """
 
@@ -36,8 +37,10 @@ class GraphPlanner(WaypointPlanner):
     def edges(self, model: GoalModel, targets: Tensor) -> Tensor:
         """log β ``[targets, landmarks]`` of going from each landmark to each of ``targets``."""
         landmarks, steps_left = model.landmarks, self.steps_between(model) - 1
-        axes = self.margin * model.radius * torch.eye(landmarks.shape[1], device=landmarks.device)
-        offsets = torch.cat([axes, -axes]) if self.margin else axes[:1]
+        axes = torch.eye(landmarks.shape[1], device=landmarks.device)
+        # From just outside a corner, only a diagonal leads to its inside.
+        sides = normalize(torch.cat([axes, axes[:-1] + axes[1:], axes[:-1] - axes[1:]]))
+        offsets = self.margin * model.radius * (torch.cat([sides, -sides]) if self.margin else sides[:1])
         starts = (model.moved_to(model.visited, landmarks + offset) for offset in offsets)
         return torch.stack(
             [model.log_reach(start, targets.unsqueeze(1), steps_left) for start in starts]
@@ -123,7 +126,7 @@ class GraphSearch(GraphPlanner):
         nodes, first = self.first_edges(model, state, goal)
         # For each landmark i, the best j of D_ij + cost(j, g).
         onward, exits = (survey["distance"] + self.edge_cost(self.edges(model, goal)).unsqueeze(1)).min(-1)
-        total = self.edge_cost(first) + torch.nn.functional.pad(onward, (0, 1))
+        total = self.edge_cost(first) + pad(onward, (0, 1))
         through_graph, entry = total[:, :-1].min(1)
         at_goal, last = through_graph >= total[:, -1], exits.gather(1, entry.unsqueeze(1)).squeeze(1)
         path, node = [], entry
@@ -171,8 +174,16 @@ class DistilledSearch(GoalPlanner):
         return {"action": self.action(model, model.achieved(state), goal).clamp(-1, 1)}
 
     def refresh(self, model: GoalModel) -> None:
-        found = self.search.survey(model)
-        self.next_hop.copy_(found["next_hop"].masked_fill(found["distance"].isinf(), -1))
+        search, landmarks = self.search, model.landmarks
+        clear = search.edge_cost(search.edges(model, landmarks).T)
+        distance, _ = shortest_paths(clear)
+        # Beside a wall the right first edge has no margin, so it must be allowed. It counts as half as sure,
+        # or the ways would graze corners, where a network that is slightly off gets stuck.
+        tight = model.log_reach(model.visited.unsqueeze(1), landmarks, search.steps_between(model) - 1)
+        first = torch.minimum(clear, search.edge_cost(tight) + math.log(2))
+        for hops, cost in zip(self.next_hop, first, strict=True):
+            total, hop = (cost.unsqueeze(1) + distance).min(0)
+            hops.copy_(hop.masked_fill(total.isinf(), -1))
 
     def losses(self, model: GoalModel, state: Tensor, goal: Tensor) -> dict[str, Tensor]:
         start, end = torch.randint(len(model.landmarks), (2, len(state)), device=state.device)
