@@ -4,13 +4,14 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from lightmeta.errors import ConfigError
 
 
 def _require(expected: str, holds: Callable[[float], bool], settings: dict[str, Any]) -> None:
     for name, setting in settings.items():
-        values = setting if isinstance(setting, Iterable) else [setting]
-        if setting is not None and not all(math.isfinite(value) and holds(value) for value in values):
+        if setting is not None and not all(math.isfinite(each) and holds(each) for each in np.ravel(setting)):
             raise ConfigError(f"{name} must be {expected}, but is {setting}.")
 
 
