@@ -112,7 +112,9 @@ BENCHMARKS = {
     "tdm-wall": Benchmark(
         WALL, 0.8, 15, "success", seeds=5, measure=wall_planners, bounds=(("GraphSearch", 0.8, 1),)
     ),
-    "tdm-distilled": Benchmark(f"{WALL} --model.planner=DistilledSearch", 0.8, 15, "success"),
+    "tdm-distilled": Benchmark(
+        f"{WALL} --model.planner=DistilledSearch --model.landmarks=128", 0.8, 15, "success"
+    ),
     "tdm-point-maze": Benchmark(f"{ROBOTICS}PointMaze_Open-v3", 0.8, 15, "success", seeds=1),
     "tdm-fetch": Benchmark(f"{ROBOTICS}FetchReach-v4", 0.8, 15, "success", seeds=1),
     "skew-fit": Benchmark("--config skew-fit.yaml", -math.inf, 15, "success", measure=coverage),
