@@ -229,6 +229,15 @@ def test_a_landmark_just_outside_a_corner_is_no_way_through_it(planner):
     assert success_rate(planner, model) == 1
 
 
+@pytest.mark.parametrize("scale", [0.001, 1000])
+def test_subgoals_do_not_depend_on_the_scale_of_the_cost_weights(scale):
+    plain, scaled = Maze(), Maze()
+    scaled.cost_weights = scale * plain.cost_weights
+    first, second = (first_plan(Subgoals(), each, [[0.0, 0]], [[0, -0.6]]) for each in (plain, scaled))
+    assert_close(second["waypoints"], first["waypoints"])
+    assert_close(second["cost"], scale * first["cost"])
+
+
 @pytest.mark.parametrize("planner", [GraphSearch(), Subgoals()])
 def test_without_a_path_or_a_need_for_one_the_policy_heads_for_the_goal(planner):
     goals = [[5.0, 5.0], [0.15, 0.1]]

@@ -59,7 +59,8 @@ class Subgoals(GraphPlanner):
 
     Args:
         failure_cost: C, which also caps c. By default it is the cost at one goal radius: a plan then counts
-            the waypoints that are not at the goal, and a detour costs no more than waiting.
+            the waypoints that are not at the goal, and a detour costs no more than waiting. Set it if you
+            override the cost.
     """
 
     def __init__(self, *, failure_cost: float | None = None, **kwargs: Any) -> None:
@@ -78,7 +79,7 @@ class Subgoals(GraphPlanner):
         # [envs, from, to]. From the goal, the only edge is to stay there.
         edges = first.new_full((*first.shape, first.shape[1]), -math.inf)
         edges[:, :-1, :-1], edges[:, :-1, -1], edges[:, -1, -1] = survey["edges"], self.edges(model, goal), 0
-        failure = self.failure_cost or model.radius**2
+        failure = self.failure_cost or model.cost_weights.max().item() * model.radius**2
         cost = model.cost(nodes, goal.unsqueeze(1)).clamp(max=failure)
 
         # What a plan saves against failing: W_t(p) = C - c(p) + max_q β(p, q)·W_{t+1}(q), kept as logarithms.
