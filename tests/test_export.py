@@ -12,7 +12,7 @@ from lightmeta.cli import main
 from lightmeta.data.tasks import evaluation_of
 from lightmeta.exporting import _erfinv
 from lightmeta.planners import CEM
-from support import ACTING, PLANNING, fit, make, python
+from support import ACTING, FRAMES, PLANNING, SKEWED, fit, make, python, small_data
 
 QUICK = ["varibad", "dqn", "tdm"]
 ROWS = 5
@@ -80,6 +80,18 @@ def record(space, monkeypatch):
 )
 def test_onnx_runtime_reproduces_a_trial_without_torch(case, overrides, monkeypatch, capfd):
     model, data = make(case, **overrides)
+    assert_exports(model, data, monkeypatch, capfd)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("vae", "channels"), [(nn.FrameVAE, []), (nn.ContextVAE, [2])])
+def test_onnx_runtime_heads_for_goal_images(vae, channels, monkeypatch, capfd):
+    data = small_data("UWall", env_kwargs={"image_size": 16})
+    model = lightmeta.SkewFit(data.spec, vae=vae(channels=channels, **FRAMES), **SKEWED)
+    assert_exports(model, data, monkeypatch, capfd)
+
+
+def assert_exports(model, data, monkeypatch, capfd):
     fit(model, data, 100).save_checkpoint("agent.ckpt", weights_only=True)
     capfd.readouterr()
     main(["export", "--ckpt_path", "agent.ckpt", "--out", "agent.onnx"])

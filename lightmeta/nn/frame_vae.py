@@ -217,7 +217,7 @@ class RecurrentVAE(FrameVAE):
 
     def codes(self, frames: Tensor, context: Tensor, memory: Tensor | None = None) -> tuple[Tensor, Tensor]:
         means, _ = super().codes(frames, context)
-        memory = means.new_zeros(len(means), self.memory_size) if memory is None else memory
+        memory = means.new_zeros(means.shape[0], self.memory_size) if memory is None else memory
         means = means.detach() if self.detach_means else means
         # A single step is what an agent takes, and that must be exportable.
         single = means.shape[1] == 1
