@@ -135,7 +135,7 @@ class Spec:
 
     def columns(self, name: str | None) -> slice:
         """Where that part lies in a flat observation."""
-        index = self.observation_fields.index(self.field(name))
+        index = [field.name for field in self.observation_fields].index(name)
         start = sum(field.size for field in self.observation_fields[:index])
         return slice(start, start + self.field(name).size)
 
