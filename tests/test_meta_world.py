@@ -49,7 +49,7 @@ def test_one_solved_goal_in_three_scores_a_third(parallel_envs):
     targets = torch.tensor([goals(data, "test")[0], [0.4, 0.5, 0.4], [0.4, 0.5, 0.4]]).float()
     for batch, part in enumerate(targets.split(parallel_envs)):
         agent = ScriptedAgent(
-            lambda seen, goal, _: torch.nn.functional.pad(10 * (goal - seen[:, :3]), (0, 1)), part
+            lambda seen, *_, goal=part: torch.nn.functional.pad(10 * (goal - seen[:, :3]), (0, 1))
         )
         found += score(data.evaluation_trials(agent, batch=batch)).success.tolist()
     assert found == [1, 0, 0]
