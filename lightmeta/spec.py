@@ -137,7 +137,7 @@ class Spec:
         """Where that part lies in a flat observation."""
         index = [field.name for field in self.observation_fields].index(name)
         start = sum(field.size for field in self.observation_fields[:index])
-        return slice(start, start + self.field(name).size)
+        return slice(start, start + self.observation_fields[index].size)
 
     def require_goals(self, method: str) -> None:
         """Refuse an env whose observations do not show a goal."""

@@ -132,8 +132,8 @@ def test_every_loss_compiles_once(case, monkeypatch):
     )
     assert_close(*compiled_and_eager(case), atol=1e-4, rtol=1e-4)
     assert 1 <= len(graphs) <= 16
-    # The smallest update, that of clustering, has 48 nodes.
-    assert sum(len(graph.graph.nodes) for graph in graphs) > 40
+    # Clustering's whole update has only 48 nodes.
+    assert sum(len(graph.graph.nodes) for graph in graphs) > (40 if case == "clustering" else 50)
 
 
 @pytest.mark.slow
