@@ -224,7 +224,7 @@ def draw(name: str, runs: list[dict[str, Any]]) -> None:
     )
     axes.set(xlabel="environment steps", ylabel=f"validation {what}")
     axes.locator_params(axis="x", nbins=6)
-    axes.set_title(benchmark.arguments.removeprefix("--config "), fontsize="medium")
+    axes.set_title(benchmark.arguments.removeprefix("--config "), fontsize="medium", wrap=True)
     figure.legend(loc="outside right center", frameon=False)
     figure.savefig(ROOT / "docs" / "curves" / f"{name}.png", dpi=90)
 
