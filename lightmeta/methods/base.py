@@ -236,6 +236,9 @@ class Method(EvaluatedModule):
 
     def _drop_stale_captures(self) -> None:
         settings = frozen_settings(self, self.trainer.optimizers)
+        # A store's public numbers are the sizes of what it hands out, which follow the episodes.
+        tables = [vars(store).items() for store in self._stores().values()]
+        settings += [v for table in tables for name, v in table if isinstance(v, int) and name[0] != "_"]
         # On every rank or on none, because a capture's all-reduce has another size.
         if self._ranks.any(settings != self._frozen, self.device):
             self._frozen, self._runners = settings, {}
