@@ -41,7 +41,8 @@ if TYPE_CHECKING:
         VariBAD,
         VariBADVAE,
     )
-    from lightmeta.spec import Field, Spec, Steps
+    from lightmeta.spaces import Field
+    from lightmeta.spec import Spec, Steps
 
 __version__ = "0.1.0"
 
@@ -83,14 +84,26 @@ __all__ = [
     "load",
 ]
 
-_SUBPACKAGES = ("agents", "callbacks", "cli", "data", "functional", "methods", "nn", "planners", "replay")
+_SUBPACKAGES = (
+    "agents",
+    "callbacks",
+    "cli",
+    "data",
+    "envs",
+    "functional",
+    "methods",
+    "nn",
+    "planners",
+    "replay",
+)
 _MODULES = {
     **{name: entry.module for name, entry in METHODS.items()},
     **dict.fromkeys(
         ["Method", "OffPolicyMethod", "OnPolicyMethod", "ActorCriticMethod", "ModelBasedMethod"],
         "lightmeta.methods",
     ),
-    **dict.fromkeys(["Field", "Spec", "Steps"], "lightmeta.spec"),
+    **dict.fromkeys(["Spec", "Steps"], "lightmeta.spec"),
+    "Field": "lightmeta.spaces",
     "OfflineDataModule": "lightmeta.data",
     "TaskDataModule": "lightmeta.data",
     "export": "lightmeta.exporting",

@@ -9,9 +9,10 @@ import torch
 
 from lightmeta.errors import CheckpointError
 from lightmeta.files import replacing
+from lightmeta.migrations import migrate
 
 KEY = "lightmeta"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def read_checkpoint(path: str | Path) -> dict[str, Any]:
@@ -42,6 +43,7 @@ def check_format(checkpoint: Any, name: str) -> None:
             f"{name} has format {version}, from lightmeta {checkpoint[KEY].get('version')}; "
             f"this release reads up to format {FORMAT_VERSION}. Upgrade lightmeta."
         )
+    migrate(checkpoint, checkpoint[KEY])
 
 
 def write_checkpoint(checkpoint: dict[str, Any], path: str | Path) -> None:

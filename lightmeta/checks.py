@@ -27,6 +27,10 @@ def non_negative(**settings: float | Sequence[float] | None) -> None:
     _require("0 or more", lambda value: value >= 0, settings)
 
 
+def at_most(limit: int, **settings: float | Sequence[float] | None) -> None:
+    _require(f"at most {limit:,}", lambda value: value <= limit, settings)
+
+
 def fraction(**settings: float | None) -> None:
     _require("between 0 and 1", lambda value: 0 <= value <= 1, settings)
 

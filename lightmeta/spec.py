@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,79 +13,33 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lightmeta.errors import ConfigError
+from lightmeta.spaces import Codec, Field
 
 # The attributes on which two specs must agree, for an agent of one to act in the other.
 SPACES = ("observation_fields", "action_shape", "action_bounds")
 GOAL_KEYS = ("observation", "achieved_goal", "desired_goal")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Field:
-    """One part of an observation.
-
-    Attributes:
-        name: Its key in a Dict observation, or ``None`` if it is the whole observation.
-        kind: A ``vector`` is flattened, a ``discrete`` value becomes one-hot, and an ``image`` of bytes is
-            flattened with its channels last.
-        shape: The array's shape, or ``(classes,)`` for a discrete value.
-        start: The smallest discrete value.
-    """
-
-    name: str | None = None
-    kind: Literal["vector", "discrete", "image"] = "vector"
-    shape: tuple[int, ...]
-    start: int = 0
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def image_axes(self) -> tuple[int, ...]:
-        """An image's axes, with height and width first. Stacked frames count as channels."""
-        if len(self.shape) == 4:
-            return (1, 2, 0, 3)
-        return (
-            (1, 2, 0)
-            if self.shape[0] < self.shape[-1] and len(self.shape) == 3
-            else (0, 1, 2)[: len(self.shape)]
-        )
-
-    @property
-    def image_shape(self) -> tuple[int, int, int]:
-        """An image's height, width and channels."""
-        height, width, *channels = (self.shape[axis] for axis in self.image_axes)
-        return height, width, math.prod(channels)
-
-    def flatten(self, values: Any) -> np.ndarray:
-        """Turn a batch of raw values into float32 rows ``[batch, size]``."""
-        values = np.asarray(values)
-        expected = () if self.kind == "discrete" else self.shape
-        if values.ndim == 0 or values.shape[1:] != expected:
-            name = "observation" if self.name is None else f"observation[{self.name!r}]"
-            raise ConfigError(f"Each {name} must have shape {expected}, but has {values.shape[1:]}.")
-        if self.kind == "discrete":
-            values = values[:, None] == np.arange(self.start, self.start + self.size)
-        if self.kind == "image":
-            if values.dtype.kind == "f" and 0 < values.max(initial=0) <= 1:
-                raise ConfigError("Images must be the env's own bytes, 0 to 255, but are scaled to [0, 1].")
-            values = values.transpose(0, *(1 + axis for axis in self.image_axes))
-        return values.reshape(len(values), self.size).astype(np.float32)
+# How far back a memory that keeps every step looks in each episode, if the env declares no limit.
+OPEN_ENDED_WINDOW = 256
 
 
 @dataclass(frozen=True, kw_only=True)
 class Spec:
     """The sizes and bounds of a task family. ``TaskDataModule.spec`` builds it.
 
-    Methods see every observation as one flat float vector. A continuous action lies in [-1, 1] and a
-    discrete one is one-hot; both are converted only at the environment.
+    Methods see every observation as one flat float vector. An action is flat too: its numbers, in [-1, 1],
+    and then a one-hot row for each of its choices. Both are converted only at the environment.
 
     Attributes:
         observation_fields: The parts of an observation, in their flattened order. Images come last.
-        action_shape: The shape of a continuous action, or ``(choices,)`` for a discrete one.
-        action_bounds: The flattened lower and upper bounds, or ``None`` for discrete actions.
-        action_start: The smallest discrete action.
+        action_shape: The shape of a Box of floats, or else ``(action_size,)``.
+        action_bounds: That Box's flattened lower and upper bounds, or else ``None``.
+        action_start: The smallest action of a Discrete space.
+        action_fields: The parts of any other action space, in their flattened order. Choices come last.
+        has_action_mask: Whether steps say which choices are allowed.
         episode_steps: The time limit of an episode.
+        open_ended: Whether that limit is only a cap, and says nothing of how long episodes are.
+        independent_episodes: Whether an agent's memory is cleared at the start of each episode.
+        flat_pixels: Whether a method that is given no ``image_encoder`` reads every pixel as a feature.
         episodes_per_trial: How many episodes of one task the agent's memory spans.
         has_tasks: Whether the env is a family of several tasks.
         task_size: The length of a task's numeric description, or 0 if it has none.
@@ -101,7 +54,12 @@ class Spec:
     action_shape: tuple[int, ...]
     action_bounds: tuple[tuple[float, ...], tuple[float, ...]] | None
     action_start: int = 0
+    action_fields: tuple[Field, ...] = ()
+    has_action_mask: bool = False
     episode_steps: int
+    open_ended: bool = False
+    independent_episodes: bool = False
+    flat_pixels: bool = False
     episodes_per_trial: int = 1
     has_tasks: bool = False
     task_size: int = 0
@@ -111,9 +69,24 @@ class Spec:
     reward_levels: tuple[float, float] | None = None
     grid_shape: tuple[int, int] | None = None
 
+    @cached_property
+    def observations(self) -> Codec:
+        """Between the env's observations and flat ones."""
+        return Codec(self.observation_fields, "observation")
+
+    @cached_property
+    def actions(self) -> Codec:
+        """Between the env's actions and flat ones."""
+        if self.action_bounds is None:
+            whole = Field(kind="discrete", shape=self.action_shape, start=self.action_start, dtype="int64")
+        else:
+            low, high = self.action_bounds
+            whole = Field(shape=self.action_shape, low=low, high=high, dtype="float32")
+        return Codec(self.action_fields or [whole], "action")
+
     @property
     def observation_size(self) -> int:
-        return sum(field.size for field in self.observation_fields)
+        return self.observations.size
 
     @property
     def image_fields(self) -> tuple[Field, ...]:
@@ -153,57 +126,78 @@ class Spec:
 
     @property
     def action_size(self) -> int:
-        return math.prod(self.action_shape)
+        return self.actions.size
 
     @property
     def discrete(self) -> bool:
-        return self.action_bounds is None
+        """Whether an action is one choice, so that a critic can list the value of each."""
+        return not self.actions.numbers and len(self.actions.groups) == 1
+
+    @property
+    def continuous(self) -> bool:
+        """Whether an action holds no choice."""
+        return not self.actions.groups
 
     @property
     def trial_steps(self) -> int:
         return self.episode_steps * self.episodes_per_trial
 
-    @cached_property
+    @property
+    def memory_steps(self) -> int:
+        """How many steps a memory that keeps each of them must hold."""
+        return OPEN_ENDED_WINDOW * self.episodes_per_trial if self.open_ended else self.trial_steps
+
+    @property
     def action_limits(self) -> tuple[np.ndarray, np.ndarray]:
         """``action_bounds`` in float32, rounded inwards so that they also lie in a float64 space."""
-        exact = np.array(self.action_bounds)
-        low, high = exact.astype(np.float32)
-        return (
-            np.where(low < exact[0], np.nextafter(low, high), low),
-            np.where(high > exact[1], np.nextafter(high, low), high),
-        )
+        return self.actions.fields[0].limits
 
     def flatten_observations(self, observations: Any) -> np.ndarray:
-        """Turn a batch of raw observations (an array, or a dict of arrays) into ``[batch, size]``."""
-        parts = [
-            field.flatten(observations if field.name is None else observations[field.name])
-            for field in self.observation_fields
-        ]
-        return np.concatenate(parts, axis=1)
+        """Turn a batch of raw observations (an array, or dicts and tuples of them) into ``[batch, size]``."""
+        return self.observations.encode(observations)
 
-    def to_env_actions(self, actions: np.ndarray) -> np.ndarray:
+    def to_env_actions(self, actions: np.ndarray) -> Any:
         """Turn an agent's actions ``[batch, action_size]`` into a batch in the environment's own space."""
-        if self.action_bounds is None:
-            return actions.argmax(-1) + self.action_start
-        low, high = self.action_limits
-        scaled = (high + low) / 2 + (high - low) / 2 * actions
-        return scaled.clip(low, high).reshape(len(actions), *self.action_shape)
+        return self.actions.decode(actions)
 
-    def from_env_actions(self, actions: np.ndarray) -> np.ndarray:
+    def from_env_actions(self, actions: Any) -> np.ndarray:
         """The inverse of ``to_env_actions``."""
-        actions = np.reshape(actions, (len(actions), -1))
-        if self.action_bounds is None:
-            return (actions == self.action_start + np.arange(self.action_size)).astype(np.float32)
-        low, high = self.action_limits
-        return ((2 * actions - high - low) / (high - low)).clip(-1, 1).astype(np.float32)
+        if not self.action_fields:
+            actions = np.reshape(actions, (len(actions), *self.actions.fields[0].raw_shape))
+        return self.actions.encode(actions)
+
+    def read_as(self, model: Spec) -> Spec:
+        """This spec, flattening observations as ``model`` does, if those are the same arrays."""
+        ours, theirs = ({f.keys: f for f in spec.observation_fields} for spec in (self, model))
+        if ours.keys() == theirs.keys() and all(_same_array(ours[keys], theirs[keys]) for keys in ours):
+            return replace(self, observation_fields=model.observation_fields, flat_pixels=model.flat_pixels)
+        return self
+
+    def difference(self, model: Spec) -> tuple[str, Any, Any] | None:
+        """What keeps an agent of ``model`` from acting here: its name, and its value here and there."""
+        # An agent from logs knows only how long a flat observation is.
+        flat = model.observation_fields == (Field(shape=(self.vector_size,)),) and not self.image_fields
+        if not flat and self.read_as(model).observation_fields != model.observation_fields:
+            return "observation_fields", self.observations, model.observations
+        ours, theirs = ([replace(f, dtype=None) for f in spec.actions.fields] for spec in (self, model))
+        if ours == theirs:
+            return None
+        if self.action_fields or model.action_fields:
+            return "action_fields", self.actions, model.actions
+        names = ("action_shape", "action_bounds", "action_start")
+        name = next(name for name in names if getattr(self, name) != getattr(model, name))
+        return name, getattr(self, name), getattr(model, name)
 
     def require_compatible(self, model: Spec, *, training: bool) -> None:
         """Refuse a model that was built for other spaces or, for ``training``, for other trials."""
-        for name in SPACES + ("episode_steps", "episodes_per_trial", "task_size") * training:
-            if getattr(self, name) != getattr(model, name):
+        names = ("episode_steps", "episodes_per_trial", "task_size") * training
+        names += ("has_action_mask",) * (training and model.has_action_mask)
+        found = [self.difference(model), *((n, getattr(self, n), getattr(model, n)) for n in names)]
+        for name, ours, theirs in filter(None, found):
+            if ours != theirs:
                 raise ConfigError(
-                    f"The model was built for {name} {getattr(model, name)}, but the data has "
-                    f"{getattr(self, name)}. Use the same env settings for both."
+                    f"The model was built for {name} {theirs}, but the data has {ours}. Use the same env "
+                    "settings for both."
                     + " A run on logs takes them from data.action_bounds."
                     * (name == "action_bounds")
                 )
@@ -215,8 +209,16 @@ class Spec:
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Spec:
         data = _with_tuples(data)
-        fields = tuple(Field(**field) for field in data["observation_fields"])
-        return cls(**{**data, "observation_fields": fields})
+        names = data.keys() & {"observation_fields", "action_fields"}
+        return cls(**data | {name: tuple(Field(**field) for field in data[name]) for name in names})
+
+
+def _same_array(ours: Field, theirs: Field) -> bool:
+    """Whether ``theirs`` can flatten every value of ``ours``, and shows as much of it."""
+    alike = ours.raw_shape == theirs.raw_shape and ours.hidden == theirs.hidden
+    if theirs.groups:
+        return alike and (ours.groups, ours.start, ours.low) == (theirs.groups, theirs.start, theirs.low)
+    return alike and ours.kind != "discrete"
 
 
 def _with_tuples(data: Any) -> Any:
@@ -241,6 +243,8 @@ class Steps:
         valid: ``[...]``; 0 on the padding after a trial's end.
         dense_reward: ``[...]``; the family's shaped reward, or ``reward`` if it has none.
         task: ``[..., task_size]``, the true task. It is for supervision and pictures, never for acting.
+        action_mask: ``[..., action_size]``, 0 on the choices that were not allowed; ``None`` without masks.
+        next_action_mask: The same at ``next_observation``.
     """
 
     observation: Tensor
@@ -253,11 +257,18 @@ class Steps:
     valid: Tensor
     dense_reward: Tensor
     task: Tensor
+    action_mask: Tensor | None = None
+    next_action_mask: Tensor | None = None
 
     @classmethod
     def from_trials(cls, trials: Mapping[str, Tensor]) -> Steps:
         """Read a batch of whole trials, a TensorDict ``[trials, time]``."""
-        return cls(**{name: trials[name].to(torch.float32) for name in cls.__dataclass_fields__})
+        names = [name for name in cls.__dataclass_fields__ if name in trials]
+        return cls(**{name: trials[name].to(torch.float32) for name in names})
+
+    def columns(self) -> dict[str, Tensor]:
+        """Every tensor, by name."""
+        return {name: value for name, value in vars(self).items() if value is not None}
 
     @property
     def trial_terminated(self) -> Tensor:
@@ -266,7 +277,7 @@ class Steps:
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Steps:
         """Apply ``function`` to every tensor."""
-        return Steps(**{name: function(value) for name, value in vars(self).items()})
+        return Steps(**{name: function(value) for name, value in self.columns().items()})
 
     def __getitem__(self, index: Any) -> Steps:
         return self.map(lambda value: value[index])
@@ -290,6 +301,8 @@ class Transitions(NamedTuple):
         reward: ``[...]``, raw.
         next_features: ``[..., feature_size]``.
         terminated: ``[...]``.
+        mask: ``[..., action_size]``, 0 on the choices that were not allowed; ``None`` without masks.
+        next_mask: The same at ``next_features``.
     """
 
     features: Tensor
@@ -297,6 +310,18 @@ class Transitions(NamedTuple):
     reward: Tensor
     next_features: Tensor
     terminated: Tensor
+    mask: Tensor | None = None
+    next_mask: Tensor | None = None
+
+    @classmethod
+    def of(cls, steps: Steps, features: Tensor, next_features: Tensor) -> Transitions:
+        """``steps``, with features in place of their observations."""
+        masks = steps.action_mask, steps.next_action_mask
+        return cls(features, steps.action, steps.reward, next_features, steps.terminated, *masks)
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> Transitions:
+        """Apply ``function`` to every tensor."""
+        return Transitions._make(None if column is None else function(column) for column in self)
 
 
 class Scene(NamedTuple):

@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import gymnasium
 import numpy as np
@@ -12,7 +13,7 @@ from PIL import Image, ImageDraw
 
 from lightmeta.agents import DeployedAgent
 from lightmeta.envs.family import Task, TaskFamily, task_numbers
-from lightmeta.envs.group import crash_message
+from lightmeta.envs.group import crash_message, mask_of
 from lightmeta.errors import ConfigError
 from lightmeta.files import replacing
 
@@ -40,10 +41,10 @@ class Recorder:
             hint = " Without a screen, MuJoCo needs MUJOCO_GL=egl or osmesa." if screen else ""
             raise ConfigError(f"The env cannot render. {crash_message(error)}.{hint}") from error
 
-    def _begin(self, env: gymnasium.Env) -> np.ndarray:
+    def _begin(self, env: gymnasium.Env) -> tuple[Any, dict[str, Any]]:
         if env.has_wrapper_attr("set_task"):
             env.get_wrapper_attr("set_task")(self.task)
-        return env.reset(seed=0)[0]
+        return env.reset(seed=0)
 
     def record(self, agent: DeployedAgent, episodes: int) -> None:
         with closing(self._env) as env:
@@ -52,12 +53,14 @@ class Recorder:
     def _frames(self, env: gymnasium.Env, agent: DeployedAgent, episodes: int) -> Frames:
         if agent.needs_task:
             agent.reset(task=task_numbers(self.task))
+        limit = self.family.spec().episode_steps
         for episode in range(1, episodes + 1):
-            observation, earned = self._begin(env) if episode == 1 else env.reset()[0], 0.0
+            (observation, info), earned = self._begin(env) if episode == 1 else env.reset(), 0.0
             yield _captioned(env, episode, earned)
-            for step in range(1, self.family.episode_steps + 1):
-                observation, reward, terminated, truncated, _ = env.step(agent.act(observation))
-                truncated = truncated or step == self.family.episode_steps
+            for step in range(1, limit + 1):
+                mask = mask_of(env, info) if self.family.has_action_mask else None
+                observation, reward, terminated, truncated, info = env.step(agent.act(observation, mask))
+                truncated = truncated or step == limit
                 agent.observe(reward, observation, terminated, truncated)
                 earned += np.asarray(reward).item()
                 yield _captioned(env, episode, earned)

@@ -64,7 +64,9 @@ def store_what_is_missing():
             model, data = make(case)
             fit(model, data, 100).save_checkpoint(path)
             trials = some_trials(model, data)[:1]
-            np.savez_compressed(path.with_suffix(".npz"), behaviour=behaviour(path, trials), **vars(trials))
+            np.savez_compressed(
+                path.with_suffix(".npz"), behaviour=behaviour(path, trials), **trials.columns()
+            )
     if not (folder / "run").exists():
         Path("tiny.yaml").write_text(TINY, encoding="utf-8")
         main(["fit", "--config=tiny.yaml"])

@@ -250,7 +250,8 @@ def steps_of(shape, observation_size=1, action_size=1, task_size=0, **columns):
     sizes = {"observation": observation_size, "next_observation": observation_size}
     sizes |= {"action": action_size, "task": task_size}
     blank = {name: torch.zeros(*shape, size) for name, size in sizes.items()}
-    blank |= {name: torch.zeros(shape) for name in lightmeta.Steps.__dataclass_fields__ if name not in sizes}
+    scalars = ["reward", "terminated", "truncated", "episode_start", "dense_reward"]
+    blank |= {name: torch.zeros(shape) for name in scalars}
     given = {name: torch.as_tensor(value, dtype=torch.float32) for name, value in columns.items()}
     return lightmeta.Steps(**blank | {"valid": torch.ones(shape)} | given)
 

@@ -5,7 +5,7 @@ from torch.testing import assert_close
 
 from lightmeta import SAC, nn
 from lightmeta.functional import random_shift
-from lightmeta.spec import Field
+from lightmeta.spaces import Field
 from support import fit, make, returns_after, small_data
 
 

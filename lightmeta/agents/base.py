@@ -3,27 +3,29 @@
 import torch
 from torch import Tensor, nn
 
+from lightmeta.functional.choices import random_actions, within
 from lightmeta.nn import Actor, Normalizer, Perception, Policy
-from lightmeta.nn.policies import one_hot_argmax
+from lightmeta.nn.head import masking
 from lightmeta.spec import Experience, Spec
 
 State = dict[str, Tensor]
+
+MASK = "action_mask"
 
 
 class Agent(nn.Module):
     """Acts for a batch of trials. It holds only weights: its memory is a value, passed in and out.
 
-    Every tensor of a state has the batch as its first axis. Observations and rewards arrive raw.
+    Every tensor of a state has the batch as its first axis. Observations and rewards arrive raw. If the
+    env has masks, the state that ``see`` and ``act`` get also holds ``action_mask [batch, action_size]``.
 
     Attributes:
         noise_size: How many standard normal numbers ``start_episode`` needs for each row.
         needs_task: Whether each trial begins with ``tell_task``. Only references and controls do.
-        can_capture: Whether a step keeps to the rules of a captured update. A search need not.
     """
 
     noise_size = 0
     needs_task = False
-    can_capture = True
 
     def initial_state(self, batch_size: int, device: torch.device) -> State:
         """The memory at the start of a trial."""
@@ -42,7 +44,7 @@ class Agent(nn.Module):
         return state
 
     def act(self, state: State, observation: Tensor, *, deterministic: bool) -> Tensor:
-        """An action ``[batch, action_size]``: one-hot, or continuous and clipped to [-1, 1] by the env."""
+        """An action ``[batch, action_size]``: numbers, which get clipped to [-1, 1], and one-hot choices."""
         raise NotImplementedError
 
     def observe(self, state: State, experience: Experience) -> State:
@@ -57,6 +59,19 @@ class Agent(nn.Module):
         """Apply ``start_episode``, with fresh noise, to the rows where ``starts [batch]`` is true."""
         noise = torch.randn(len(starts), self.noise_size, device=starts.device)
         return select_rows(starts, self.start_episode(state, noise), state)
+
+
+def decide(
+    agent: Agent, spec: Spec, state: State, observation: Tensor, mask: Tensor | None, *, deterministic: bool
+) -> tuple[State, Tensor]:
+    """Let ``agent`` see and act. The action keeps to ``mask``, also if the agent takes no notice of it."""
+    if mask is None:
+        state = agent.see(state, observation)
+        return state, agent.act(state, observation, deterministic=deterministic)
+    state = agent.see(state | {MASK: mask}, observation) | {MASK: mask}
+    action = agent.act(state, observation, deterministic=deterministic)
+    del state[MASK]
+    return state, within(action, mask, spec.actions.groups)
 
 
 def select_rows(mask: Tensor, chosen: State, others: State) -> State:
@@ -87,7 +102,8 @@ class PolicyAgent(Agent):
         raise NotImplementedError
 
     def act(self, state: State, observation: Tensor, *, deterministic: bool) -> Tensor:
-        return self.policy.act(self.features(state, observation), deterministic=deterministic)
+        features = self.features(state, observation)
+        return self.policy.act(features, deterministic=deterministic, **masking(state.get(MASK)))
 
 
 class ReactiveAgent(PolicyAgent):
@@ -108,15 +124,15 @@ class RandomAgent(Agent):
         super().__init__()
         self.spec, self.stickiness = spec, stickiness
 
-    def _draw(self, count: int, device: torch.device) -> Tensor:
+    def _draw(self, count: int, device: torch.device, mask: Tensor | None = None) -> Tensor:
         uniform = torch.rand(count, self.spec.action_size, device=device)
-        return one_hot_argmax(uniform) if self.spec.discrete else 2 * uniform - 1
+        return random_actions(uniform, self.spec.actions.groups, mask)
 
     def initial_state(self, batch_size: int, device: torch.device) -> State:
         return {"action": self._draw(batch_size, device)} if self.stickiness else {}
 
     def act(self, state: State, observation: Tensor, *, deterministic: bool) -> Tensor:
-        fresh = self._draw(len(observation), observation.device)
+        fresh = self._draw(len(observation), observation.device, state.get(MASK))
         if not self.stickiness:
             return fresh
         return state["action"].where(torch.rand_like(fresh[:, :1]) < self.stickiness, fresh)

@@ -1,5 +1,6 @@
 """An agent for a plain control loop: NumPy in, NumPy out."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -9,8 +10,9 @@ import torch
 from torch import Tensor
 
 from lightmeta import checks
-from lightmeta.agents.base import Agent, Experience, select_rows
+from lightmeta.agents.base import Agent, Experience, decide, select_rows
 from lightmeta.errors import ConfigError, LightmetaError
+from lightmeta.functional.choices import opened
 from lightmeta.spec import Spec
 
 
@@ -67,21 +69,27 @@ class DeployedAgent:
         self._unobserved = self._unobserved & ~rows
 
     @torch.no_grad()
-    def act(self, observation: Any) -> Any:
-        """The action for a raw observation, in the environment's own action space."""
+    def act(self, observation: Any, action_mask: Any = None) -> Any:
+        """The action for a raw observation, in the environment's own action space.
+
+        Args:
+            action_mask: 1 for each value of each choice that is allowed, as the env gives it.
+        """
         if self._untold.any():
             raise ConfigError(self._ask_for_task())
-        flat = self._flatten(observation)
+        flat, mask = self._flatten(observation), self._mask(action_mask)
+        self._notice_silence(flat)
         with self._own_randomness():
             if self._starts.any():
                 self._state = self._agent.start_episodes(self._state, self._starts)
                 self._starts = torch.zeros_like(self._starts)
             # Kept apart until observe(), so that asking twice does not count as two steps.
-            self._seen = self._agent.see(self._state, flat)
-            action = self._agent.act(self._seen, flat, deterministic=self._deterministic)
+            self._seen, action = decide(
+                self._agent, self.spec, self._state, flat, mask, deterministic=self._deterministic
+            )
         self._acted, self._unobserved = (flat, action), torch.ones_like(self._starts)
-        actions = self.spec.to_env_actions(action.numpy())
-        return actions if self._batched else actions[0]
+        codec = self.spec.actions
+        return codec.decode(action.numpy()) if self._batched else codec.decode_each(action.numpy())[0]
 
     @torch.no_grad()
     def observe(self, reward: Any, next_observation: Any, terminated: Any, truncated: Any) -> None:
@@ -108,21 +116,41 @@ class DeployedAgent:
         numbers = f"{self.spec.task_size} number(s) for each env"
         return f"This agent must be told its task: call reset(task=...) with {numbers}."
 
+    def _notice_silence(self, observation: Tensor) -> None:
+        """Warn if the env has moved on since the last action, and the memory has not been told."""
+        if self._state and self._acted and (self._acted[0] != observation)[self._unobserved].any():
+            warnings.warn(
+                "act() got a new observation, but observe() was not called after the last action. This agent "
+                "has a memory, which stays empty without it, so it cannot adapt.",
+                stacklevel=4,
+            )
+
     def _flatten(self, observation: Any) -> Tensor:
-        if not self._batched and isinstance(observation, Mapping):
-            observation = {name: [value] for name, value in observation.items()}
-        elif not self._batched:
-            observation = [observation]
-        flat = self.spec.flatten_observations(observation)
+        codec = self.spec.observations
+        flat = torch.as_tensor(
+            codec.encode(observation) if self._batched else codec.encode_each([observation])
+        )
         if len(flat) != self._rows:
             raise ConfigError(f"Expected {self._rows} observations, one for each env, but got {len(flat)}.")
-        return torch.from_numpy(flat)
+        return _finite("observation", flat.to("cpu", copy=True))
+
+    def _mask(self, raw: Any) -> Tensor | None:
+        codec = self.spec.actions
+        if raw is None:
+            return None
+        if not codec.groups:
+            raise ConfigError("action_mask does not apply: this agent's actions hold no choice.")
+        mask = torch.from_numpy(codec.encode_mask(raw, self._rows)).float()
+        if not torch.equal(mask, opened(mask, codec.groups)):
+            raise ConfigError("action_mask must allow at least one value of each choice.")
+        return mask
 
     def _column(self, name: str, values: Any) -> Tensor:
+        values = values.detach().cpu() if isinstance(values, Tensor) else values
         column = torch.tensor(np.asarray(values, dtype=np.float32).reshape(-1))
         if len(column) != self._rows:
             raise ConfigError(f"{name} must have one value for each of {self._rows} envs, not {len(column)}.")
-        return column
+        return _finite(name, column)
 
     @contextmanager
     def _own_randomness(self) -> Iterator[None]:
@@ -131,3 +159,10 @@ class DeployedAgent:
             torch.set_rng_state(self._generator.get_state())
             yield
             self._generator.set_state(torch.get_rng_state())
+
+
+def _finite(name: str, values: Tensor) -> Tensor:
+    """Checked before anything changes, so that the memory outlives a faulty reading."""
+    if not values.isfinite().all():
+        raise ConfigError(f"{name} holds a NaN or an infinity. The agent's memory is as it was.")
+    return values

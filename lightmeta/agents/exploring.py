@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from lightmeta.agents.base import Agent, Experience, State, select_rows
+from lightmeta.agents.base import MASK, Agent, Experience, State, select_rows
 from lightmeta.agents.posterior_sampling import PosteriorSamplingAgent
 from lightmeta.functional.sequences import clock_features
 from lightmeta.nn import Policy, Posterior
+from lightmeta.nn.head import masking
 from lightmeta.spec import Spec
 
 
@@ -39,7 +40,7 @@ class ExploreThenExploitAgent(Agent):
     ) -> Tensor:
         """For a perceived ``observation``, ``clock [...]`` steps into the ``episode [...]``, from 0."""
         progress = (2 * episode + 1) / self.episodes - 1
-        times = [clock_features(clock, self.spec.episode_steps), progress.unsqueeze(-1)]
+        times = [clock_features(clock, self.spec.episode_steps, self.spec.open_ended), progress.unsqueeze(-1)]
         return torch.cat([observation, *times, knowledge], -1)
 
     def initial_state(self, batch_size: int, device: torch.device) -> State:
@@ -57,7 +58,7 @@ class ExploreThenExploitAgent(Agent):
         )
         return torch.where(
             (state["episode"] < self.episodes).unsqueeze(-1),
-            self.explorer.act(features, deterministic=deterministic),
+            self.explorer.act(features, deterministic=deterministic, **masking(state.get(MASK))),
             self.exploiter.act(state, observation, deterministic=deterministic),
         )
 

@@ -10,7 +10,6 @@ from lightmeta.agents.base import Agent, State
 from lightmeta.nn import DistanceCritic, GoalCritic, Policy
 from lightmeta.nn.goal_space import GoalSpace
 from lightmeta.planners import GoalModel, GoalPlanner
-from lightmeta.planners.direct import Countdown
 
 
 class LearnedModel(GoalModel):
@@ -80,7 +79,6 @@ class GoalAgent(Agent):
     def __init__(self, model: LearnedModel, planner: GoalPlanner, noise: float) -> None:
         super().__init__()
         self.model, self.planner, self.noise = model, planner, noise
-        self.can_capture = type(planner) is Countdown
         with torch.no_grad():
             self.survey = planner.survey(model)
 

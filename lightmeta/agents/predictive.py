@@ -6,8 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lightmeta.agents.base import Agent, State
+from lightmeta.agents.base import MASK, Agent, State
 from lightmeta.planners import ActionPlanner
+from lightmeta.planners.actions import choices_of
 from lightmeta.spec import Spec
 
 
@@ -21,7 +22,6 @@ class PredictiveAgent(Agent):
     def __init__(self, spec: Spec, planner: ActionPlanner, score: Callable[[Tensor, Tensor], Tensor]) -> None:
         super().__init__()
         self.spec, self.planner, self.score = spec, planner, score
-        self.can_capture = not planner.needs_gradients
 
     def initial_state(self, batch_size: int, device: torch.device) -> State:
         return {"plan": torch.zeros(batch_size, self.planner.horizon, self.spec.action_size, device=device)}
@@ -30,10 +30,10 @@ class PredictiveAgent(Agent):
         return {"plan": torch.zeros_like(state["plan"])}
 
     def see(self, state: State, observation: Tensor) -> State:
-        start = self.planner.shifted(state["plan"])
-        return {"plan": self.planner(partial(self.score, observation), start, discrete=self.spec.discrete)}
+        model = partial(self.score, observation)
+        return {"plan": self.planner.replan(model, state["plan"], self.spec, state.get(MASK))}
 
     def act(self, state: State, observation: Tensor, *, deterministic: bool) -> Tensor:
         return self.planner.first_action(
-            state["plan"], discrete=self.spec.discrete, deterministic=deterministic
+            state["plan"], discrete=choices_of(self.spec), deterministic=deterministic
         )

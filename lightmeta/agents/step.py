@@ -2,19 +2,22 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
-from lightmeta.agents.base import Agent, select_rows
-from lightmeta.spec import Experience, Field, Spec
+from lightmeta.agents.base import Agent, decide, select_rows
+from lightmeta.spaces import Field
+from lightmeta.spec import Experience, Spec
 
-RAW_TYPES = {"vector": torch.float32, "discrete": torch.int64, "image": torch.uint8}
+RAW_TYPES = {
+    "vector": torch.float32,
+    "categories": torch.float32,
+    "discrete": torch.int64,
+    "image": torch.uint8,
+}
 
 
-def _flat(field: Field, raw: Tensor) -> Tensor:
-    if field.kind == "discrete":
-        raw = raw.unsqueeze(1) == torch.arange(field.start, field.start + field.size)
-    if field.kind == "image":
-        raw = raw.float().permute(0, *(1 + axis for axis in field.image_axes))
-    return raw.float().reshape(-1, field.size)
+def _named(prefix: str, field: Field) -> str:
+    return prefix if field.name is None else f"{prefix}.{field.name}"
 
 
 class AgentStep(nn.Module):
@@ -27,7 +30,6 @@ class AgentStep(nn.Module):
     def __init__(self, agent: Agent, spec: Spec) -> None:
         super().__init__()
         self.agent, self.spec = agent, spec
-        self.limits = [] if spec.discrete else [side.tolist() for side in spec.action_limits]
         self.initial = agent.initial_state(1, torch.device("cpu"))
         remembers = bool(self.initial)
         self.sizes = [1, spec.observation_size * remembers, spec.action_size * remembers]
@@ -38,24 +40,34 @@ class AgentStep(nn.Module):
         inputs = {}
         for name in ("observation", "arrival"):
             for field in self.spec.observation_fields:
-                shape = () if field.kind == "discrete" else field.shape
-                key = name if field.name is None else f"{name}.{field.name}"
-                inputs[key] = torch.zeros(batch, *shape, dtype=RAW_TYPES[field.kind])
-        return inputs | {
-            "reward": torch.zeros(batch),
-            "episode_start": torch.zeros(batch, dtype=torch.bool),
-            "noise": torch.zeros(batch, max(1, self.agent.noise_size)),
-            "memory": torch.zeros(batch, sum(self.sizes)),
-        }
+                dtype = torch.float64 if field.offset else RAW_TYPES[field.kind]
+                inputs[_named(name, field)] = torch.zeros(batch, *field.raw_shape, dtype=dtype)
+        choices = sum(self.spec.actions.groups)
+        mask = (
+            {"action_mask": torch.ones(batch, choices, dtype=torch.bool)} if self.spec.has_action_mask else {}
+        )
+        return (
+            inputs
+            | mask
+            | {
+                "reward": torch.zeros(batch),
+                "episode_start": torch.zeros(batch, dtype=torch.bool),
+                "noise": torch.zeros(batch, max(1, self.agent.noise_size)),
+                "memory": torch.zeros(batch, sum(self.sizes)),
+            }
+        )
 
     def output_names(self) -> list[str]:
-        return ["action", "next_memory", *(f"belief.{name}" for name in self.agent.belief(self.initial))]
+        actions = [_named("action", field) for field in self.spec.actions.fields]
+        return [*actions, "next_memory", *(f"belief.{name}" for name in self.agent.belief(self.initial))]
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         *raw, reward, episode_start, noise, memory = inputs
-        agent, fields = self.agent, self.spec.observation_fields
-        flat = [_flat(field, value) for field, value in zip(fields * 2, raw, strict=True)]
-        observation, arrival = torch.cat(flat[: len(fields)], 1), torch.cat(flat[len(fields) :], 1)
+        agent, spec, count = self.agent, self.spec, len(self.spec.observation_fields)
+        observation, arrival = (
+            spec.observations.join(raw[at : at + count], check=False) for at in (0, count)
+        )
+        mask = pad(raw[-1].float(), (spec.actions.numbers, 0), value=1.0) if spec.has_action_mask else None
         acted, *parts = memory.split(self.sizes, 1)
         state, kept = {}, []
         if self.initial:
@@ -64,8 +76,8 @@ class AgentStep(nn.Module):
             state = agent.observe(state, Experience(parts[0], parts[1], reward, arrival))
             state = select_rows(acted[:, 0] > 0, state, self.initial)
             started = agent.start_episode(state, noise[:, : agent.noise_size])
-            state = agent.see(select_rows(episode_start | (acted[:, 0] == 0), started, state), observation)
-        action = agent.act(state, observation, deterministic=True)
+            state = select_rows(episode_start | (acted[:, 0] == 0), started, state)
+        state, action = decide(agent, spec, state, observation, mask, deterministic=True)
         if self.initial:
             kept = [
                 observation,
@@ -74,17 +86,7 @@ class AgentStep(nn.Module):
             ]
         next_memory = torch.cat([torch.ones_like(acted), *kept], 1)
         return (
-            self._env_action(action),
+            *spec.actions.split(action),
             next_memory,
             *(value.clone() for value in agent.belief(state).values()),
-        )
-
-    def _env_action(self, action: Tensor) -> Tensor:
-        if self.spec.action_bounds is None:
-            return action.argmax(-1) + self.spec.action_start
-        low, high = (torch.tensor(side) for side in self.limits)
-        return (
-            ((high + low) / 2 + (high - low) / 2 * action)
-            .clamp(low, high)
-            .reshape(-1, *self.spec.action_shape)
         )

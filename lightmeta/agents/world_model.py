@@ -6,9 +6,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lightmeta.agents.base import Agent, State
+from lightmeta.agents.base import MASK, Agent, State
+from lightmeta.functional.choices import within
 from lightmeta.nn import Actor, Normalizer, WorldModel
+from lightmeta.nn.head import masking
 from lightmeta.planners import ActionPlanner
+from lightmeta.planners.actions import choices_of
 from lightmeta.spec import Experience
 
 
@@ -59,7 +62,7 @@ class ActorAgent(FilteringAgent):
         self.actor = actor
 
     def act(self, state: State, observation: Tensor, *, deterministic: bool) -> Tensor:
-        return self.actor.act(state["state"], deterministic=deterministic)
+        return self.actor.act(state["state"], deterministic=deterministic, **masking(state.get(MASK)))
 
 
 class PlanningAgent(FilteringAgent):
@@ -77,8 +80,7 @@ class PlanningAgent(FilteringAgent):
         value: Callable[[Tensor], Tensor] | None,
     ) -> None:
         super().__init__(model, normalizer)
-        self.planner, self.value, self.discrete = planner, value, model.spec.discrete
-        self.can_capture = not planner.needs_gradients
+        self.planner, self.value, self.discrete = planner, value, choices_of(model.spec)
 
     def initial_state(self, batch_size: int, device: torch.device) -> State:
         plan = torch.zeros(batch_size, self.planner.horizon, self.model.spec.action_size, device=device)
@@ -89,18 +91,18 @@ class PlanningAgent(FilteringAgent):
 
     def see(self, state: State, observation: Tensor) -> State:
         state = super().see(state, observation)
-        start = self.planner.shifted(state["plan"])
-        return {
-            **state,
-            "plan": self.planner(partial(self.score, state["state"]), start, discrete=self.discrete),
-        }
+        model = partial(self.score, state["state"])
+        return {**state, "plan": self.planner.replan(model, state["plan"], self.model.spec, state.get(MASK))}
 
     def score(self, start: Tensor, actions: Tensor) -> Tensor:
         """J = Σ_t (Π_{i<t} ĉ_i)·r̂_t + (Π_i ĉ_i)·v, for ``actions [envs, candidates, horizon, n]``."""
         # A copy, because gradients cannot pass by a tensor that was made in inference mode.
         state = start.unsqueeze(1).repeat(1, actions.shape[1], 1)
         total, alive = torch.zeros_like(state[..., 0]), torch.ones_like(state[..., 0])
-        for action in actions.unbind(2):
+        for time, action in enumerate(actions.unbind(2)):
+            # The model has never seen a forbidden action. The first step's mask is the env's own.
+            if time and (mask := self.model.mask(state)) is not None:
+                action = within(action, mask, self.model.spec.actions.groups)
             state = self.model.dynamics.imagine(state, action, deterministic=True)
             total, alive = total + alive * self.model.reward(state), alive * self.model.continuation(state)
         return total + alive * self.value(state) if self.value else total

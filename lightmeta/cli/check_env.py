@@ -32,15 +32,20 @@ def run(arguments: Sequence[str]) -> None:
     counts = [f"{'fresh' if tasks is None else len(tasks)} {split}" for split, tasks in data.tasks.items()]
     _show("Env", data.env)
     _show("Observations", family.observation_space)
-    _show("Actions", family.action_space)
+    _show("Seen as", f"{spec.observation_size:,} numbers: {spec.observations}")
+    _show("Actions", f"{family.action_space}" + ", with a mask" * spec.has_action_mask)
     _show("Trial", f"{spec.episodes_per_trial} episode(s) of at most {spec.episode_steps} steps")
+    if data.cuts.applies:
+        _show("Cap", data.cuts.rule())
     _show("Tasks", f"{', '.join(counts)}; such as {data.tasks['val'][0]}" if spec.has_tasks else "one")
 
     found = Diagnosis(data)
     returns, (shortest, longest) = found.scores.returns, found.episode_lengths
-    _show("Speed", f"{found.steps_per_second:,.0f} steps a second, with {len(returns):,} envs")
+    _show("Speed", f"{found.steps_per_second:,.0f} steps a second, with {found.envs:,} envs")
     spread = f"{returns.mean():.2f} per episode (from {returns.min():.2f} to {returns.max():.2f})"
     _show("Random policy", f"return {spread}, in episodes of {shortest} to {longest} steps")
+    if data.cuts.applies:
+        _show("Cap reached", f"in {found.cut_share:.0%} of those episodes")
     if (rate := found.scores.summary().get("success_rate")) is not None:
         _show("Success rate", f"{rate:.1%}")
     for problem in found.problems:

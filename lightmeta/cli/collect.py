@@ -14,7 +14,6 @@ import yaml
 from jsonargparse import Namespace
 from lightning.pytorch import Trainer, seed_everything
 from lightning.pytorch.cli import LightningArgumentParser
-from tensordict import TensorDict
 
 from lightmeta import checks
 from lightmeta.callbacks import StepBudget, StepProgressBar
@@ -23,6 +22,7 @@ from lightmeta.cli.layers import drop_other_families, read_layers
 from lightmeta.cli.parsing import blaming, make_parser, parse
 from lightmeta.cli.trainers import leave_signals_alone, prepare_process
 from lightmeta.data import TaskDataModule
+from lightmeta.data.collection import join_trials
 from lightmeta.data.histories import Histories
 from lightmeta.datasets.writing import collecting, folder_names, write_task
 from lightmeta.envs.family import Task
@@ -131,4 +131,4 @@ def _collect_group(
     for index, (task, folder) in enumerate(zip(tasks, folders, strict=True)):
         own, others = ([each[index] for each in part] for part in (histories.rounds, replayed))
         if not folder.exists():
-            write_task(folder, task, TensorDict.cat(own), TensorDict.cat(others) if others else None)
+            write_task(folder, task, join_trials(own), join_trials(others) if others else None)

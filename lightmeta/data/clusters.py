@@ -10,13 +10,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightmeta.envs.derived import DerivedFamily, DerivedSimulator
 from lightmeta.envs.family import Outcome, Simulator, Task, TaskFamily
 from lightmeta.errors import CheckpointError, ConfigError
 from lightmeta.spec import Scene
 from lightmeta.training.resumable import ResumableModule
 
+# These describe the tasks and the rewards that clusters replace.
+OWN_SETTINGS = (
+    *("split_tasks", "split_sizes", "test_protocol", "parameters"),
+    *("rewards_vary", "has_dense_reward", "can_relabel", "reward_levels"),
+)
 
-class ClusterFamily(TaskFamily):
+
+class ClusterFamily(DerivedFamily):
     """The dynamics of ``base``, where task ``{"cluster": k}`` pays log q(k|s′) in place of its rewards.
 
     Args:
@@ -30,22 +37,23 @@ class ClusterFamily(TaskFamily):
             raise ConfigError(f"clusters must name a checkpoint: {error}") from None
         if not hasattr(self.model, "exemplars"):
             raise ConfigError(f"clusters needs a TrajectoryClustering, but {path} holds another method.")
+        base.read_as(self.model.spec)
         if self.model.spec.observation_fields != base.spec().observation_fields:
             raise ConfigError(f"clusters in {path} were found on other observations than this env's.")
-        self.base, self.all_tasks = (
-            base,
-            [{"cluster": k} for k in self.model.get_buffer("shares").nonzero()[:, 0].tolist()],
-        )
+        super().__init__(base)
+        for name in OWN_SETTINGS:
+            setattr(self, name, getattr(TaskFamily, name))
+        self.all_tasks = [{"cluster": k} for k in self.model.get_buffer("shares").nonzero()[:, 0].tolist()]
         if len(self.all_tasks) < 2:
             raise ConfigError(f"clusters in {path} are fewer than two. Train it for longer.")
-        self.observation_space, self.action_space = base.observation_space, base.action_space
-        self.episode_steps, self.episodes_per_trial = base.episode_steps, max(2, base.episodes_per_trial)
-        self.evaluation_trials, self.parallel_envs = base.evaluation_trials, base.parallel_envs
+        self.episodes_per_trial = max(2, base.episodes_per_trial)
         self.dynamics_vary = base.dynamics_vary and base.spec().has_tasks
 
     def sample_task(self, rng: np.random.Generator) -> Task:
         assert self.all_tasks
         return self.all_tasks[int(rng.integers(len(self.all_tasks)))]
+
+    sample_held_out_task = sample_task
 
     def check_task(self, task: Task) -> None:
         assert self.all_tasks
@@ -73,25 +81,18 @@ class ClusterFamily(TaskFamily):
         return self.base.position(observation)
 
 
-class _Relabelled(Simulator):
-    def __init__(self, base: TaskFamily, simulator: Simulator, model: Any) -> None:
-        self.base, self.simulator, self.model = base, simulator, model
+class _Relabelled(DerivedSimulator):
+    def __init__(self, family: TaskFamily, simulator: Simulator, model: Any) -> None:
+        super().__init__(simulator)
+        self.family, self.model = family, model
 
     def start(self, tasks: Sequence[Task], seed: int) -> Tensor:
         self.clusters = torch.tensor([[int(task["cluster"])] for task in tasks], device=self.model.device)
         rng = np.random.default_rng(seed)
-        return self.simulator.start([self.base.sample_task(rng) for _ in tasks], seed)
+        return self.base.start([self.family.sample_task(rng) for _ in tasks], seed)
 
-    def reset(self, rows: np.ndarray) -> Tensor:
-        return self.simulator.reset(rows)
-
-    @torch.no_grad()
     def step(self, action: Tensor, rows: np.ndarray) -> Outcome:
-        outcome = self.simulator.step(action, rows)
-        reward = self.model(outcome.observation).gather(1, self.clusters)[:, 0]
-        return outcome._replace(
-            reward=reward, dense_reward=reward, success=torch.full_like(reward, torch.nan)
-        )
-
-    def close(self) -> None:
-        self.simulator.close()
+        outcome = self.base.step(action, rows)
+        with torch.no_grad():
+            reward = self.model(outcome.observation).gather(1, self.clusters)[:, 0]
+        return outcome._replace(reward=reward, dense_reward=None, success=None)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from tensordict import TensorDict
+from tensordict import TensorDict, pad
 from torch import Tensor
 from torchrl.collectors import Collector
 
@@ -14,13 +14,17 @@ from lightmeta.data.driver import Driver
 from lightmeta.envs.family import Controller, Task, TaskFamily
 from lightmeta.envs.trials import FLAGS, SIGNALS, TrialEnv
 from lightmeta.errors import TrainingError
-from lightmeta.functional import episode_index
+from lightmeta.functional import episode_index, gather_steps
+from lightmeta.functional.choices import opened
 from lightmeta.spec import Spec
 from lightmeta.training.randomness import separate_streams
 
+# The steps that the Collector takes in one call. Its buffer is that long, whatever the time limit.
+STRETCH = 128
+
 
 class TrialCollector:
-    """Runs up to ``rows`` trials at once, each from a reset, so no simulator state outlives a batch.
+    """Runs ``rows`` trials at once, each from a reset, so no simulator state outlives a batch.
 
     Args:
         example: Any task that the family can run.
@@ -38,18 +42,17 @@ class TrialCollector:
     ) -> None:
         if protocol:
             spec = dataclasses.replace(spec, episodes_per_trial=sum(protocol))
-        self.spec, self.device, self.protocol = spec, device, protocol
+        self.spec, self.rows, self.device, self.protocol = spec, rows, device, protocol
         # Constructing takes a trial step. A resumed run does that at another moment, and must not differ.
-        with separate_streams(0, device):
+        with separate_streams(0, device), torch.inference_mode(False):
             self.env = TrialEnv(family.simulator(rows, device), spec, rows, device)
             self.env.prepare([example], seed=0)
-            self._driver = Driver(self.env, protocol[0] if protocol else None)
+            self._driver = Driver(self.env, spec, protocol[0] if protocol else None)
             self._driver.begin(RandomAgent(spec), deterministic=False)
             self._collector = Collector(
                 self.env,
                 self._driver,
-                frames_per_batch=rows * spec.trial_steps,
-                reset_at_each_iter=True,
+                frames_per_batch=rows * min(spec.trial_steps, STRETCH),
                 interruptor=self.env,
                 track_traj_ids=False,
                 trust_policy=True,
@@ -59,58 +62,98 @@ class TrialCollector:
             )
 
     def collect(
-        self,
-        agent: Agent,
-        tasks: Sequence[Task],
-        task_ids: Sequence[int],
-        seed: int,
-        *,
-        deterministic: bool,
-        capture: bool = False,
+        self, agent: Agent, tasks: Sequence[Task], task_ids: Sequence[int], seed: int, *, deterministic: bool
     ) -> TensorDict:
-        """One trial of each task, as a TensorDict ``[tasks, trial_steps]``. Padding is zero.
-
-        With ``capture``, a CPU replays the kernels of the agent's step. All agents of one class that come
-        with it must then be the same function of the same weights.
-        """
-        self.env.prepare(tasks, seed)
-        self._driver.begin(agent, deterministic=deterministic, capture=capture and self.device.type == "cpu")
-        with torch.inference_mode():
-            rollout = self._collector.rollout()
-        # The Collector returns its whole buffer, whose end is stale if every trial finished early.
-        rollout = rollout[:, : len(self.env.flags)]
-        flags = torch.from_numpy(np.stack(self.env.flags, 1)).to(self.device)
-        following = rollout.get("next")
-        columns = {
-            "observation": rollout.get("observation"),
-            "action": rollout.get("action"),
-            "next_observation": following.get("arrival"),
-            **dict(zip(SIGNALS, following.get("signals").unbind(-1), strict=True)),
-            **dict(zip(FLAGS, flags.unbind(-1), strict=True)),
-        }
-        shape = (len(tasks), self.spec.trial_steps)
-        trials = {name: _padded(column, columns["valid"], shape) for name, column in columns.items()}
-        vectors = self.env.task_vectors()[: len(tasks)]
-        trials["task"] = vectors.unsqueeze(1).expand(*shape, -1)
-        trials["task_id"] = torch.tensor(task_ids, device=self.device).unsqueeze(1).expand(shape)
+        """One trial of each task, ``[tasks, time]``, as long as the longest. Padding is zero."""
+        # Not in inference mode, in which a simulator could not use autograd.
+        with torch.inference_mode(False), torch.no_grad():
+            turns = [
+                self._play(agent, tasks[first : first + self.rows], seed + first, deterministic)
+                for first in range(0, len(tasks), self.rows)
+            ]
+            trials = join_trials(turns)
+        trials["task_id"] = torch.tensor(task_ids, device=self.device).unsqueeze(1).expand(trials.shape)
         if self.protocol:
             trials["scored"] = episode_index(trials["episode_start"]) >= self.protocol[0]
         _require_finite(trials, tasks)
-        return TensorDict(trials, shape, device=self.device)
+        if "action_mask" in trials:
+            _settle_masks(trials, tasks, self.spec)
+        return trials
+
+    def _play(self, agent: Agent, tasks: Sequence[Task], seed: int, deterministic: bool) -> TensorDict:
+        self.env.prepare(tasks, seed)
+        self._driver.begin(agent, deterministic=deterministic)
+        observation, action, arrival, signals = self._roll_out()
+        flags = np.stack(self.env.flags, 1)[: len(tasks)]
+        columns = {
+            "observation": observation,
+            "action": action,
+            "next_observation": arrival,
+            **dict(zip(SIGNALS, signals.unbind(-1), strict=True)),
+            **dict(zip(FLAGS, torch.from_numpy(flags).to(self.device).unbind(-1), strict=True)),
+        }
+        if self.env.masks:
+            columns["action_mask"], columns["next_action_mask"] = torch.stack(self.env.masks, 2)
+        columns = {name: column[: len(tasks)] for name, column in columns.items()}
+        valid = flags[..., FLAGS.index("valid")]
+        if (valid[:, 1:] > valid[:, :-1]).any():
+            # Rows that waited for the others between two episodes.
+            order = np.argsort(~valid, 1, kind="stable")[:, : valid.sum(1).max()]
+            time = torch.from_numpy(order).to(self.device)
+            columns = {name: gather_steps(column, time) for name, column in columns.items()}
+        if not valid.all():
+            idle = ~columns["valid"]
+            for column in columns.values():
+                column.masked_fill_(idle.view(*idle.shape, *[1] * (column.ndim - 2)), 0)
+        shape = columns["valid"].shape
+        columns["task"] = self.env.task_vectors()[: len(tasks)].unsqueeze(1).expand(*shape, -1)
+        return TensorDict(columns, shape, device=self.device)
+
+    def _roll_out(self) -> list[Tensor]:
+        """The Collector's keys ``[rows, time, ...]``, from a reset until every trial is over."""
+        keys, taken = ("observation", "action", ("next", "arrival"), ("next", "signals")), 0
+        stretches: list[list[Tensor]] = [[] for _ in keys]
+        while not (taken and self.env.collection_stopped()):
+            self._collector.reset_at_each_iter = not taken
+            buffer = self._collector.rollout()
+            # Its end is stale if every trial finished early.
+            for parts, key in zip(stretches, keys, strict=True):
+                parts.append(buffer.get(key)[:, : len(self.env.flags) - taken].clone())
+            taken = len(self.env.flags)
+        # Each is let go as soon as it is joined.
+        return [
+            torch.cat(stretches.pop(0), 1) if len(stretches[0]) > 1 else stretches.pop(0)[0] for _ in keys
+        ]
 
     def close(self) -> None:
         self._collector.shutdown()
         self.env.simulator.close()
 
 
-def _padded(column: Tensor, valid: Tensor, shape: tuple[int, int]) -> Tensor:
-    padded = column.new_zeros(*shape, *column.shape[2:])
-    idle = ~valid.view(*valid.shape, *[1] * (column.ndim - 2))
-    padded[:, : column.shape[1]] = column.masked_fill(idle, 0)[: shape[0]]
-    return padded
+def join_trials(batches: Sequence[TensorDict]) -> TensorDict:
+    """Several ``[trials, time]`` as one, padded to the longest."""
+    longest = max(batch.shape[1] for batch in batches)
+    padded = [
+        batch if batch.shape[1] == longest else pad(batch, [0, 0, 0, longest - batch.shape[1]])
+        for batch in batches
+    ]
+    return padded[0] if len(padded) == 1 else TensorDict.cat(padded)
 
 
-def _require_finite(trials: dict[str, Tensor], tasks: Sequence[Task]) -> None:
+def _settle_masks(trials: TensorDict, tasks: Sequence[Task], spec: Spec) -> None:
+    """Allow everything where nothing is chosen: on padding, and after an episode's end."""
+    allowed = opened(trials["action_mask"], spec.actions.groups)
+    stuck = ((allowed != trials["action_mask"])[..., spec.actions.numbers :].any(-1) & trials["valid"]).any(1)
+    if stuck.any():
+        raise TrainingError(
+            f"The env's action_mask allowed nothing in an episode that went on, in the task "
+            f"{tasks[int(stuck.nonzero()[0])]}. End the episode there, or allow a move that passes."
+        )
+    trials["action_mask"] = allowed
+    trials["next_action_mask"] = opened(trials["next_action_mask"], spec.actions.groups)
+
+
+def _require_finite(trials: TensorDict, tasks: Sequence[Task]) -> None:
     for name in ("observation", "next_observation", "reward"):
         finite = trials[name].isfinite().flatten(1).all(1)
         if not finite.all():

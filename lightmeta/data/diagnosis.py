@@ -10,8 +10,10 @@ from tensordict import TensorDict
 
 from lightmeta.agents import RandomAgent
 from lightmeta.data.collection import TrialCollector
+from lightmeta.data.cuts import cut_steps
 from lightmeta.data.tasks import TaskDataModule
 from lightmeta.envs.family import Task
+from lightmeta.functional import episode_index
 from lightmeta.training.scores import score
 
 CPU = torch.device("cpu")
@@ -21,8 +23,10 @@ class Diagnosis:
     """Plays the same seeds and actions under different tasks. A crash or a NaN raises, naming the task.
 
     Attributes:
+        envs: How many were stepped at once.
         scores: Those of a random policy, on training and test tasks.
         episode_lengths: The shortest and the longest episode that it had.
+        cut_share: The share of its episodes that reached the time limit.
         steps_per_second: The speed of collecting with it.
         problems: What is wrong, one sentence each.
     """
@@ -30,7 +34,9 @@ class Diagnosis:
     def __init__(self, data: TaskDataModule) -> None:
         self.data = data
         tasks = self._draw()
-        with closing(TrialCollector(data.family, data.spec, len(tasks), CPU, tasks[0])) as self._collector:
+        self.envs = data.family.simulator_size(len(tasks))
+        collector = TrialCollector(data.family, data.spec, self.envs, CPU, tasks[0])
+        with closing(data.family), closing(collector) as self._collector:
             first = self._play(tasks)
             start = time.perf_counter()
             again = self._play(tasks)
@@ -40,6 +46,7 @@ class Diagnosis:
         starts = first["episode_start"][first["valid"]]
         lengths = starts.cumsum(0).bincount()[1:]
         self.episode_lengths = int(lengths.min()), int(lengths.max())
+        self.cut_share = int(cut_steps(first, data.spec.episode_steps).sum()) / len(lengths)
 
     def _draw(self) -> list[Task]:
         """Training and test tasks in turn."""
@@ -78,7 +85,7 @@ class Diagnosis:
                 "All tasks behave alike: with one seed and the same actions, their steps are identical. "
                 f"Check that the task reaches the simulator, and that reset keeps it. {sparse}"
             )
-        elif not _same(first[:1], self._play([tasks[0], *others[1:]])[:1]):
+        elif not _same(_alone(first), _alone(self._play([tasks[0], *others[1:]]))):
             yield (
                 "An env's steps depend on the tasks of the other envs. Keep the task in the instance, and "
                 "not in a class attribute, a default argument or a global."
@@ -97,6 +104,11 @@ class Diagnosis:
         if self.data.family.split_tasks or not all(isinstance(task, Mapping) for task in tasks):
             return []
         return list({name: None for task in tasks for name in task})
+
+
+def _alone(trials: TensorDict) -> TensorDict:
+    """The first trial's first episode, which does not wait for any other."""
+    return trials[0][(episode_index(trials["episode_start"][0]) == 0) & trials["valid"][0]]
 
 
 def _same(first: TensorDict, second: TensorDict) -> bool:

@@ -25,7 +25,7 @@ class Histories(LightningDataModule):
 
     def __init__(self, data: TaskDataModule, tasks: Sequence[Task], width: int) -> None:
         super().__init__()
-        self.tasks, self.width = tasks, width
+        self.family, self.tasks, self.width = data.family, tasks, width
         self.rounds: list[TensorDict] = []
         self.collector = TrialCollector(
             data.family, data.spec, len(tasks) * width, torch.device("cpu"), tasks[0]
@@ -47,3 +47,4 @@ class Histories(LightningDataModule):
 
     def close(self) -> None:
         self.collector.close()
+        self.family.close()

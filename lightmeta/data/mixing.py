@@ -41,7 +41,7 @@ class TrialSampler:
         self.episodes = np.concatenate([log.episodes for log in self.logs])
 
     def sample(self, count: int, rng: np.random.Generator) -> TensorDict:
-        """``[count, trial_steps]``, as a collector would give them."""
+        """``[count, time]``, as a collector would give them."""
         per_trial = self.spec.episodes_per_trial
         tasks = rng.integers(self.task_count, size=(count, 1))
         place = np.arange(per_trial)
@@ -90,7 +90,7 @@ class TrialSampler:
         terminated = ends & (steps["terminated"] != 0)
         steps |= {"terminated": terminated, "truncated": ends & ~terminated, "episode_start": clock == 0}
         steps |= {"dense_reward": steps["reward"], "success": np.full(len(rows), np.nan, np.float32)}
-        valid = np.arange(self.spec.trial_steps) < lengths.sum(1, keepdims=True)
+        valid = np.arange(lengths.sum(1).max()) < lengths.sum(1, keepdims=True)
         trials = {"valid": torch.from_numpy(valid)}
         for name, column in steps.items():
             padded = np.zeros((*valid.shape, *column.shape[1:]), column.dtype)

@@ -5,12 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from lightmeta import checks
 from lightmeta.envs.family import Task, TaskFamily, with_arrays
 from lightmeta.envs.parameters import Parameter
 from lightmeta.envs.variation import read_variation
 from lightmeta.errors import ConfigError
 
 SPLITS = ("train", "val", "test")
+MOST_TASKS = 1_000_000
 
 
 class SplitSettings:
@@ -24,6 +26,9 @@ class SplitSettings:
         training, testing = read_variation(vary, "vary"), read_variation(test_vary, "test_vary")
         self.variations = {"train": training, "val": training, "test": training | testing}
         self.tasks = tasks
+        checks.at_most(
+            MOST_TASKS, **{f"{split}_tasks": n for split, n in tasks.items() if isinstance(n, int)}
+        )
         if testing and self.listed("test"):
             raise ConfigError("test_vary draws the test tasks, but test_tasks lists them. Remove one.")
         for name in training.keys() & testing.keys():

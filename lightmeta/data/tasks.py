@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
@@ -14,20 +15,29 @@ from lightmeta.agents import Agent
 from lightmeta.data.batches import Batches, training_batches
 from lightmeta.data.clusters import ClusterFamily
 from lightmeta.data.collection import ScriptedAgent, TrialCollector
+from lightmeta.data.cuts import Cuts
 from lightmeta.data.splits import SPLITS, Splits, SplitSettings
 from lightmeta.envs.family import Task, task_numbers
 from lightmeta.envs.registry import make_family
 from lightmeta.recipe import Rebuildable
+from lightmeta.spec import Spec
 from lightmeta.training.randomness import draw_seed, separate_streams
 from lightmeta.training.scores import Scores, score
+
+# Far above what a study needs. A larger number is a slip, which would fill the memory before any message.
+MOST_ENVS, MOST_STEPS, MOST_EPISODES, MOST_WORKERS = 1_000_000, 10_000_000, 100_000, 1024
 
 
 class TaskDataModule(Rebuildable, LightningDataModule):
     """Collects trials with the module's own agent: exploring on training tasks, greedily on held-out ones.
 
     Args:
-        env: A built-in family, a Gymnasium id (``module:Env-v0`` too), or ``module:Class``.
+        env: A built-in family, a Gymnasium id (``module:Env-v0`` too), or ``module:name`` of what makes
+            one: a class or a function that gives an env, a vector env or a ``TaskFamily``. In Python it may
+            be that callable itself.
         env_kwargs: Arguments of the env's constructor.
+        wrappers: Innermost first, each ``module:Class`` or ``{"module:Class": {argument: value}}``.
+        hide: Entries of a Dict or a Tuple, or indices of an array, that the agent must not see.
         clusters: A ``TrajectoryClustering``'s checkpoint, whose clusters replace the env's tasks and rewards.
         vary: A distribution for each constructor argument, attribute or task key that tasks should differ
             in, such as ``{g: {uniform: [2, 20]}}``; also ``log_uniform`` and ``choice``.
@@ -37,8 +47,8 @@ class TaskDataModule(Rebuildable, LightningDataModule):
         test_tasks: The tasks behind the final result: a count, a list, or the family's default.
         task_seed: Decides the splits and the evaluations' starts. The training seed does not.
         episodes_per_trial: How many episodes of one task the memory spans; by default the family's.
-        episode_steps: The time limit of an episode; by default the env's own.
-        num_envs: The trials collected at once, summed over the devices.
+        episode_steps: The time limit of an episode; by default the env's own, or else 10,000.
+        num_envs: The trials collected at once, summed over the devices. No more copies of an env are made.
         workers: The processes on each device that step a Gymnasium env; 0 steps it in the training process.
         batches_per_epoch: The training steps in an epoch, and so between validations.
         val_trials: The least number of trials in a validation. Tasks repeat evenly to reach it.
@@ -48,13 +58,16 @@ class TaskDataModule(Rebuildable, LightningDataModule):
         spec: What a method's constructor needs to know.
         family: The ``TaskFamily``.
         tasks: The task list of each split; ``None`` for training on fresh tasks.
+        cuts: How many episodes reached ``episode_steps``.
     """
 
     def __init__(
         self,
-        env: str,
+        env: str | Callable[..., Any],
         *,
         env_kwargs: dict[str, Any] | None = None,
+        wrappers: list[Any] | None = None,
+        hide: list[Any] | None = None,
         clusters: str | None = None,
         vary: dict[str, Any] | None = None,
         test_vary: dict[str, Any] | None = None,
@@ -80,13 +93,27 @@ class TaskDataModule(Rebuildable, LightningDataModule):
             test_trials=test_trials,
         )
         checks.non_negative(task_seed=task_seed, workers=workers)
+        checks.at_most(MOST_ENVS, num_envs=num_envs, val_trials=val_trials, test_trials=test_trials)
+        checks.at_most(MOST_STEPS, episode_steps=episode_steps)
+        checks.at_most(MOST_EPISODES, episodes_per_trial=episodes_per_trial)
+        checks.at_most(MOST_WORKERS, workers=workers)
+        checks.instance_of(list, hide=hide)
         self.env, self.task_seed = env, task_seed
         self.num_envs, self.batches_per_epoch = num_envs, batches_per_epoch
         settings = SplitSettings(
             vary, test_vary, {"train": train_tasks, "val": val_tasks, "test": test_tasks}
         )
         parameters = None if clusters else settings.parameters
-        family = make_family(env, env_kwargs, episode_steps, parameters=parameters, workers=workers)
+        family = make_family(
+            env,
+            env_kwargs,
+            episode_steps,
+            wrappers=wrappers or (),
+            hide=hide or (),
+            parameters=parameters,
+            num_envs=num_envs,
+            workers=workers,
+        )
         self.family = family = ClusterFamily(family, clusters) if clusters else family
         self._splits = Splits(family, settings, task_seed)
         self.tasks = self._splits.tasks
@@ -99,6 +126,9 @@ class TaskDataModule(Rebuildable, LightningDataModule):
             )
         if episodes_per_trial:
             self.spec = dataclasses.replace(self.spec, episodes_per_trial=episodes_per_trial)
+        alone = not self.spec.has_tasks and self.spec.episodes_per_trial == 1
+        self.spec = dataclasses.replace(self.spec, independent_episodes=alone)
+        self.cuts = Cuts(self.spec, chosen=bool(episode_steps))
         self._least_trials = {
             "val": val_trials or self.family.evaluation_trials["val"],
             "test": test_trials or self.family.evaluation_trials["test"],
@@ -108,6 +138,16 @@ class TaskDataModule(Rebuildable, LightningDataModule):
     def sample_task(self, rng: np.random.Generator) -> Task:
         """A fresh task from the training distribution."""
         return self._splits.sample("train", rng)
+
+    def read_as(self, model: Spec) -> None:
+        """Flatten observations as a stored ``model`` does. Fitting and testing see to that themselves."""
+        if (
+            model.observation_fields != self.spec.observation_fields
+            and (spec := self.spec.read_as(model)).observation_fields != self.spec.observation_fields
+        ):
+            self._close_collectors()
+            self.family.read_as(model)
+            self.spec = spec
 
     def train_dataloader(self) -> Any:
         return training_batches(self, self.batches_per_epoch, self._fresh_trials)
@@ -119,6 +159,7 @@ class TaskDataModule(Rebuildable, LightningDataModule):
         return self._evaluation_batches("test")
 
     def _fresh_trials(self, method: Any) -> TensorDict:
+        self.read_as(method.spec)
         rows = method.per_device(self.num_envs)
         rng = np.random.default_rng(draw_seed())
         if (known := self.tasks["train"]) is None:
@@ -126,25 +167,27 @@ class TaskDataModule(Rebuildable, LightningDataModule):
         else:
             ids = np.resize(rng.permutation(len(known)), rows).tolist()
             tasks = [known[index] for index in ids]
-        collector, agent = self._collector(rows, method.device), method.collecting_agent()
-        return collector.collect(
-            agent, tasks, ids, draw_seed(), deterministic=False, capture=method.captures_updates
-        )
+        # A model that was built without masks could not learn what they do.
+        collector = self._collector(rows, method.device, masks=method.spec.has_action_mask)
+        agent = method.collecting_agent()
+        trials = collector.collect(agent, tasks, ids, draw_seed(), deterministic=False)
+        self.cuts.add("train", trials, self.trainer)
+        return trials
 
     def _evaluation_batches(self, split: str) -> Any:
         assert self.trainer is not None
         trainer, count = self.trainer, len(self._evaluation_ids(split))
 
-        def batch(index: int) -> TensorDict:
+        def batch(turn: int) -> TensorDict:
             # Whole batches are dealt to the ranks, so a score does not depend on how many there are.
-            index = index * trainer.world_size + trainer.global_rank
-            if index >= count:
-                return TensorDict(batch_size=(0,))
+            index, trials = turn * trainer.world_size + trainer.global_rank, TensorDict(batch_size=(0,))
             method: Any = trainer.lightning_module
-            with method._stopwatch.timing("evaluating"):
-                # Only validations repeat often enough to pay for a recording.
-                capture = split == "val" and method.captures_updates
-                return self._evaluation_trials(method.agent(), split, index, method.device, capture)
+            self.read_as(method.spec)
+            if index < count:
+                with method._stopwatch.timing("evaluating"):
+                    trials = self.evaluation_trials(method.agent(), split, index, device=method.device)
+            self.cuts.add(split, trials, trainer, anew=not turn)
+            return trials
 
         return Batches(math.ceil(count / trainer.world_size), batch)
 
@@ -158,21 +201,14 @@ class TaskDataModule(Rebuildable, LightningDataModule):
         self, agent: Agent, split: str = "test", batch: int = 0, *, device: torch.device | str = "cpu"
     ) -> TensorDict:
         """Run ``agent`` greedily on one batch of a split. Every call meets the same tasks and starts."""
-        return self._evaluation_trials(agent, split, batch, torch.device(device), capture=False)
-
-    def _evaluation_trials(
-        self, agent: Agent, split: str, batch: int, device: torch.device, capture: bool
-    ) -> TensorDict:
-        batches = self._evaluation_ids(split)
+        device, batches = torch.device(device), self._evaluation_ids(split)
         tasks = [self.tasks[split][index] for index in batches[batch]]
         entropy = np.random.SeedSequence([self.task_seed, SPLITS.index(split), batch])
-        env_seed, agent_seed = entropy.generate_state(2).tolist()
+        env_seed, agent_seed = (entropy.generate_state(2) >> [1, 0]).tolist()
         protocol = self.family.test_protocol if split == "test" else None
-        collector = self._collector(len(batches[0]), device, protocol)
+        collector = self._collector(self.family.simulator_size(len(batches[0])), device, protocol)
         with separate_streams(agent_seed, device):
-            return collector.collect(
-                agent, tasks, batches[batch], env_seed, deterministic=True, capture=capture
-            )
+            return collector.collect(agent, tasks, batches[batch], env_seed, deterministic=True)
 
     def reference_scores(
         self, split: str = "test", *, device: torch.device | str = "cpu"
@@ -186,22 +222,34 @@ class TaskDataModule(Rebuildable, LightningDataModule):
         return references
 
     def _collector(
-        self, rows: int, device: torch.device, protocol: tuple[int, int] | None = None
+        self, rows: int, device: torch.device, protocol: tuple[int, int] | None = None, *, masks: bool = True
     ) -> TrialCollector:
-        if (key := (rows, device, protocol)) not in self._collectors:
+        spec = dataclasses.replace(self.spec, has_action_mask=masks and self.spec.has_action_mask)
+        if (key := (rows, device, protocol, spec.has_action_mask)) not in self._collectors:
             example = (self.tasks["train"] or self.tasks["val"])[0]
-            self._collectors[key] = TrialCollector(self.family, self.spec, rows, device, example, protocol)
+            self._collectors[key] = TrialCollector(self.family, spec, rows, device, example, protocol)
         return self._collectors[key]
 
     def setup(self, stage: str) -> None:
         assert self.trainer is not None
         method: Any = self.trainer.lightning_module
         self.spec.require_compatible(method.spec, training=stage == "fit")
+        self.family.share_among(self.trainer.world_size)
 
-    def teardown(self, stage: str) -> None:
+    def state_dict(self) -> dict[str, Any]:
+        return self.cuts.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.cuts.load_state_dict(state_dict)
+
+    def _close_collectors(self) -> None:
         for collector in self._collectors.values():
             collector.close()
         self._collectors.clear()
+
+    def teardown(self, stage: str) -> None:
+        self._close_collectors()
+        self.family.close()
 
     def on_exception(self, exception: BaseException) -> None:
         self.teardown("fit")

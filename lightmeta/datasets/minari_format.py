@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from lightmeta.datasets.logs import Columns, Dataset, Known, Log, read_json, require_fit
-from lightmeta.envs.family import Task, spec_of_spaces
+from lightmeta.envs.family import Task
+from lightmeta.envs.fields import spec_of_spaces
 from lightmeta.errors import ConfigError
 from lightmeta.spec import SPACES, Spec
 

@@ -1,1 +1,5 @@
-"""Task families: the built-in ones, batched in torch where that is cheap, and any Gymnasium env."""
+"""Task families. A simulator that is not a Gymnasium env derives from these."""
+
+from lightmeta.envs.family import Outcome, Simulator, TaskFamily
+
+__all__ = ["Outcome", "Simulator", "TaskFamily"]

@@ -16,11 +16,12 @@ from lightmeta.errors import ConfigError
 
 
 class BatchedFamily(TaskFamily):
-    """A family in torch, whose episodes end only by their time limit.
+    """A family in torch.
 
     States are ``[..., n]``, and tasks are their vectors, ``[..., task_size]``.
     """
 
+    episode_steps: int
     split_sizes: Mapping[str, int | None] = {"train": None, "val": 200, "test": 1000}
     evaluation_trials: Mapping[str, int] = {"val": 200, "test": 1000}
     parallel_envs = 1024
@@ -54,6 +55,10 @@ class BatchedFamily(TaskFamily):
         """Whether ``state`` solves the task, if the family defines that."""
         return None
 
+    def terminated(self, state: Tensor, task: Tensor) -> Tensor | None:
+        """Whether ``state`` ends the episode. By default only the time limit does."""
+        return None
+
     def relabel(
         self, observation: np.ndarray, action: np.ndarray, next_observation: np.ndarray, task: Task
     ) -> np.ndarray:
@@ -81,17 +86,18 @@ class BatchedSimulator(Simulator):
         self.family, self.device, self.task_size = family, device, family.spec().task_size
         # Its own generator, so that every agent meets the same starts whatever it draws itself.
         self.generator = torch.Generator(device)
-        self._never = np.zeros(num_envs, dtype=bool)
-        self._no_flag = torch.full((num_envs,), torch.nan, device=device)
 
     def start(self, tasks: Sequence[Task], seed: int) -> Tensor:
         self.generator.manual_seed(seed)
         self.task = task_vectors(tasks, self.task_size, self.device)
-        return self.reset(~self._never)
+        self.state = self.family.start(self.task, self.generator)
+        return self.family.observe(self.state, self.task)
 
     def reset(self, rows: np.ndarray) -> Tensor:
-        # Episodes all have one length, so every row that is still in use restarts at once.
-        self.state = self.family.start(self.task, self.generator)
+        fresh = self.family.start(self.task, self.generator)
+        self.state = (
+            fresh if rows.all() else fresh.where(torch.from_numpy(rows).to(self.device)[:, None], self.state)
+        )
         return self.family.observe(self.state, self.task)
 
     def step(self, action: Tensor, rows: np.ndarray) -> Outcome:
@@ -100,14 +106,12 @@ class BatchedSimulator(Simulator):
         reward = family.reward(state, task)
         if (cost := family.cost(action, self.generator)) is not None:
             reward = reward - cost
-        dense, success = family.dense_reward(state, task), family.success(state, task)
         return Outcome(
             observation=family.observe(state, task),
             reward=reward,
-            dense_reward=reward if dense is None else dense,
-            success=self._no_flag if success is None else success.float(),
-            terminated=self._never,
-            truncated=self._never,
+            dense_reward=family.dense_reward(state, task),
+            success=family.success(state, task),
+            terminated=family.terminated(state, task),
         )
 
 
@@ -120,6 +124,8 @@ class SingleEnv(gymnasium.Env):
         checks.one_of(["rgb_array"], render_mode=render_mode)
         self.family, self.render_mode = family, render_mode
         self.observation_space, self.action_space = family.observation_space, family.action_space
+        self.episode_steps, self.episodes_per_trial = family.episode_steps, family.episodes_per_trial
+        self.all_tasks, self.dynamics_vary = family.all_tasks, family.dynamics_vary
         self._simulator = BatchedSimulator(family, 1, torch.device("cpu"))
         self.set_task(family.example_task())
 
@@ -148,6 +154,12 @@ class SingleEnv(gymnasium.Env):
         flat = np.array(gymnasium.spaces.flatten(self.action_space, action), dtype=np.float32)
         outcome = self._simulator.step(torch.from_numpy(flat)[None], np.ones(1, dtype=bool))
         self._elapsed += 1
-        info = {} if outcome.success.isnan() else {"success": bool(outcome.success)}
+        info = {} if outcome.success is None else {"success": bool(outcome.success)}
         truncated = self._elapsed >= self.family.episode_steps
-        return self._raw(outcome.observation), outcome.reward.item(), False, truncated, info
+        return (
+            self._raw(outcome.observation),
+            outcome.reward.item(),
+            bool(outcome.terminated),
+            truncated,
+            info,
+        )

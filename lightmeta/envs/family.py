@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 import torch
-from gymnasium import spaces
 from torch import Tensor
 
+from lightmeta.envs.fields import spec_of_spaces
 from lightmeta.errors import ConfigError
-from lightmeta.spec import Field, Scene, Spec
+from lightmeta.spec import Scene, Spec
 
 Task = Any
 """Plain data that tells one MDP of a family from the others, such as ``{"goal": [0.3, -0.5]}``."""
@@ -22,19 +22,45 @@ Controller = Callable[[Tensor, Tensor, int], Tensor]
 """A scripted policy: observations, task vectors and the step's place in the trial give actions."""
 
 
+# Where an episode is cut if the env declares no limit. It is far off, because a good policy can last far
+# longer than a random one, and it costs nothing until it is reached.
+EPISODE_CAP = 10_000
+
+
 class Outcome(NamedTuple):
-    """One step of a batch of envs. The flags are NumPy, because the host decides when episodes end."""
+    """One step of a batch of envs. All but the first two may be left out.
+
+    Attributes:
+        observation: ``[envs, observation_size]``, where the step led, also if it ended the episode.
+        reward: ``[envs]``.
+        dense_reward: ``[envs]``, a shaped reward that the agent does not see.
+        success: ``[envs]``, 0 or 1.
+        terminated: ``[envs]``, in NumPy or torch; nothing more can be earned.
+        truncated: ``[envs]``, likewise; the episode was cut short. The family's time limit applies anyway.
+        action_mask: That of ``observation``, if the simulator has already moved on from it.
+    """
 
     observation: Tensor
     reward: Tensor
-    dense_reward: Tensor
-    success: Tensor  # NaN where the env has no such flag
-    terminated: np.ndarray
-    truncated: np.ndarray
+    dense_reward: Tensor | None = None
+    success: Tensor | None = None
+    terminated: np.ndarray | Tensor | None = None
+    truncated: np.ndarray | Tensor | None = None
+    action_mask: Tensor | None = None
 
 
 class Simulator(ABC):
-    """A batch of envs of one family. Observations are flat, and actions are as agents give them."""
+    """A batch of envs of one family, none of which resets by itself.
+
+    Observations and actions are flat float tensors: an action's numbers lie in [-1, 1], and its choices are
+    one-hot. ``spec.observations.encode`` and ``spec.actions.decode`` convert any other.
+
+    Attributes:
+        resets_together: Whether ``reset`` restarts every row. It is then called only once all episodes are
+            over, and until then the finished rows idle.
+    """
+
+    resets_together = False
 
     @abstractmethod
     def start(self, tasks: Sequence[Task], seed: int) -> Tensor:
@@ -48,6 +74,10 @@ class Simulator(ABC):
     def step(self, action: Tensor, rows: np.ndarray) -> Outcome:
         """Step where ``rows [envs]`` is true. The other rows may hold anything finite."""
 
+    def action_mask(self) -> Tensor | None:
+        """``[envs, action_size]``, 0 on the choices that are not allowed now, if the family has masks."""
+        return None
+
     def close(self) -> None:  # noqa: B027
         """Release what the envs hold."""
 
@@ -56,6 +86,10 @@ class TaskFamily(ABC):
     """A distribution over tasks that share their spaces, with the defaults that suit it.
 
     Attributes:
+        observation_space: That of one env, as is ``action_space``.
+        episode_steps: The time limit, or ``None`` if the simulator ends every episode itself.
+        episodes_per_trial: How many episodes of one task the agent's memory spans.
+        has_action_mask: Whether its simulators have an ``action_mask``.
         all_tasks: Every task of a small finite family, which then serves each split. Otherwise ``None``.
         split_tasks: A benchmark's own tasks for ``train``, ``val`` and ``test``. Otherwise ``None``.
         split_sizes: The default number of tasks of each split; ``None`` is a fresh task in every trial.
@@ -73,17 +107,20 @@ class TaskFamily(ABC):
 
     observation_space: gymnasium.Space
     action_space: gymnasium.Space
-    episode_steps: int
-    episodes_per_trial = 1
+    episode_steps: int | None = None
+    episodes_per_trial: int = 1
+    has_action_mask: bool = False
     all_tasks: Sequence[Task] | None = None
     split_tasks: Mapping[str, Sequence[Task]] | None = None
     split_sizes: Mapping[str, int | None] = {"train": 40, "val": 10, "test": 10}
     evaluation_trials: Mapping[str, int] = {"val": 10, "test": 100}
     test_protocol: tuple[int, int] | None = None
     parameters: tuple[str, ...] = ()
-    parallel_envs = 16
-    rewards_vary = dynamics_vary = True
-    has_dense_reward = can_relabel = False
+    parallel_envs: int = 16
+    rewards_vary: bool = True
+    dynamics_vary: bool = True
+    has_dense_reward: bool = False
+    can_relabel: bool = False
     reward_levels: tuple[float, float] | None = None
 
     @abstractmethod
@@ -97,6 +134,16 @@ class TaskFamily(ABC):
     @abstractmethod
     def simulator(self, num_envs: int, device: torch.device) -> Simulator:
         """A batch of envs whose tensors are on ``device``."""
+
+    def simulator_size(self, trials: int) -> int:
+        """The envs of the simulator that evaluates so many ``trials``. With fewer, it plays them in turns."""
+        return trials
+
+    def share_among(self, devices: int) -> None:  # noqa: B027
+        """Hear how many processes will each make simulators of their own."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release what all of its simulators share. They are not used again, but new ones may be made."""
 
     def relabel(
         self, observation: np.ndarray, action: np.ndarray, next_observation: np.ndarray, task: Task
@@ -136,11 +183,20 @@ class TaskFamily(ABC):
         """Where on that plane a flat ``observation [..., size]`` puts the agent, ``[..., 2]``."""
         return observation
 
+    def spaces(self) -> Spec:
+        """A spec that knows only how observations and actions are flattened."""
+        return spec_of_spaces(self.observation_space, self.action_space)
+
+    def read_as(self, model: Spec) -> None:  # noqa: B027
+        """From now on, flatten observations as a stored ``model`` does, if there is more than one way."""
+
     def spec(self) -> Spec:
         """What a method needs to know of this family."""
         return dataclasses.replace(
-            spec_of_spaces(self.observation_space, self.action_space),
-            episode_steps=self.episode_steps,
+            self.spaces(),
+            has_action_mask=self.has_action_mask,
+            episode_steps=self.episode_steps or EPISODE_CAP,
+            open_ended=not self.episode_steps,
             episodes_per_trial=self.episodes_per_trial,
             has_tasks=self.all_tasks is None or len(self.all_tasks) > 1,
             task_size=len(task_numbers(self.example_task())),
@@ -175,40 +231,8 @@ def task_vectors(tasks: Sequence[Task], size: int, device: torch.device) -> Tens
     return torch.tensor(rows, dtype=torch.float32, device=device).view(len(tasks), size)
 
 
-def spec_of_spaces(observation_space: gymnasium.Space, action_space: gymnasium.Space) -> Spec:
-    """A spec that knows only the spaces."""
-    fields = _observation_fields(observation_space)
-    return Spec(observation_fields=fields, **_action_fields(action_space), episode_steps=1)
-
-
-def _observation_fields(space: gymnasium.Space) -> tuple[Field, ...]:
-    parts: Mapping[Any, gymnasium.Space] = space.spaces if isinstance(space, spaces.Dict) else {None: space}
-    fields = []
-    for name, part in parts.items():
-        if isinstance(part, spaces.Discrete):
-            fields.append(Field(name=name, kind="discrete", shape=(int(part.n),), start=int(part.start)))
-        elif isinstance(part, spaces.Box | spaces.MultiBinary | spaces.MultiDiscrete):
-            is_image = isinstance(part, spaces.Box) and part.dtype == np.uint8 and 2 <= len(part.shape) <= 4
-            fields.append(
-                Field(name=name, kind="image" if is_image else "vector", shape=tuple(map(int, part.shape)))
-            )
-        else:
-            raise ConfigError(
-                f"The env's observations hold a {type(part).__name__} space, but must be Box, Discrete or a "
-                "Dict of those. Wrap it in gymnasium.wrappers.FlattenObservation."
-            )
-    return tuple(sorted(fields, key=lambda field: field.kind == "image"))
-
-
-def _action_fields(space: gymnasium.Space) -> dict[str, Any]:
-    if isinstance(space, spaces.Discrete):
-        return {"action_shape": (int(space.n),), "action_bounds": None, "action_start": int(space.start)}
-    if not (isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating)):
-        raise ConfigError(
-            f"The env's action space is {space}, but must be a Box of floats or Discrete. "
-            "Convert it with a gymnasium.ActionWrapper."
-        )
-    bounds = tuple(tuple(map(float, side.flat)) for side in (space.low, space.high))
-    if not all(math.isfinite(bound) for side in bounds for bound in side):
-        raise ConfigError(f"The env's action space {space} is unbounded. Give it finite bounds.")
-    return {"action_shape": tuple(map(int, space.shape)), "action_bounds": bounds}
+def host_flags(flags: Any) -> Any:
+    """``[envs]`` in NumPy, for an array or a tensor; false for ``None``."""
+    if flags is None:
+        return False
+    return np.array(flags.cpu() if isinstance(flags, Tensor) else flags, dtype=bool).reshape(-1)

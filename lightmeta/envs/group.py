@@ -1,89 +1,215 @@
 """Several Gymnasium envs that are stepped in turn, in this process."""
 
+import random
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
+import torch
 
 from lightmeta.envs.family import Task
-from lightmeta.errors import ConfigError, TrainingError
-from lightmeta.spec import Spec
+from lightmeta.errors import ConfigError, LightmetaError, TrainingError
+from lightmeta.spaces import Codec
+
+# How many steps show whether two copies of an env disturb each other.
+INDEPENDENCE_STEPS = 3
+
+
+class Reading(NamedTuple):
+    """How to talk to an env. ``masks`` says whether it lists the allowed actions."""
+
+    observations: Codec
+    actions: Codec
+    masks: bool
 
 
 class Results(NamedTuple):
-    """One step. The columns of ``numbers`` are reward, dense reward, success, terminated and truncated."""
+    """Every env's flat observation and mask, and its reward, dense reward, success, terminated, truncated."""
 
     observations: np.ndarray
+    masks: np.ndarray
     numbers: np.ndarray
 
 
-def crash_message(error: Exception) -> str:
+def crash_message(error: BaseException) -> str:
     """What an env raised, and where."""
-    if isinstance(error, ConfigError):
+    if isinstance(error, LightmetaError):
         return str(error)
     frame = traceback.extract_tb(error.__traceback__)[-1]
     return f"{type(error).__name__}: {error} ({Path(frame.filename).name}, line {frame.lineno})"
 
 
+@contextmanager
+def naming_crashes(where: Callable[[], str]) -> Iterator[None]:
+    """Turn what an env raises into one line. An env that exits has crashed too, whatever its status."""
+    try:
+        yield
+    except TrainingError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise TrainingError(f"The env crashed in {where()}. {crash_message(error)}") from error
+
+
+@contextmanager
+def keeping_streams() -> Iterator[None]:
+    """Undo what an env does to the global random streams."""
+    python, numpy = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng(devices=[]):
+        yield
+    random.setstate(python)
+    np.random.set_state(numpy)
+
+
+def attribute(env: Any, name: str) -> Any:
+    """That of the outermost wrapper that has it, or of the env; ``None`` if none does."""
+    while isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper) and not hasattr(env, name):
+        env = env.env
+    return getattr(env, name, None)
+
+
+def mask_of(env: Any, info: Mapping[str, Any]) -> Any:
+    """The raw mask of what ``env`` allows now, if it has one."""
+    if (mask := info.get("action_mask")) is not None:
+        return mask
+    found = attribute(env, "action_masks")
+    return found() if callable(found) else found
+
+
+def require_announced(info: Mapping[str, Any], actions: Codec) -> None:
+    """Refuse a mask from an env that had none when it was first looked at."""
+    if actions.groups and info.get("action_mask") is not None:
+        raise ConfigError(
+            "Its info holds an action_mask only now and then. Give one from the first reset on."
+        )
+
+
+def _number(value: Any) -> float:
+    """A scalar, or an array or a tensor of one element."""
+    if type(value) in (float, bool, int):
+        return value
+    return (value if hasattr(value, "item") else np.array(value)).item()
+
+
 class EnvGroup:
-    """Envs that each keep a task. Only the wanted rows move, and nothing resets by itself."""
+    """Envs that each keep a task. Only the wanted rows move, and nothing resets by itself.
 
-    def __init__(self, make: Callable[[], gymnasium.Env], count: int, spec: Spec) -> None:
-        self.spec, self.envs = spec, [make() for _ in range(count)]
-        self.has_tasks = self.envs[0].has_wrapper_attr("set_task")
-        self._observations = np.zeros((count, spec.observation_size), dtype=np.float32)
+    Copies are made when they are first needed, and serve training and evaluation alike.
+    """
 
-    def start(self, tasks: Sequence[Task], seeds: Sequence[int]) -> np.ndarray:
-        """Give each env its task, and reset it with its seed. Returns the flat observations."""
-        self.tasks = tasks
+    def __init__(self, make: Callable[[], gymnasium.Env]) -> None:
+        self.make = make
+        self.envs: list[gymnasium.Env] = []
 
-        def begin(row: int) -> Any:
-            if self.has_tasks:
-                self.envs[row].get_wrapper_attr("set_task")(tasks[row])
-            observation, _ = self.envs[row].reset(seed=seeds[row])
-            return observation
+    def first(self) -> gymnasium.Env:
+        if not self.envs:
+            self.envs.append(self.make())
+        return self.envs[0]
 
-        return self._each(np.ones(len(tasks), dtype=bool), begin, "set_task or reset")
+    @torch.enable_grad()
+    def grow(self, count: int, reading: Reading, examples: Sequence[Task]) -> None:
+        """Have at least ``count`` envs. ``examples`` are two tasks that they can run."""
+        self.reading, had = reading, len(self.envs)
+        while len(self.envs) < count:
+            with naming_crashes(self._making):
+                self.envs.append(self.make())
+        if had < 2 <= count:
+            self._require_independent(examples)
 
-    def restart(self, rows: np.ndarray) -> np.ndarray:
-        return self._each(rows, lambda row: self.envs[row].reset()[0], "reset")
+    def _making(self) -> str:
+        advice = ". If there is only one of it, set data.num_envs to 1" * bool(self.envs)
+        return f"the constructor of its copy {len(self.envs) + 1}{advice}"
+
+    def _require_independent(self, tasks: Sequence[Task]) -> None:
+        def play(disturbed: bool) -> np.ndarray:
+            rng, mine, seen = np.random.default_rng(0), np.array([True, False]), []
+            self._blank(tasks)
+            results = self._begin(mine, [0, 1])
+            for step in range(INDEPENDENCE_STEPS):
+                actions = rng.uniform(0.1, 1, results.masks.shape).astype(np.float32)
+                if disturbed:
+                    with keeping_streams():
+                        self.advance(actions * self._begin(~mine, [0, 1 + step]).masks, ~mine)
+                results = self.advance(actions * results.masks, mine)
+                seen += [results.observations[0], results.numbers[0]]
+                if results.numbers[0, 3:].any():
+                    break
+            return np.concatenate(seen)
+
+        def same(first: np.ndarray, second: np.ndarray) -> bool:
+            return np.array_equal(first, second, equal_nan=True)
+
+        # An env that does not repeat itself when alone gives no evidence.
+        if self.envs[0].unwrapped is self.envs[1].unwrapped or (
+            same(alone := play(False), play(False))
+            and not same(alone, disturbed := play(True))
+            and same(disturbed, play(True))
+        ):
+            raise TrainingError(
+                "An env's steps depend on the tasks of the other envs, or on their steps: its copies share a "
+                "simulator. Keep that in the instance, and not in a class attribute, a default argument or a "
+                "global, or set data.num_envs to 1."
+            )
+
+    def start(self, tasks: Sequence[Task], seeds: Sequence[int]) -> Results:
+        """Give the first envs each a task, and reset them with their seeds."""
+        self._blank(tasks)
+        return self._begin(np.ones(len(tasks), dtype=bool), seeds)
+
+    def _blank(self, tasks: Sequence[Task]) -> None:
+        self.tasks, (observations, actions, _) = tasks, self.reading
+        self._observations = np.zeros((len(tasks), observations.size), dtype=np.float32)
+        self._masks = np.ones((len(tasks), actions.size), dtype=bool)
+
+    def _begin(self, rows: np.ndarray, seeds: Sequence[int]) -> Results:
+        def begin(row: int) -> tuple[Any, ...]:
+            if set_task := attribute(self.envs[row], "set_task"):
+                set_task(self.tasks[row])
+            observation, info = self.envs[row].reset(seed=seeds[row])
+            return observation, 0, False, False, info
+
+        return self._each(rows, begin, "set_task or reset")
+
+    def restart(self, rows: np.ndarray) -> Results:
+        def reset(row: int) -> tuple[Any, ...]:
+            observation, info = self.envs[row].reset()
+            return observation, 0, False, False, info
+
+        return self._each(rows, reset, "reset")
 
     def advance(self, actions: np.ndarray, rows: np.ndarray) -> Results:
-        """Take ``actions``, which are in the envs' own space."""
-        numbers = np.zeros((len(rows), 5), dtype=np.float32)
+        """Take flat ``actions [envs, action_size]``."""
+        raw = self.reading.actions.decode_each(actions)
+        return self._each(rows, lambda row: self.envs[row].step(raw[row]), "step")
 
-        def step(row: int) -> Any:
-            observation, reward, terminated, truncated, info = self.envs[row].step(actions[row])
-            if isinstance(reward, np.ndarray):
-                reward = reward.item()
-            success = info.get("success", info.get("is_success", np.nan))
-            numbers[row] = reward, info.get("dense_reward", reward), success, terminated, truncated
-            return observation
-
-        return Results(self._each(rows, step, "step"), numbers)
-
-    def _each(self, rows: np.ndarray, call: Callable[[int], Any], doing: str) -> np.ndarray:
-        """Every env's flat observation, after ``call`` has given a new one for each of ``rows``."""
-        indices, batch = rows.nonzero()[0].tolist(), []
-        try:
+    def _each(self, rows: np.ndarray, call: Callable[[int], tuple[Any, ...]], doing: str) -> Results:
+        """The results of every env, after ``call`` has given those of a step for each of ``rows``."""
+        (codec, actions, masked), indices = self.reading, rows.nonzero()[0].tolist()
+        numbers, observations = np.zeros((len(rows), 5), dtype=np.float32), []
+        with naming_crashes(lambda: f"{doing}, in the task {self.tasks[row]}"):
             for row in indices:
-                batch.append(call(row))
-            if batch:
-                self._observations[indices] = self._flatten(batch)
-        except Exception as error:
-            raise TrainingError(
-                f"The env crashed in {doing}, in the task {self.tasks[row]}. {crash_message(error)}"
-            ) from error
-        return self._observations.copy()
-
-    def _flatten(self, batch: Any) -> np.ndarray:
-        if isinstance(batch[0], Mapping):
-            batch = {name: [observation[name] for observation in batch] for name in batch[0]}
-        return self.spec.flatten_observations(batch)
+                observation, reward, terminated, truncated, info = call(row)
+                observations.append(observation)
+                success = info.get("success", info.get("is_success", np.nan))
+                signals = reward, info.get("dense_reward", reward), success, terminated, truncated
+                numbers[row] = [_number(each) for each in signals]
+                if masked:
+                    mask = None if numbers[row, 3] else mask_of(self.envs[row], info)
+                    self._masks[row] = actions.encode_mask(mask, 1)
+                elif "action_mask" in info:
+                    require_announced(info, actions)
+        if indices:
+            try:
+                self._observations[indices] = codec.encode_each(observations)
+            except ConfigError as error:
+                raise TrainingError(
+                    f"The env's {doing} does not fit its observation_space. {error}"
+                ) from None
+        return Results(self._observations.copy(), self._masks.copy(), numbers)
 
     def close(self) -> None:
-        for env in self.envs:
-            env.close()
+        while self.envs:
+            self.envs.pop().close()

@@ -1,5 +1,7 @@
 """Any Gymnasium env as a task family."""
 
+import dataclasses
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,10 +11,22 @@ import torch
 from torch import Tensor
 
 from lightmeta.envs.family import Outcome, Simulator, Task, TaskFamily, task_numbers
-from lightmeta.envs.group import EnvGroup, crash_message
+from lightmeta.envs.fields import Hide, action_codec, centred, spec_of_spaces
+from lightmeta.envs.group import (
+    EnvGroup,
+    Reading,
+    Results,
+    attribute,
+    crash_message,
+    keeping_streams,
+    mask_of,
+    naming_crashes,
+)
 from lightmeta.envs.parameters import Parameterized
 from lightmeta.envs.workers import WorkerGroups
 from lightmeta.errors import ConfigError
+from lightmeta.spaces import Codec
+from lightmeta.spec import Spec
 
 ENV_DEFAULTS = (
     "episodes_per_trial",
@@ -25,51 +39,76 @@ ENV_DEFAULTS = (
     "dynamics_vary",
     "has_dense_reward",
 )
+# Many simulators take their seed as a C int.
+SEED_LIMIT = 2**31
 
 
-class GymFamily(TaskFamily):
-    """The tasks of an env that defines ``sample_task(rng)`` and ``set_task(task)``; otherwise its one task.
+class EnvFamily(TaskFamily):
+    """The tasks of an env that can draw and set them; otherwise its one task.
 
     Such an env may also set the attributes in ``ENV_DEFAULTS``, which mean what they do on a ``TaskFamily``.
-
-    Args:
-        make: Creates one env, from keyword arguments such as ``render_mode``.
-        episode_steps: The time limit, if it should not be the env's own.
-        workers: The processes that a simulator spreads its envs over; 0 steps them in this one.
     """
 
-    def __init__(
-        self, make: Callable[..., gymnasium.Env], episode_steps: int | None = None, workers: int = 0
-    ) -> None:
-        self.make, self.workers = make, workers
-        self._env = env = make()
-        self.observation_space, self.action_space = env.observation_space, env.action_space
-        limit = episode_steps or _time_limit(env)
-        if not limit:
-            raise ConfigError("The env has no time limit. Set episode_steps in the data settings.")
-        self.episode_steps = int(limit)
+    @property
+    @abstractmethod
+    def env(self) -> Any:
+        """One instance, which is made again if it was closed."""
 
-        own = env
-        if isinstance(env, Parameterized):
-            env.require_settable()
-            self.parameters, own = tuple(env.parameters), env.env
-        self.has_tasks = own.has_wrapper_attr("set_task")
-        if self.has_tasks != own.has_wrapper_attr("sample_task"):
-            raise ConfigError("The env must define both sample_task(rng) and set_task(task), or neither.")
+    def _read_tasks(self, setter: str, own: Any) -> None:
+        self.has_tasks = attribute(own, setter) is not None
+        if self.has_tasks != (attribute(own, "sample_task") is not None):
+            raise ConfigError(f"The env must define both sample_task(rng) and {setter}, or neither.")
         if self.has_tasks:
             self.episodes_per_trial = 2
         else:
             self.all_tasks = [{}]
-        for name in filter(env.has_wrapper_attr, ENV_DEFAULTS):
-            setattr(self, name, env.get_wrapper_attr(name))
+        for name in ENV_DEFAULTS:
+            if (value := attribute(self.env, name)) is not None:
+                setattr(self, name, value)
         if self.has_tasks and set(self.parameters) - set(self.example_task() if self.parameters else ()):
             # The env speaks of its own tasks, and a parameter can change anything.
             self.rewards_vary = self.dynamics_vary = True
-        self.can_relabel = env.has_wrapper_attr("relabel") and not self.dynamics_vary
+        self.can_relabel = attribute(self.env, "relabel") is not None and not self.dynamics_vary
+
+    def _read_spaces(self, hide: Hide) -> None:
+        """Spaces say neither whether there are masks nor where values lie, so this takes one step."""
+        self._spaces = spec_of_spaces(self.observation_space, self.action_space, hide)
+        self.actions, codec = action_codec(self.action_space), self._spaces.observations
+        task = self.example_task()
+        with (
+            keeping_streams(),
+            torch.enable_grad(),
+            naming_crashes(lambda: f"its first step, in the task {task}"),
+        ):
+            samples, masks = self._first_step(task, codec)
+        self.has_action_mask = bool(self.actions.groups) and any(mask is not None for mask in masks)
+        if not self.can_relabel:  # Its reward function takes flat observations in the env's own units.
+            self._spaces = dataclasses.replace(
+                self._spaces, observation_fields=centred(codec.fields, samples)
+            )
+
+    @abstractmethod
+    def _first_step(self, task: Task, codec: Codec) -> tuple[list[Any], list[Any]]:
+        """``snapshot`` of the observations before and after a step, and the two raw masks."""
+
+    def _gentle_actions(self, mask: Any, rows: int) -> np.ndarray:
+        """Flat actions in the middle of their range, with the first choices that the raw ``mask`` allows."""
+        allowed = self.actions.encode_mask(mask if self.actions.groups else None, rows)
+        return np.float32(allowed * (np.arange(self.actions.size) >= self.actions.numbers))  # type: ignore[return-value]
+
+    def spaces(self) -> Spec:
+        return self._spaces
+
+    def read_as(self, model: Spec) -> None:
+        self._spaces = self._spaces.read_as(model)
+
+    @property
+    def reading(self) -> Reading:
+        return Reading(self._spaces.observations, self.actions, self.has_action_mask)
 
     def sample_task(self, rng: np.random.Generator) -> Task:
         try:
-            return self._env.get_wrapper_attr("sample_task")(rng) if self.has_tasks else {}
+            return attribute(self.env, "sample_task")(rng) if self.has_tasks else {}
         except Exception as error:
             raise ConfigError(f"The env crashed in sample_task. {crash_message(error)}") from error
 
@@ -82,59 +121,122 @@ class GymFamily(TaskFamily):
             super().check_task(own)
         else:
             super().check_task(task)
-        if self._env.has_wrapper_attr("check_task"):
-            self._env.get_wrapper_attr("check_task")(task)
-
-    def simulator(self, num_envs: int, device: torch.device) -> Simulator:
-        return GymSimulator(self, num_envs, device)
+        if check := attribute(self.env, "check_task"):
+            check(task)
 
     def relabel(
         self, observation: np.ndarray, action: np.ndarray, next_observation: np.ndarray, task: Task
     ) -> np.ndarray:
-        arguments = observation, self.spec().to_env_actions(action), next_observation, task
+        arguments = observation, self.actions.decode(action), next_observation, task
         try:
-            return np.reshape(self._env.get_wrapper_attr("relabel")(*arguments), len(action))
+            return np.reshape(attribute(self.env, "relabel")(*arguments), len(action))
         except Exception as error:
             raise ConfigError(
                 f"The env's relabel must return a reward for each of a batch of steps. {crash_message(error)}"
             ) from error
 
+
+def snapshot(observation: Any, codec: Codec) -> list[np.ndarray]:
+    """A copy of each field of a raw observation."""
+    values = [codec.pick(observation, field) for field in codec.fields]
+    return [np.array(each.numpy(force=True) if isinstance(each, Tensor) else each) for each in values]
+
+
+class GymFamily(EnvFamily):
+    """Copies of a ``gymnasium.Env``. Its tasks come from ``sample_task(rng)`` and ``set_task(task)``.
+
+    Args:
+        make: Creates one env, from keyword arguments such as ``render_mode``.
+        episode_steps: The time limit, if it should not be the env's own.
+        workers: The processes that the envs are spread over; 0 steps them in this one.
+        num_envs: The most copies that evaluation may use.
+        hide: What the agent must not see.
+    """
+
+    def __init__(
+        self,
+        make: Callable[..., gymnasium.Env],
+        episode_steps: int | None = None,
+        workers: int = 0,
+        num_envs: int = 1,
+        hide: Hide = (),
+    ) -> None:
+        self.make, self.num_envs = make, num_envs
+        self._local = EnvGroup(make)
+        self._group = WorkerGroups(make, min(workers, num_envs)) if workers else self._local
+        own = env = self.env
+        self.observation_space, self.action_space = env.observation_space, env.action_space
+        # The second is where a TimeLimit keeps it, also one that a user's wrapper holds.
+        limit = episode_steps or attribute(env, "_max_episode_steps") or attribute(env, "episode_steps")
+        self.episode_steps = int(limit) if limit else None
+        if isinstance(env, Parameterized):
+            env.require_settable()
+            self.parameters, own = tuple(env.parameters), env.env
+        self._read_tasks("set_task", own)
+        self._read_spaces(hide)
+
+    @property
+    def env(self) -> gymnasium.Env:
+        return self._local.first()
+
+    def _first_step(self, task: Task, codec: Codec) -> tuple[list[Any], list[Any]]:
+        if self.has_tasks:
+            attribute(self.env, "set_task")(task)
+        observation, info = self.env.reset(seed=0)
+        first, mask = snapshot(observation, codec), mask_of(self.env, info)
+        observation, *_, info = self.env.step(self.actions.decode_each(self._gentle_actions(mask, 1))[0])
+        pairs = zip(first, snapshot(observation, codec), strict=True)
+        return [np.stack([before.ravel(), after.ravel()]) for before, after in pairs], [
+            mask,
+            info.get("action_mask"),
+        ]
+
+    def simulator_size(self, trials: int) -> int:
+        return min(trials, self.num_envs)
+
+    def simulator(self, num_envs: int, device: torch.device) -> Simulator:
+        examples = [self.sample_task(np.random.default_rng(seed)) for seed in range(2)]
+        if self._group is not self._local and not self.has_tasks:
+            self._local.close()
+        self._group.grow(num_envs, self.reading, examples)
+        return GymSimulator(self._group, device, self.has_action_mask)
+
     def rendering_env(self) -> gymnasium.Env:
-        if "rgb_array" not in self._env.metadata.get("render_modes", ()):
+        if "rgb_array" not in self.env.metadata.get("render_modes", ()):
             raise ConfigError("The env does not render: its metadata lists no rgb_array in render_modes.")
+        self.close()
         return self.make(render_mode="rgb_array")
 
-
-def _time_limit(env: gymnasium.Env) -> Any:
-    # The first is where a TimeLimit keeps it, also one that a user's wrapper holds.
-    names = [name for name in ("_max_episode_steps", "episode_steps") if env.has_wrapper_attr(name)]
-    return env.get_wrapper_attr(names[0]) if names else None
+    def close(self) -> None:
+        self._group.close()
+        self._local.close()
 
 
 class GymSimulator(Simulator):
-    """Steps the envs whose trial is not over, here or in worker processes."""
+    """Steps the envs whose trial is not over, here or in worker processes. Env i gets the seed plus i."""
 
-    def __init__(self, family: GymFamily, num_envs: int, device: torch.device) -> None:
-        self.spec, self.device, self.action_type = family.spec(), device, family.action_space.dtype
-        arguments = family.make, num_envs, self.spec
-        self.group = WorkerGroups(*arguments, family.workers) if family.workers else EnvGroup(*arguments)
+    def __init__(self, group: EnvGroup | WorkerGroups, device: torch.device, masked: bool) -> None:
+        self.group, self.device, self.masked = group, device, masked
 
     def start(self, tasks: Sequence[Task], seed: int) -> Tensor:
-        seeds = np.random.SeedSequence(seed).generate_state(len(tasks)).tolist()
-        return self._tensor(self.group.start(tasks, seeds))
+        seeds = [(seed + row) % SEED_LIMIT for row in range(len(tasks))]
+        return self._observation(self.group.start(tasks, seeds))
 
     def reset(self, rows: np.ndarray) -> Tensor:
-        return self._tensor(self.group.restart(rows))
+        return self._observation(self.group.restart(rows))
 
     def step(self, action: Tensor, rows: np.ndarray) -> Outcome:
-        actions = self.spec.to_env_actions(action.cpu().numpy()).astype(self.action_type, copy=False)
-        observations, numbers = self.group.advance(actions, rows)
-        reward, dense_reward, success = self._tensor(numbers[:, :3]).unbind(1)
-        terminated, truncated = numbers[:, 3:].T != 0
-        return Outcome(self._tensor(observations), reward, dense_reward, success, terminated, truncated)
+        results = self.group.advance(action.cpu().numpy(), rows)
+        reward, dense_reward, success = self._tensor(results.numbers[:, :3]).unbind(1)
+        terminated, truncated = results.numbers[:, 3:].T != 0
+        return Outcome(self._observation(results), reward, dense_reward, success, terminated, truncated)
+
+    def action_mask(self) -> Tensor | None:
+        return self._tensor(self._masks) if self.masked else None
+
+    def _observation(self, results: Results) -> Tensor:
+        self._masks = results.masks
+        return self._tensor(results.observations)
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.device)
-
-    def close(self) -> None:
-        self.group.close()

@@ -1,78 +1,116 @@
 """From an env's name to its task family."""
 
-import copy
 import difflib
 import importlib
 import inspect
-import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any, cast
 
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
+from gymnasium.vector import VectorEnv
 
 from lightmeta.catalog import FAMILIES
 from lightmeta.envs.batched import BatchedFamily
 from lightmeta.envs.family import TaskFamily
+from lightmeta.envs.fields import Hide
 from lightmeta.envs.group import crash_message
 from lightmeta.envs.gym import GymFamily
+from lightmeta.envs.hiding import HidingFamily
 from lightmeta.envs.parameters import Parameter, Parameterized, constructor_arguments
+from lightmeta.envs.vector import VectorFamily
+from lightmeta.envs.wrappers import import_named, make_wrapped, read_wrappers
 from lightmeta.errors import ConfigError, LightmetaError
 
 
 def make_family(
-    env: str,
+    env: str | Callable[..., Any],
     env_kwargs: Mapping[str, Any] | None = None,
     episode_steps: int | None = None,
     *,
+    wrappers: Sequence[Any] = (),
+    hide: Hide = (),
     parameters: Mapping[str, Parameter] | None = None,
+    num_envs: int = 1,
     workers: int = 0,
 ) -> TaskFamily:
-    """The family for a built-in name, a Gymnasium id (``module:Env-v0`` too) or ``module:Class``.
-
-    ``parameters`` are what tasks will set, and ``workers`` is ``TaskDataModule``'s setting.
-    """
-    kwargs = dict(env_kwargs or {})
-    name = env.removeprefix("lightmeta/").removesuffix("-v0") if env.startswith("lightmeta/") else env
+    """The family for ``TaskDataModule``'s settings of these names. ``parameters`` are what tasks will set."""
+    kwargs, wrapping = dict(env_kwargs or {}), read_wrappers(wrappers)
+    label = env if isinstance(env, str) else getattr(env, "__name__", type(env).__name__)
     try:
-        creator: Any = _built_in_class(name) if name in FAMILIES else _named_class(env)
-        if name in FAMILIES and episode_steps:
-            kwargs["episode_steps"] = episode_steps
-        if name in FAMILIES and issubclass(creator, TaskFamily):
-            if workers:
-                raise ConfigError(f"workers must be 0 for {name}, which is batched in torch.")
-            return creator(**kwargs)
-        if creator is None:
-            registered = gymnasium.spec(env.rpartition(":")[2])
-            creator = registered.entry_point
-            creator = load_env_creator(creator) if isinstance(creator, str) else creator
-            make = partial(
-                gymnasium.make, registered, max_episode_steps=episode_steps, disable_env_checker=True
-            )
-        else:
-            make = partial(creator)
-        make = partial(_with_own_arguments, make, **kwargs)
+        creator, make = _creator(env, episode_steps)
+        if wrapping and _derives(creator, BatchedFamily):
+            make = partial(_single_env, make)
+        elif _derives(creator, TaskFamily):
+            _require_no_workers(label, workers)
+            if wrapping:
+                raise ConfigError(f"wrappers need a Gymnasium env, but {label} is a TaskFamily.")
+            family = make(**kwargs)
+            family.episode_steps = episode_steps or family.episode_steps
+            return HidingFamily(family, hide) if hide else family
+        arguments = constructor_arguments(creator)
+        if _derives(creator, VectorEnv) or ("num_envs" in arguments and not _derives(creator, gymnasium.Env)):
+            _require_no_workers(label, workers)
+            if "num_envs" in kwargs:
+                raise ConfigError("env_kwargs must not hold num_envs. Set data.num_envs.")
+            make = partial(make_wrapped, make, wrapping, VectorEnv, **kwargs)
+            return VectorFamily(make, episode_steps, num_envs, hide)
+        make = partial(make_wrapped, make, wrapping, gymnasium.Env, **kwargs)
         if parameters:
-            make = partial(_parameterized, make, constructor_arguments(creator), parameters)
-        return GymFamily(make, episode_steps, workers)
+            make = partial(_parameterized, make, arguments, parameters)
+        return GymFamily(make, episode_steps, workers, num_envs, hide)
     except LightmetaError:
         raise
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
-        raise ConfigError(_missing_dependency(env, error)) from None
-    except Exception as error:
-        if isinstance(error, gymnasium.error.Error) and env.rpartition(":")[2] not in gymnasium.registry:
-            raise ConfigError(_unknown_env(env, error)) from None
+        raise ConfigError(_missing_dependency(label, error)) from None
+    except (Exception, SystemExit) as error:
+        unknown = isinstance(env, str) and env.rpartition(":")[2] not in gymnasium.registry
+        if isinstance(error, gymnasium.error.Error) and unknown:
+            raise ConfigError(_unknown_env(label, error)) from None
         if isinstance(error, TypeError) and env_kwargs:
             cause = str(error).partition(" was raised from the environment creator")[0]
-            raise ConfigError(f"env_kwargs {kwargs} do not fit {env}: {cause}") from None
-        raise ConfigError(f"env {env} cannot be made. {crash_message(error)}") from error
+            raise ConfigError(f"env_kwargs {kwargs} do not fit {label}: {cause}") from None
+        raise ConfigError(f"env {label} cannot be made. {crash_message(error)}") from error
 
 
-def _with_own_arguments(make: Callable[..., gymnasium.Env], /, **kwargs: Any) -> gymnasium.Env:
-    # Envs that shared a dict or a list would all run the task that was set last.
-    return make(**copy.deepcopy(kwargs))
+def _creator(env: Any, episode_steps: int | None) -> tuple[Any, Callable[..., Any]]:
+    """The class or function that ``env`` refers to, and what calls it."""
+    if isinstance(env, str):
+        name = env.removeprefix("lightmeta/").removesuffix("-v0") if env.startswith("lightmeta/") else env
+        if name in FAMILIES:
+            cls = _built_in_class(name)
+            return cls, partial(cls, episode_steps=episode_steps) if episode_steps else cls
+        found = import_named(env, "env") if ":" in env else None
+        if found is None or inspect.ismodule(found):
+            registered = gymnasium.spec(env.rpartition(":")[2])
+            creator = registered.entry_point
+            make = partial(
+                gymnasium.make, registered, max_episode_steps=episode_steps, disable_env_checker=True
+            )
+            return load_env_creator(creator) if isinstance(creator, str) else creator, make
+        env = found
+    if not callable(env):
+        raise ConfigError(
+            f"env must be a name, or a class or function that makes an env, but is a {type(env).__name__}."
+        )
+    return env, env
+
+
+def _derives(creator: Any, base: type) -> bool:
+    cls = creator.func if isinstance(creator, partial) else creator
+    return inspect.isclass(cls) and issubclass(cls, base)
+
+
+def _require_no_workers(label: str, workers: int) -> None:
+    if workers:
+        raise ConfigError(f"workers must be 0 for {label}, which is batched in torch or by itself.")
+
+
+def _single_env(
+    make: Callable[..., BatchedFamily], render_mode: str | None = None, **kwargs: Any
+) -> gymnasium.Env:
+    return make(**kwargs).single_env(render_mode)
 
 
 def _parameterized(
@@ -84,10 +122,9 @@ def _parameterized(
 def make_env(family: str, **kwargs: Any) -> gymnasium.Env:
     """Gymnasium's entry point for ``lightmeta/<family>-v0``."""
     cls = _built_in_class(family)
-    if not issubclass(cls, BatchedFamily):
-        return cast(gymnasium.Env, cls(**kwargs))
-    render_mode = kwargs.pop("render_mode", None)
-    return cls(**kwargs).single_env(render_mode)
+    return (
+        _single_env(cls, **kwargs) if issubclass(cls, BatchedFamily) else cast(gymnasium.Env, cls(**kwargs))
+    )
 
 
 def _built_in_class(name: str) -> type:
@@ -97,22 +134,7 @@ def _built_in_class(name: str) -> type:
         raise ConfigError(_missing_dependency(name, error)) from None
 
 
-def _named_class(env: str) -> type | None:
-    module, colon, name = env.partition(":")
-    if not colon:
-        return None
-    if module.endswith(".py"):
-        raise ConfigError(f"env {env} must name a module, not a file: write {Path(module).stem}:{name}.")
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
-    found = getattr(importlib.import_module(module), name, None)
-    # Only an env, because the name can come from a checkpoint, which must not get to call anything else.
-    if found is not None and not (inspect.isclass(found) and issubclass(found, gymnasium.Env)):
-        raise ConfigError(f"env {env} is not a subclass of gymnasium.Env.")
-    return found
-
-
-def _unknown_env(env: str, error: Exception) -> str:
+def _unknown_env(env: str, error: BaseException) -> str:
     names = [*FAMILIES, *(name for name in gymnasium.registry if not name.startswith("lightmeta/"))]
     by_lower_case = {name.lower(): name for name in names}
     close = difflib.get_close_matches(env.lower(), by_lower_case, n=1)
@@ -121,7 +143,7 @@ def _unknown_env(env: str, error: Exception) -> str:
         hint = f"{error} "
     return (
         f"Unknown env {env!r}. {hint}It can be a built-in family (see `lightmeta list`), "
-        "a Gymnasium id, or module:Class."
+        "a Gymnasium id, module:Class or module:function."
     )
 
 

@@ -4,18 +4,23 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 from tensordict import TensorDict
 from torch import Tensor
 from torchrl.data import Composite, Unbounded
 from torchrl.envs import EnvBase
 
-from lightmeta.envs.family import Simulator, Task, task_vectors
+from lightmeta.envs.family import Simulator, Task, host_flags, task_vectors
+from lightmeta.errors import TrainingError
 from lightmeta.spec import Spec
 
 # Packed into one tensor, because TorchRL's cost for each step grows with the number of keys.
 SIGNALS = ("reward", "dense_reward", "success")
 FLAGS = ("terminated", "truncated", "episode_start", "valid")
+
+# A batch of observations is held about this many times over, on its way into a method.
+COPIES = 6
 
 
 class TrialEnv(EnvBase):
@@ -25,11 +30,14 @@ class TrialEnv(EnvBase):
     ``observation`` to act on next, a step reports its true ``arrival`` and its ``signals``.
 
     Attributes:
-        outcome: The latest step's.
+        arrival: Where the latest step led, and ``reward`` is what it earned.
+        mask: ``[rows, action_size]``, the choices that are allowed now; ``None`` without masks.
         starts: ``[rows]``; whether the current observation comes from a reset.
+        ended: ``[rows]``; whether the latest step ended an episode.
         episode: ``[rows]``; how many episodes each trial has finished.
         flags: ``[rows, len(FLAGS)]`` for each step so far. They stay on the host, as a copy to a GPU in
             every step would wait for it.
+        masks: Each step's mask, and that of its arrival.
     """
 
     batch_locked = True
@@ -39,7 +47,8 @@ class TrialEnv(EnvBase):
         super().__init__(device=None, batch_size=(rows,))
         self.simulator, self.simulator_device, self.rows = simulator, device, rows
         self.episode_steps, self.episodes = spec.episode_steps, spec.episodes_per_trial
-        self.task_size = spec.task_size
+        self.task_size, self.masked = spec.task_size, spec.has_action_mask
+        self.observation_size, self.action_size = spec.observation_size, spec.action_size
         self.observation_spec = Composite(
             observation=Unbounded((rows, spec.observation_size), device=device),
             arrival=Unbounded((rows, spec.observation_size), device=device),
@@ -48,6 +57,14 @@ class TrialEnv(EnvBase):
         )
         self.action_spec = Unbounded((rows, spec.action_size), device=device)
         self.reward_spec = Unbounded((rows, 1), device=device)
+        self._no_flag = torch.full((rows,), torch.nan, device=device)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # These change in every step, and a Module's own way is slow.
+        if name in ("arrival", "reward", "mask", "starts", "ended", "_running"):
+            self.__dict__[name] = value
+        else:
+            super().__setattr__(name, value)
 
     def prepare(self, tasks: Sequence[Task], seed: int) -> None:
         """Set the tasks of the next trials. With fewer tasks than rows, the last rows idle."""
@@ -60,40 +77,97 @@ class TrialEnv(EnvBase):
 
     def collection_stopped(self) -> bool:
         """Tells the Collector that every trial is over."""
-        return not self._active.any()
+        return not self._running.any()
 
     def _reset(self, tensordict: TensorDict | None = None, **kwargs: Any) -> TensorDict:
-        self._active, self.starts = self._wanted.copy(), self._wanted.copy()
+        self._running, self.starts, self.ended = self._wanted, self._wanted, np.zeros_like(self._wanted)
         self.flags: list[np.ndarray] = []
+        self.masks: list[Tensor] = []
         self._clock, self.episode = np.zeros((2, self.rows), dtype=int)
-        return self.observation_spec.zero().set("observation", self.simulator.start(self._tasks, self._seed))
+        with torch.enable_grad():
+            observation = self.simulator.start(self._tasks, self._seed)
+        self.mask = self._allowed()
+        return self.observation_spec.zero().set("observation", self._own(observation, self.observation_size))
 
     def _step(self, tensordict: TensorDict) -> TensorDict:
         taken, following = self.step_and_maybe_reset(tensordict.copy())
         not_done = torch.zeros(self.rows, 1, dtype=torch.bool, device=self.simulator_device)
-        step = {"reward": self.outcome.reward.unsqueeze(1), "done": not_done, "terminated": not_done}
+        step = {"reward": self.reward.unsqueeze(1), "done": not_done, "terminated": not_done}
         return following.update(taken.get("next")).update(step)
 
     def step_and_maybe_reset(self, tensordict: TensorDict) -> tuple[TensorDict, TensorDict]:
         """What the Collector calls. TorchRL's own checks and copies every key, to look for a reset."""
         if not self.flags:
             tensordict.select("observation", "action", inplace=True)  # A reset brings more keys.
-        valid, started, action = self._active.copy(), self.starts.copy(), tensordict.get("action")
-        self.outcome = outcome = self.simulator.step(action, valid)
-        # In place, because setting an attribute of a Module is slow.
-        self._clock[:] += 1
-        terminated = outcome.terminated & valid
-        truncated = (outcome.truncated | (self._clock >= self.episode_steps)) & valid
-        ended = terminated | truncated
-        self._clock[ended] = 0
-        self.episode[:] += ended
-        self._active[:] = valid & (self.episode < self.episodes)
-        self.starts[:] = ended & self._active
-        self.flags.append(np.array([terminated, truncated, started, valid]).T)
-        observation = self.simulator.reset(self.starts) if self.starts.any() else outcome.observation
-        signals = torch.stack([outcome.reward, outcome.dense_reward, outcome.success], 1)
-        arrived = self._batch(arrival=outcome.observation, signals=signals)
+        action = tensordict.get("action").clamp(-1, 1)
+        # A simulator may use autograd, as it could in a plain loop.
+        with torch.enable_grad():
+            outcome = self.simulator.step(action, self._running.copy())
+        self._keep_time(outcome.terminated, outcome.truncated)
+        dense_reward = outcome.reward if outcome.dense_reward is None else outcome.dense_reward
+        signals = [
+            outcome.reward,
+            dense_reward,
+            self._no_flag if outcome.success is None else outcome.success,
+        ]
+        packed = torch.stack([each if each.ndim == 1 else each.view(-1) for each in signals], 1).float()
+        self.reward = packed[:, 0]
+        self.arrival = observation = self._own(outcome.observation, self.observation_size)
+        if self.mask is not None:
+            self.masks.append(torch.stack([self.mask, self._allowed(outcome.action_mask)]))  # type: ignore[list-item]
+        if self.starts.any():
+            with torch.enable_grad():
+                observation = self.simulator.reset(self.starts.copy())
+            observation = self._own(observation, self.observation_size)
+        self.mask = self._allowed()
+        if not len(self.flags) % 64:
+            self._require_memory()
+        arrived = self._batch(arrival=self.arrival, signals=packed)
         return tensordict.set("next", arrived), self._batch(observation=observation)
+
+    def _keep_time(self, terminated: Any, truncated: Any) -> None:
+        """Note the step's flags, and work out which rows start an episode and which go on."""
+        valid, clock = self._running, self._clock
+        clock += valid
+        terminated = valid & host_flags(terminated)
+        truncated = valid & (host_flags(truncated) | (clock >= self.episode_steps))
+        self.flags.append(np.array([terminated, truncated, self.starts, valid]).T)
+        self.ended = terminated | truncated
+        clock[self.ended] = 0
+        self.episode[:] += self.ended
+        running = valid & ~self.ended
+        waits = self.simulator.resets_together and running.any()
+        self.starts = self._wanted & ~running & (self.episode < self.episodes) & (not waits)
+        self._running = running | self.starts
+
+    def _allowed(self, mask: Tensor | None = None) -> Tensor | None:
+        if not self.masked:
+            return None
+        mask = self.simulator.action_mask() if mask is None else mask
+        if mask is None:
+            raise TrainingError("The family has_action_mask, but its simulator's action_mask gave None.")
+        return self._own(mask, self.action_size)
+
+    def _own(self, rows: Tensor, size: int) -> Tensor:
+        """A copy, because a simulator may write to its own tensors again."""
+        if not isinstance(rows, Tensor) or rows.shape != (self.rows, size):
+            found = f"{type(rows).__name__} of shape {tuple(np.shape(rows))}"
+            raise TrainingError(
+                f"The simulator must give a flat tensor {(self.rows, size)}, but gave a {found}."
+            )
+        return rows.detach().to(self.simulator_device, torch.float32, copy=True)
+
+    def _require_memory(self) -> None:
+        size = 4 * self.rows * len(self.flags) * self.observation_size
+        if (
+            size > 2**28
+            and self.simulator_device.type == "cpu"
+            and COPIES * size > psutil.virtual_memory().available
+        ):
+            raise TrainingError(
+                f"{self.rows:,} trials of {len(self.flags):,} steps and more do not fit in memory. Lower "
+                "data.num_envs or data.episode_steps."
+            )
 
     def _batch(self, **tensors: Tensor) -> TensorDict:
         return TensorDict._new_unsafe(tensors, self.batch_size)

@@ -15,9 +15,8 @@ import numpy as np
 import torch
 
 from lightmeta.envs.family import Task
-from lightmeta.envs.group import EnvGroup, Results
-from lightmeta.errors import STOP_SIGNALS, TrainingError
-from lightmeta.spec import Spec
+from lightmeta.envs.group import EnvGroup, Reading, Results
+from lightmeta.errors import STOP_SIGNALS, LightmetaError, TrainingError
 
 # TorchRL makes spawn the default, under which each worker would take seconds to import torch again.
 START_METHOD = "fork" if sys.platform == "linux" else "spawn"
@@ -28,9 +27,8 @@ class _Host(gymnasium.Env):
 
     observation_space = action_space = gymnasium.spaces.Discrete(1)
 
-    def __init__(self, make: Callable[[], gymnasium.Env], rows: slice, spec: Spec, parent: int) -> None:
-        self.rows, self.group = rows, None
-        self._make_group = partial(EnvGroup, make, rows.stop - rows.start, spec)
+    def __init__(self, make: Callable[[], gymnasium.Env], rows: slice, parent: int) -> None:
+        self.rows, self.group = rows, EnvGroup(make)
         if os.getpid() != parent:
             torch.set_num_threads(1)
             # A terminal or a scheduler signals every process, and the parent needs its workers to finish.
@@ -39,41 +37,56 @@ class _Host(gymnasium.Env):
 
     def run(self, name: str, *columns: Any) -> Any:
         """Call the group's method on this worker's part of each column. A crash is returned, not raised."""
-        self.group = self.group or self._make_group()  # type: ignore[assignment]
-        if name == "start":
-            # Forked workers share their global streams, which an env may draw from.
-            random.seed(seed := columns[1][self.rows.start])
-            np.random.seed(seed)
         try:
-            return getattr(self.group, name)(*(column[self.rows] for column in columns))
-        except TrainingError as error:
+            if name == "grow":
+                count, *settings = columns
+                return self.group.grow(len(range(count)[self.rows]), *settings)
+            parts = [column[self.rows] for column in columns]
+            if name == "start" and parts[1]:
+                # Forked workers share their global streams, which an env may draw from.
+                random.seed(seed := parts[1][0])
+                np.random.seed(seed)
+            with torch.enable_grad():
+                return getattr(self.group, name)(*parts) if len(parts[0]) else None
+        except LightmetaError as error:
             return error
 
     def close(self) -> None:
-        if self.group:
-            self.group.close()
+        self.group.close()
 
 
 class WorkerGroups:
-    """Acts like one ``EnvGroup``, with the same results, and spreads the envs over ``workers`` processes."""
+    """Acts like one ``EnvGroup``, with the same results, and deals the envs out to ``workers`` processes."""
 
-    def __init__(self, make: Callable[[], gymnasium.Env], count: int, spec: Spec, workers: int) -> None:
-        parts = np.array_split(np.arange(count), min(workers, count))
-        self.shares = [slice(int(part[0]), int(part[-1]) + 1) for part in parts]
-        hosts = [partial(_Host, make, rows, spec, os.getpid()) for rows in self.shares]
-        self.vector = gymnasium.vector.AsyncVectorEnv(hosts, shared_memory=False, context=START_METHOD)
-        self._busy = False
-        atexit.register(self.close)
+    def __init__(self, make: Callable[[], gymnasium.Env], workers: int) -> None:
+        self.make, self.shares = make, [slice(first, None, workers) for first in range(workers)]
+        self.vector: Any = None
 
-    def start(self, tasks: Sequence[Task], seeds: Sequence[int]) -> np.ndarray:
+    def grow(self, count: int, reading: Reading, examples: Sequence[Task]) -> None:
+        if self.vector is None:
+            hosts = [partial(_Host, self.make, rows, os.getpid()) for rows in self.shares]
+            self.vector = gymnasium.vector.AsyncVectorEnv(hosts, shared_memory=False, context=START_METHOD)
+            atexit.register(self.close)
+        self.tasks = examples
+        self._run("grow", count, reading, examples)
+
+    def start(self, tasks: Sequence[Task], seeds: Sequence[int]) -> Results:
         self.tasks = tasks
-        return np.concatenate(self._run("start", tasks, seeds))
+        return self._gathered("start", tasks, seeds)
 
-    def restart(self, rows: np.ndarray) -> np.ndarray:
-        return np.concatenate(self._run("restart", rows))
+    def restart(self, rows: np.ndarray) -> Results:
+        return self._gathered("restart", rows)
 
     def advance(self, actions: np.ndarray, rows: np.ndarray) -> Results:
-        return Results(*map(np.concatenate, zip(*self._run("advance", actions, rows), strict=True)))
+        return self._gathered("advance", actions, rows)
+
+    def _gathered(self, name: str, *columns: Any) -> Results:
+        parts = list(filter(None, self._run(name, *columns)))
+        results = Results(*(np.empty((len(columns[0]), each.shape[1]), each.dtype) for each in parts[0]))
+        for rows, part in zip(self.shares, parts, strict=False):
+            for whole, share in zip(results, part, strict=True):
+                whole[rows] = share
+        return results
 
     def _run(self, name: str, *columns: Any) -> Sequence[Any]:
         self._busy = True
@@ -81,7 +94,7 @@ class WorkerGroups:
             parts = self.vector.call("run", name, *columns)
         except (EOFError, ConnectionError):
             sentinels = [process.sentinel for process in self.vector.processes]
-            dead = sentinels.index(wait(sentinels)[0])  # type: ignore[arg-type]
+            dead = sentinels.index(wait(sentinels)[0])
             self.vector.processes[dead].join()
             raise TrainingError(
                 f"The env's worker process died with status {self.vector.processes[dead].exitcode}, in one "
@@ -89,11 +102,13 @@ class WorkerGroups:
             ) from None
         self._busy = False
         for part in parts:
-            if isinstance(part, TrainingError):
+            if isinstance(part, LightmetaError):
                 raise part
         return parts
 
     def close(self) -> None:
+        if self.vector is None:
+            return
         atexit.unregister(self.close)
         if self._busy or not all(process.is_alive() for process in self.vector.processes):
             # The workers ignore SIGTERM, and may never answer.
@@ -101,3 +116,4 @@ class WorkerGroups:
                 process.kill()
             self.vector.closed = True
         self.vector.close()
+        self.vector = None

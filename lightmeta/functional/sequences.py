@@ -1,5 +1,7 @@
 """Bookkeeping on padded trials, ``[trials, time, ...]``."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -48,9 +50,13 @@ def spread_over(mask: Tensor, count: int) -> Tensor:
     return torch.searchsorted(ends, torch.minimum((slots * total / count).floor(), total - 1), right=True)
 
 
-def clock_features(clock: Tensor, episode_steps: int) -> Tensor:
-    """For ``clock [...]`` steps into an episode: the time on [-1, 1] and a start flag, ``[..., 2]``."""
-    return torch.stack([2 * (clock / episode_steps).clamp(max=1) - 1, (clock == 0).float()], -1)
+def clock_features(clock: Tensor, episode_steps: int, open_ended: bool = False) -> Tensor:
+    """For ``clock [...]`` steps into an episode: the time on [-1, 1] and a start flag, ``[..., 2]``.
+
+    ``open_ended`` episodes may be far shorter than their cap, so their time is logarithmic.
+    """
+    share = (1 + clock).log() / math.log1p(episode_steps) if open_ended else clock / episode_steps
+    return torch.stack([2 * share.clamp(max=1) - 1, (clock == 0).float()], -1)
 
 
 def with_final(before: Tensor, after: Tensor, valid: Tensor) -> Tensor:

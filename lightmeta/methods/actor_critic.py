@@ -17,7 +17,7 @@ class ActorCriticMethod(OffPolicyMethod, SoftLearner):
 
     Args:
         extra_features: How many features a subclass appends to those of ``self.perception``.
-        policy: By default a ``TanhGaussianPolicy``, or a ``CategoricalPolicy`` for discrete actions.
+        policy: By default a ``TanhGaussianPolicy``, or a ``CategoricalPolicy`` for actions of only choices.
         critic: By default a ``QCritic`` with two members.
         image_encoder: For each image in the observation; by default a ``ConvEncoder``. The critic trains it.
         hidden_sizes: The layer widths of the policy and the critic.
@@ -26,7 +26,8 @@ class ActorCriticMethod(OffPolicyMethod, SoftLearner):
         reward_scale: Multiplies the rewards that the critic learns from.
         temperature: α, the weight of the entropy bonus; only its start if it is tuned.
         tune_temperature: Adjust α so that the policy's entropy meets ``target_entropy``.
-        target_entropy: In nats. By default minus the action size, or 0.3·ln n for n discrete actions.
+        target_entropy: In nats. By default -1 for each of an action's numbers, and 0.3·ln n for each choice
+            among n. Masks lower it in proportion.
         cql_weight: Above 0, the critic is conservative (Kumar et al., 2020): it pushes down the values of
             actions that the data does not hold.
         cql_samples: For continuous actions, CQL draws this many uniformly, and as many from the policy.

@@ -47,6 +47,7 @@ class BOReL(OffPolicyVariBAD):
         checks.finite(terminal_reward=terminal_reward)
         source, reused = _trained_source(vae_checkpoint, spec) if vae_checkpoint else None, {}
         if source:
+            spec = spec.read_as(source.spec)
             reused = {
                 "vae": source.vae.recipe(),
                 "normalize_observations": bool(source.normalizer.observations),

@@ -34,7 +34,9 @@ class DQN(ActorCriticMethod):
         **kwargs: Any,
     ) -> None:
         if isinstance(spec, Spec) and not spec.discrete:
-            raise ConfigError("DQN needs Discrete actions, but this env has Box actions. Use SAC or PPO.")
+            raise ConfigError(
+                "DQN needs Discrete actions, but this env has Box actions or several choices. Use SAC or PPO."
+            )
         checks.positive(batch_size=batch_size, epsilon_decay_steps=epsilon_decay_steps)
         super().__init__(
             spec,

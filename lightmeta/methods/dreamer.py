@@ -16,6 +16,7 @@ from lightmeta.functional import lambda_returns
 from lightmeta.methods.base import Metrics
 from lightmeta.methods.model_based import ModelBasedMethod
 from lightmeta.nn import Actor, Arrivals, BoundedGaussianActor, CategoricalActor, frozen, polyak_update
+from lightmeta.nn.head import masking, require_masking
 from lightmeta.nn.layers import normalized_mlp
 from lightmeta.spec import Spec
 
@@ -29,6 +30,7 @@ class Dream(NamedTuple):
         value: The critic's, of the state.
         target: The λ-return from the state.
         weight: The discounted chance that the trial lasts until the state.
+        mask: ``[..., action_size]``, the choices that the model allowed; ``None`` without masks.
     """
 
     state: Tensor
@@ -36,6 +38,7 @@ class Dream(NamedTuple):
     value: Tensor
     target: Tensor
     weight: Tensor
+    mask: Tensor | None = None
 
 
 class Dreamer(ModelBasedMethod):
@@ -44,16 +47,16 @@ class Dreamer(ModelBasedMethod):
     On a task family it is a meta-learner: the model reads rewards, and its state lasts for the trial.
 
     Args:
-        actor: By default a ``BoundedGaussianActor``, or a ``CategoricalActor`` for discrete actions.
+        actor: By default a ``BoundedGaussianActor``, or a ``CategoricalActor`` for actions of only choices.
         hidden_sizes: The layer widths of the actor and the critic.
         actor_learning_rate: The actor's own rate.
         horizon: The steps of each imagined rollout.
         imagined_starts: How many states of the batch start a rollout, summed over the devices; null for all.
         return_lambda: λ of the returns.
-        discrete_entropy_weight: The weight of the entropy bonus, if actions are discrete.
-        continuous_entropy_weight: The same for continuous actions.
+        discrete_entropy_weight: The weight of the entropy bonus, if actions hold only choices.
+        continuous_entropy_weight: The same for all others.
         actor_gradient: ``reinforce`` is the recipe's. ``dynamics`` backpropagates the return through the
-            model, which has less noise. Discrete actions always use the first.
+            model, which has less noise. Actions that hold a choice always use the first.
         replay_value_weight: The weight of the critic's loss on the replayed states.
     """
 
@@ -92,10 +95,11 @@ class Dreamer(ModelBasedMethod):
             imagined_starts,
         )
         self.return_lambda, self.replay_value_weight = return_lambda, replay_value_weight
-        self.entropy_weight = discrete_entropy_weight if spec.discrete else continuous_entropy_weight
-        self.through_dynamics = actor_gradient == "dynamics" and not spec.discrete
+        self.entropy_weight = continuous_entropy_weight if spec.actions.numbers else discrete_entropy_weight
+        self.through_dynamics = actor_gradient == "dynamics" and spec.continuous
 
-        actor = actor or (CategoricalActor() if spec.discrete else BoundedGaussianActor())
+        actor = actor or (BoundedGaussianActor() if spec.actions.numbers else CategoricalActor())
+        require_masking(actor, spec, "actor")
         self.actor = actor.built(
             spec, partial(normalized_mlp, self.world_model.size, hidden_sizes, output_scale=0.01)
         )
@@ -115,7 +119,7 @@ class Dreamer(ModelBasedMethod):
         arrivals = self.sample_arrivals()
         losses, states = self.world_model.losses(arrivals, self.normalizer)
         dream = self.imagine(*self._choose_starts(states.detach(), arrivals))
-        log_prob, entropy = self.actor(dream.state, dream.action)
+        log_prob, entropy = self.actor(dream.state, dream.action, **masking(dream.mask))
         losses["actor_loss"] = self.actor_loss(dream, log_prob, entropy)
         losses["critic_loss"] = self.critic_loss(dream.state, dream.target.detach(), dream.weight)
         if self.replay_value_weight:
@@ -135,10 +139,12 @@ class Dreamer(ModelBasedMethod):
 
     def imagine(self, start: Tensor, alive: Tensor) -> Dream:
         """Run the actor through the prior."""
-        model, states, actions = self.world_model, [start], []
+        model, states, actions, masks = self.world_model, [start], [], []
         with torch.set_grad_enabled(self.through_dynamics), frozen(model), frozen(self.critic):
             for _ in range(self.horizon):
-                actions.append(self.actor.act(states[-1].detach(), deterministic=False))
+                mask = model.mask(states[-1])
+                masks += [] if mask is None else [mask]
+                actions.append(self.actor.act(states[-1].detach(), deterministic=False, **masking(mask)))
                 states.append(model.dynamics.imagine(states[-1], actions[-1]))
             # Stacked on their own, because layers are slower on a slice.
             state, reached = torch.stack(states[:-1], 1).detach(), torch.stack(states[1:], 1)
@@ -146,7 +152,14 @@ class Dreamer(ModelBasedMethod):
             target = lambda_returns(model.reward(reached), next_value, goes_on, self.return_lambda)
             value = torch.cat([self.critic(start).unsqueeze(1), next_value[:, :-1].detach()], 1)
         weight = torch.cat([alive.unsqueeze(1), goes_on[:, :-1].detach()], 1).cumprod(1)
-        return Dream(state, torch.stack(actions, 1).detach(), value, target, weight)
+        return Dream(
+            state,
+            torch.stack(actions, 1).detach(),
+            value,
+            target,
+            weight,
+            torch.stack(masks, 1) if masks else None,
+        )
 
     @torch.no_grad()
     def update_return_scale(self, target: Tensor) -> Tensor:

@@ -103,7 +103,7 @@ class MetaCURE(PEARL):
     def sample_context(self, tasks: Tensor) -> tuple[Steps, Tensor]:
         """The start of one trial of each task, ``[tasks, n]``, and 1 on the steps that the explorer took."""
         trials = self.replay.sample_task_trials(tasks, latest_trials=self.context_trials)
-        trials = trials[:, : self.explorer_episodes * self.spec.episode_steps]
+        trials = trials[:, : self.explorer_episodes * self.replay.episode_steps]
         episode = episode_index(trials.episode_start * trials.valid)
         return trials, trials.valid * (episode < self.explorer_episodes)
 
@@ -128,9 +128,12 @@ class MetaCURE(PEARL):
         intrinsic, losses = self.information(steps, before, after)
         # Values cross the resets within the exploration, and stop at its end.
         ended = 1 - gather_steps(pad(explored, (0, 1)), time + 1)
-        batch = Transitions(
-            features, steps.action, steps.reward + self.intrinsic_weight * intrinsic, next_features, ended
+        batch = Transitions.of(steps, features, next_features)._replace(
+            reward=steps.reward + self.intrinsic_weight * intrinsic, terminated=ended
         )
+        if context.action_mask is not None:
+            following = (time + 1).clamp(max=explored.shape[1] - 1)
+            batch = batch._replace(next_mask=gather_steps(context.action_mask, following))
         soft_losses, metrics = self.explorer.soft_losses(batch)
         losses |= {f"explorer_{name}": loss for name, loss in soft_losses.items()}
         return losses, {f"explorer_{name}": value for name, value in metrics.items()} | {

@@ -44,7 +44,7 @@ class ModelBasedMethod(OffPolicyMethod):
 
     def sample_arrivals(self) -> Arrivals:
         count, spec = self.per_device(self.batch_size), self.spec
-        if spec.has_tasks or spec.episodes_per_trial > 1 or spec.trial_steps <= self.window_steps:
+        if spec.has_tasks or spec.episodes_per_trial > 1 or self.replay.trial_steps <= self.window_steps:
             return Arrivals.along(self.replay.sample_trials(count))
         return Arrivals.along(self.replay.sample_windows(count, self.window_steps))
 

@@ -1,5 +1,6 @@
 """VariBAD with an off-policy learner, as in BOReL's online phase (Dorfman et al., 2021)."""
 
+import math
 from typing import Any
 
 import torch
@@ -11,9 +12,12 @@ from lightmeta.errors import ConfigError
 from lightmeta.functional import Gaussian
 from lightmeta.methods.actor_critic import ActorCriticMethod
 from lightmeta.methods.base import Metrics
-from lightmeta.nn import BeliefVAE, FlatPixels, RewardDecoder
+from lightmeta.nn import BeliefVAE, RewardDecoder
 from lightmeta.replay import WorkingSet
 from lightmeta.spec import Spec, Steps, Transitions
+
+# Long trials are encoded in smaller numbers, so that a round holds about this many steps at most.
+MOST_ENCODED = 2**18
 
 
 class OffPolicyVariBAD(ActorCriticMethod):
@@ -56,8 +60,8 @@ class OffPolicyVariBAD(ActorCriticMethod):
         )
         vae = vae or BeliefVAE()
         extra_features = BeliefAgent.extra_features(2 * vae.latent_size)
-        super().__init__(spec, extra_features=extra_features, image_encoder=FlatPixels(), **kwargs)
-        self.vae = vae.built(spec)
+        super().__init__(spec, extra_features=extra_features, **kwargs)
+        self.vae = vae.seeing(kwargs.get("image_encoder")).built(spec)
         if belief_reward_samples and not self.vae.decoder(RewardDecoder):
             raise ConfigError("belief_reward_samples needs a reward decoder among the VAE's decoders.")
         self.vae_learning_rate, self.vae_batch_size = vae_learning_rate, vae_batch_size
@@ -65,7 +69,7 @@ class OffPolicyVariBAD(ActorCriticMethod):
         self.batch_size, self.encoded_trials = batch_size, encoded_trials
 
     def agent(self) -> BeliefAgent:
-        return BeliefAgent(self.spec, self.vae, self.policy, self.normalizer)
+        return BeliefAgent(self.spec, self.vae, self.policy, self.normalizer, self.perception)
 
     def learning_rates(self) -> dict[str, float | None]:
         return super().learning_rates() | {"vae": self.vae_learning_rate}
@@ -78,12 +82,11 @@ class OffPolicyVariBAD(ActorCriticMethod):
         super().take_in(trials, task_ids)
         if self.env_steps <= self.warmup_steps:
             return
-        stored, agent = self.replay.sample_trials(self.per_device(self.encoded_trials)), self.agent()
-        summaries = agent.summaries(stored)
+        count = min(self.per_device(self.encoded_trials), math.ceil(MOST_ENCODED / self.replay.trial_steps))
+        stored, agent = self.replay.sample_trials(count), self.agent()
+        summaries = agent.stored_summaries(stored)
         agent.track(summaries[:, :-1][stored.valid.bool()], self.sum_over_devices)
-        transitions = self.belief_transitions(stored, summaries)
-        steps = {name: column.flatten(0, 1) for name, column in transitions._asdict().items()}
-        self.encoded.fill(steps, usable=stored.valid.flatten())
+        self.encoded.fill_valid(self.belief_transitions(stored, summaries)._asdict(), stored.valid)
 
     def belief_transitions(self, trials: Steps, summaries: Tensor) -> Transitions:
         """``trials [trials, time]`` between hyper-states (s, q), given the encoder's ``summaries``."""
@@ -104,7 +107,8 @@ class OffPolicyVariBAD(ActorCriticMethod):
         return super().plan_updates(new_steps, new_trials) | {"update_vae": vae_updates}
 
     def update(self) -> Metrics:
-        return self.learn(Transitions(**self.encoded.deal(self.per_device(self.batch_size))))
+        batch = Transitions(**self.encoded.deal(self.per_device(self.batch_size)))
+        return self.learn(self.perception.encode_transitions(batch))
 
     def update_vae(self) -> Metrics:
         trials = self.replay.sample_trials(self.per_device(self.vae_batch_size))

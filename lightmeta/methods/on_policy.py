@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -11,10 +12,14 @@ from torch.nn.functional import pad
 from lightmeta import checks
 from lightmeta.functional import clipped_surrogate, generalized_advantages, masked_mean
 from lightmeta.methods.base import Method, Metrics
-from lightmeta.nn import MLP, Actor, CategoricalActor, GaussianActor
+from lightmeta.nn import MLP, Actor, CategoricalActor, GaussianActor, ImageEncoder, Perception
+from lightmeta.nn.head import masking, require_masking
 from lightmeta.nn.layers import orthogonal
 from lightmeta.replay import WorkingSet
 from lightmeta.spec import Spec, Steps, Transitions
+
+# Bounds the features that go through the networks in one pass, however long the trials are.
+NUMBERS_AT_ONCE = 2**22
 
 
 class Rollout(NamedTuple):
@@ -27,6 +32,7 @@ class Rollout(NamedTuple):
         advantage: ``[...]``, standardised.
         target: ``[...]``, the λ-return.
         valid: ``[...]``; 0 on padding.
+        mask: ``[..., action_size]``, the choices that were allowed; ``None`` without masks.
     """
 
     features: Tensor
@@ -35,24 +41,27 @@ class Rollout(NamedTuple):
     advantage: Tensor
     target: Tensor
     valid: Tensor
+    mask: Tensor | None = None
 
 
 class OnPolicyMethod(Method):
     """An actor and a value function that learn from the latest trials, by PPO's clipped objective.
 
-    A subclass's ``take_in`` turns trials into transitions, and calls ``assess`` and ``keep``.
+    A subclass's ``take_in`` turns trials into transitions, and calls ``assess`` and ``keep``. Their features
+    begin with the normalised observation, whose images ``self.perception`` encodes as they are read.
 
     Args:
         extra_features: How many features a subclass appends to the observation.
-        actor: By default a ``GaussianActor``, or a ``CategoricalActor`` for discrete actions.
+        actor: By default a ``GaussianActor``, or a ``CategoricalActor`` for actions that hold only choices.
+        image_encoder: For each image in the observation; by default a ``ConvEncoder``. Both losses train it.
         hidden_sizes: The layer widths of the actor and the value function.
         activation: Their non-linearity.
         epochs: The passes over each batch of trials.
         batch_size: The steps in one update, summed over the devices.
         clip_range: ε; moving an action's probability by a larger share gains nothing.
         gae_lambda: λ of the generalised advantages.
-        discrete_entropy_weight: The weight of the entropy bonus, if actions are discrete.
-        continuous_entropy_weight: The same for continuous actions. Their entropy has no upper bound, so a
+        discrete_entropy_weight: The weight of the entropy bonus, if actions hold only choices.
+        continuous_entropy_weight: The same for all others. A number's entropy has no upper bound, so a
             weight that suits discrete actions would drown the policy in noise.
         entropy_decay_steps: The environment steps over which the bonus falls linearly to 0, so that the
             policy explores first and then sharpens.
@@ -69,6 +78,7 @@ class OnPolicyMethod(Method):
         *,
         extra_features: int = 0,
         actor: Actor | None = None,
+        image_encoder: ImageEncoder | None = None,
         hidden_sizes: Sequence[int] = (64, 64),
         activation: Literal["tanh", "relu"] = "tanh",
         epochs: int = 4,
@@ -95,19 +105,20 @@ class OnPolicyMethod(Method):
         checks.instance_of(Actor, actor=actor)
         self.epochs, self.batch_size = epochs, batch_size
         self.clip_range, self.gae_lambda = clip_range, gae_lambda
-        self.entropy_weight = discrete_entropy_weight if spec.discrete else continuous_entropy_weight
+        self.entropy_weight = continuous_entropy_weight if spec.actions.numbers else discrete_entropy_weight
         self.value_weight, self.entropy_decay_steps = value_weight, entropy_decay_steps
         self.register_buffer("entropy_share", torch.ones(()))
 
-        feature_size = spec.observation_size + extra_features
+        self.perception = Perception(spec, image_encoder)
+        feature_size = self.perception.size + extra_features
 
         def new_network(outputs: int) -> nn.Module:
             layer = nn.Tanh if activation == "tanh" else nn.ReLU
             return orthogonal(MLP(feature_size, hidden_sizes, outputs, activation=layer), output_gain=0.01)
 
-        self.actor = (actor or (CategoricalActor() if spec.discrete else GaussianActor())).built(
-            spec, new_network
-        )
+        actor = actor or (GaussianActor() if spec.actions.numbers else CategoricalActor())
+        require_masking(actor, spec, "actor")
+        self.actor = actor.built(spec, new_network)
         # Both start near 0. Until a sparse reward is found, the policy would follow random values.
         self.value_function = new_network(1)
 
@@ -131,8 +142,12 @@ class OnPolicyMethod(Method):
         follows = valid if restarts is None else valid * (1 - restarts)
         continues = pad(follows[:, 1:], (0, 1))
         # Networks skip the padding, and V(s′) is the next step's V(s) wherever there is one.
-        value = _only_where(valid, self.value, batch.features)
-        last_value = _only_where(valid * (1 - continues), self.value, batch.next_features)
+        value, log_prob = _only_where(valid, self._judge, batch).unbind(-1)
+        last_value = _only_where(
+            valid * (1 - continues),
+            lambda last: self.value(self.perception.encode(last.next_features)),
+            batch,
+        )
         advantage = generalized_advantages(
             reward=self.normalizer.reward(batch.reward),
             value=value,
@@ -145,13 +160,19 @@ class OnPolicyMethod(Method):
         powers = torch.stack([(valid * advantage.double() ** power).sum() for power in range(3)])
         _, mean, square = (self.sum_over_devices(powers) / powers[0]).unbind()
         standardised = (advantage - mean) / ((square - mean**2).clamp(min=0).sqrt() + 1e-8)
-        log_prob = _only_where(valid, lambda *step: self.actor(*step)[0], batch.features, batch.action)
-        return Rollout(batch.features, batch.action, log_prob, standardised, advantage + value, valid)
+        return Rollout(
+            batch.features, batch.action, log_prob, standardised, advantage + value, valid, batch.mask
+        )
+
+    def _judge(self, steps: Transitions) -> Tensor:
+        """V(s) and log π(a|s), ``[n, 2]``."""
+        features = self.perception.encode(steps.features)
+        log_prob, _ = self.actor(features, steps.action, **masking(steps.mask))
+        return torch.stack([self.value(features), log_prob], -1)
 
     def keep(self, rollout: Rollout) -> None:
         """Hold the steps of ``rollout [trials, time]`` for the updates that follow."""
-        steps = {name: column.flatten(0, 1) for name, column in rollout._asdict().items()}
-        self.rollout.fill(steps, usable=steps["valid"], passes=self.epochs)
+        self.rollout.fill_valid(rollout._asdict(), rollout.valid, passes=self.epochs)
 
     def plan_updates(self, new_steps: int, new_trials: int) -> dict[str, int]:
         return {"update": self.epochs * math.ceil(new_steps / self.batch_size)}
@@ -172,7 +193,8 @@ class OnPolicyMethod(Method):
 
     def learn(self, batch: Rollout) -> dict[str, Tensor]:
         """One step on both losses and the entropy bonus. Returns the metrics."""
-        log_prob, entropy = self.actor(batch.features, batch.action)
+        batch = batch._replace(features=self.perception.encode(batch.features))
+        log_prob, entropy = self.actor(batch.features, batch.action, **masking(batch.mask))
         losses = {"actor_loss": self.actor_loss(batch, log_prob), "value_loss": self.value_loss(batch)}
         entropy = masked_mean(entropy, batch.valid)
         bonus = self.entropy_weight * self.entropy_share * entropy
@@ -180,8 +202,8 @@ class OnPolicyMethod(Method):
         return losses | {"entropy": entropy}
 
 
-def _only_where(mask: Tensor, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-    """``function(*inputs)`` where ``mask [trials, time]`` is 1, and 0 elsewhere."""
-    rows = mask.flatten().nonzero().squeeze(1)
-    results = function(*(each.flatten(0, 1).index_select(0, rows) for each in inputs))
-    return mask.new_zeros(mask.numel()).index_copy_(0, rows, results).view_as(mask)
+def _only_where(mask: Tensor, function: Callable[[Transitions], Tensor], batch: Transitions) -> Tensor:
+    """``function`` of the steps of ``batch`` where ``mask [trials, time]`` is 1, and 0 elsewhere."""
+    parts = mask.nonzero().split(max(1, NUMBERS_AT_ONCE // batch.features.shape[-1]))
+    results = torch.cat([function(batch.map(itemgetter(part.unbind(1)))) for part in parts])
+    return results.new_zeros(*mask.shape, *results.shape[1:]).index_put_((mask.bool(),), results)

@@ -167,13 +167,9 @@ class PEARL(ActorCriticMethod):
     def condition(self, steps: Steps, seen: Evidence, z: Tensor, next_z: Tensor) -> Transitions:
         """Append the latents ``[tasks, n, size]`` to the features of s and of s′ in each step."""
         z = z if self.critic_trains_encoder else z.detach()
-        return Transitions(
-            features=torch.cat([seen.observation, z], -1),
-            action=steps.action,
-            reward=steps.dense_reward if self.critic_reward == "dense" else steps.reward,
-            next_features=torch.cat([seen.next_observation, next_z], -1).detach(),
-            terminated=steps.terminated,
-        )
+        after = torch.cat([seen.next_observation, next_z], -1).detach()
+        batch = Transitions.of(steps, torch.cat([seen.observation, z], -1), after)
+        return batch._replace(reward=steps.dense_reward) if self.critic_reward == "dense" else batch
 
     def _sample_with_step_latents(
         self, tasks: Tensor, step_latent: StepLatent
@@ -198,7 +194,7 @@ class PEARL(ActorCriticMethod):
         most_episodes = max(1, self.spec.episodes_per_trial - 1)
         last_episode = torch.randint(most_episodes, (len(tasks), 1), device=tasks.device)
         seen = trials.valid * (episode_index(trials.episode_start * trials.valid) <= last_episode)
-        longest = most_episodes * self.spec.episode_steps
+        longest = min(most_episodes * self.replay.episode_steps, self.replay.trial_steps)
         if self.encoder.needs_order or longest <= self.context_size:
             return trials[:, :longest], seen[:, :longest]
         # A long context is thinned evenly, and weighted so that the posterior is as sharp as on all of it.

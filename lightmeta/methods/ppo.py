@@ -16,7 +16,7 @@ class PPO(OnPolicyMethod):
         super().__init__(spec, extra_features=0, **kwargs)
 
     def agent(self) -> Agent:
-        return ReactiveAgent(self.actor, self.normalizer)
+        return ReactiveAgent(self.actor, self.normalizer, self.perception)
 
     def take_in(self, trials: Steps, task_ids: Tensor) -> None:
         transitions = self.normalizer.transitions(trials)

@@ -146,7 +146,7 @@ class SkewFit(ActorCriticMethod):
         )
         context = self.vae.context(frames[:, 0])
         codes, _ = self.vae.codes(frames, context)
-        time = torch.arange(self.spec.episode_steps, device=self.device)
+        time = torch.arange(episodes.valid.shape[1], device=self.device)
         steps = {
             "numbers": agent.numbers(episodes.observation),
             "next_numbers": agent.numbers(episodes.next_observation),
@@ -156,7 +156,7 @@ class SkewFit(ActorCriticMethod):
             "action": episodes.action,
             "row": torch.arange(episodes.valid.numel(), device=self.device).view_as(episodes.valid),
             "steps_left": episodes.valid.sum(1, keepdim=True) - time,
-        }
+        } | {name: each for name, each in episodes.columns().items() if name.endswith("action_mask")}
         self.encoded.fill(
             {name: each.flatten(0, 1) for name, each in steps.items()}, usable=episodes.valid.flatten()
         )
@@ -172,7 +172,8 @@ class SkewFit(ActorCriticMethod):
         reward = -(steps["next_code"] - goal).norm(dim=-1).clamp(max=self.max_distance or math.inf)
         before = agent.joined(steps["numbers"], steps["context"], steps["code"], goal)
         after = agent.joined(steps["next_numbers"], steps["context"], steps["next_code"], goal)
-        return Transitions(before, steps["action"], reward, after, torch.zeros_like(reward))
+        masks = steps.get("action_mask"), steps.get("next_action_mask")
+        return Transitions(before, steps["action"], reward, after, torch.zeros_like(reward), *masks)
 
     def plan_updates(self, new_steps: int, new_trials: int) -> dict[str, int]:
         vae_updates = self.updates_due(new_steps, self.vae_updates_per_step)

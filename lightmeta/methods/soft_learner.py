@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lightmeta import checks
 from lightmeta.functional import td_target
+from lightmeta.functional.choices import most_entropy, random_actions
 from lightmeta.nn import (
     CategoricalPolicy,
     Choices,
@@ -20,7 +21,11 @@ from lightmeta.nn import (
     frozen,
     polyak_update,
 )
+from lightmeta.nn.head import FORBIDDEN, masking, require_masking
 from lightmeta.spec import Spec, Transitions
+
+# The share of a uniform choice's entropy that the temperature aims for.
+CHOICE_ENTROPY = 0.3
 
 
 class SoftLearner(nn.Module):
@@ -63,13 +68,15 @@ class SoftLearner(nn.Module):
         spec = self.spec
         self.target_rate, self.reward_scale = target_rate, reward_scale
         self.cql_weight, self.cql_samples = cql_weight, cql_samples
+        numbers, self._choice_entropy = spec.actions.numbers, sum(map(math.log, spec.actions.groups))
         if target_entropy is None:
-            target_entropy = 0.3 * math.log(spec.action_size) if spec.discrete else -spec.action_size
+            target_entropy = CHOICE_ENTROPY * self._choice_entropy - numbers
         self.target_entropy = target_entropy
 
         self.critic = (critic or QCritic()).built(feature_size, spec, hidden_sizes)
         self.target_critic = copy.deepcopy(self.critic).requires_grad_(False)
-        policy = policy or (CategoricalPolicy() if spec.discrete else TanhGaussianPolicy())
+        policy = policy or (TanhGaussianPolicy() if numbers else CategoricalPolicy())
+        require_masking(policy, spec, "policy")
         self.policy = policy.built(feature_size, spec, hidden_sizes, self.critic)
         self._policy_learns = any(parameter.requires_grad for parameter in self.policy.parameters())
         self.log_temperature = nn.Parameter(
@@ -91,7 +98,7 @@ class SoftLearner(nn.Module):
     @torch.no_grad()
     def critic_target(self, batch: Transitions) -> tuple[Tensor, Tensor]:
         """y = c·r + γ(1 - d)[Q̄(s′, a′) - α log π(a′|s′)], as atoms and their masses, each ``[..., n]``."""
-        choices = self.policy(self.policy_input(batch.next_features))
+        choices = self.policy(self.policy_input(batch.next_features), **masking(batch.next_mask))
         atoms, mass = self.target_critic.atoms(self.critic_input(batch.next_features), choices.actions)
         soft_value = (atoms - self.temperature * choices.log_prob.unsqueeze(-1)).flatten(-2)
         reward = self.reward_scale * self.normalizer.reward(batch.reward)
@@ -104,7 +111,8 @@ class SoftLearner(nn.Module):
 
     def cql_loss(self, batch: Transitions) -> Tensor:
         """w·Σ_j mean [log ∫ exp Q_j(s, a) da - Q_j(s, a_data)]. For discrete actions the sum is exact."""
-        actions, log_weight = (None, 0) if self.spec.discrete else self._integration_points(batch)
+        allowed = 0 if batch.mask is None else FORBIDDEN * (1 - batch.mask)
+        actions, log_weight = (None, allowed) if self.spec.discrete else self._integration_points(batch)
         features = self.critic_input(batch.features)
         everywhere = (self.critic.means(features, actions) + log_weight).logsumexp(-1)
         taken = self.critic.means(features, batch.action.unsqueeze(-2)).squeeze(-1)
@@ -113,10 +121,14 @@ class SoftLearner(nn.Module):
     @torch.no_grad()
     def _integration_points(self, batch: Transitions) -> tuple[Tensor, Tensor]:
         """Uniform and policy actions ``[..., n, action_size]``, and their log-weights ``[..., n]``."""
-        shape = (*batch.reward.shape, self.cql_samples, -1)
-        uniform = 2 * torch.rand_like(batch.action.unsqueeze(-2).expand(shape)) - 1
-        volume = torch.full_like(uniform[..., 0], self.spec.action_size * math.log(2))
-        own = self.policy(self.policy_input(batch.features).unsqueeze(-2).expand(shape))
+        shape, codec = (*batch.reward.shape, self.cql_samples, -1), self.spec.actions
+        mask = None if batch.mask is None else batch.mask.unsqueeze(-2).expand(shape)
+        uniform = random_actions(
+            torch.rand_like(batch.action.unsqueeze(-2).expand(shape)), codec.groups, mask
+        )
+        choices = self._choice_entropy if mask is None else most_entropy(mask, codec.groups)
+        volume = torch.full_like(uniform[..., 0], codec.numbers * math.log(2)) + choices
+        own = self.policy(self.policy_input(batch.features).unsqueeze(-2).expand(shape), **masking(mask))
         log_weight = torch.cat([volume, (own.weight.log() - own.log_prob).flatten(-2)], -1)
         return torch.cat([uniform, own.actions.flatten(-3, -2)], -2), log_weight - math.log(
             2 * self.cql_samples
@@ -138,12 +150,19 @@ class SoftLearner(nn.Module):
         if self.cql_weight:
             losses["cql_loss"] = self.cql_loss(batch)
         if self._policy_learns:
-            choices = self.policy(self.policy_input(batch.features))
+            choices = self.policy(self.policy_input(batch.features), **masking(batch.mask))
             metrics = {"entropy": choices.entropy().mean(), "temperature": self.temperature}
             losses["actor_loss"] = self.actor_loss(batch, choices)
         if self.log_temperature.requires_grad:
-            losses["temperature_loss"] = self.temperature_loss(metrics["entropy"])
+            losses["temperature_loss"] = self.temperature_loss(metrics["entropy"] + self._masked_away(batch))
         return losses, metrics
+
+    def _masked_away(self, batch: Transitions) -> Tensor | float:
+        """The part of the target entropy that masks put out of reach. Asked for it, α would grow for ever."""
+        if batch.mask is None or not self._choice_entropy:
+            return 0.0
+        share = CHOICE_ENTROPY if self.spec.actions.numbers else self.target_entropy / self._choice_entropy
+        return share * (self._choice_entropy - most_entropy(batch.mask, self.spec.actions.groups).mean())
 
     def move_targets(self) -> None:
         polyak_update(self.target_critic, self.critic, self.target_rate)

@@ -93,7 +93,10 @@ class TaskAgents(ActorCriticMethod):
             critic.network = PerTask(tasks, 2, inputs, hidden_sizes, outputs)
         self.target_critic.requires_grad_(False).load_state_dict(self.critic.state_dict())
         if not spec.discrete:
-            self.policy.network = PerTask(tasks, None, features, hidden_sizes, 2 * actions)
+            numbers = spec.actions.numbers
+            self.policy.network = PerTask(tasks, None, features, hidden_sizes, 2 * numbers or actions)
+            if 0 < numbers < actions:
+                self.policy.choice_network = PerTask(tasks, None, features, hidden_sizes, actions - numbers)
 
     def agent(self) -> Agent:
         return ReactiveAgent(self.policy, self.normalizer, self.perception)

@@ -89,7 +89,7 @@ class TDM(OffPolicyMethod):
     ) -> None:
         super().__init__(spec, discount=1.0, normalize_observations=False, normalize_returns=False, **kwargs)
         spec.require_goals("TDM")
-        if spec.image_fields or spec.discrete:
+        if spec.image_fields or not spec.continuous:
             raise ConfigError("env must have continuous actions and no images for TDM. SkewFit takes both.")
         checks.instance_of(GoalCritic, critic=critic)
         checks.positive(goal_radius=goal_radius, landmarks=landmarks, batch_size=batch_size)

@@ -48,12 +48,12 @@ class VariBAD(OnPolicyMethod):
         checks.non_negative(vae_updates=vae_updates, warmup_steps=warmup_steps)
         vae = vae or BeliefVAE()
         super().__init__(spec, extra_features=BeliefAgent.extra_features(2 * vae.latent_size), **kwargs)
-        self.vae = vae.built(spec)
+        self.vae = vae.seeing(kwargs.get("image_encoder")).built(spec)
         self.vae_learning_rate, self.vae_batch_size = vae_learning_rate, vae_batch_size
         self.vae_updates, self.replay_capacity, self.warmup_steps = vae_updates, replay_capacity, warmup_steps
 
     def agent(self) -> BeliefAgent:
-        return BeliefAgent(self.spec, self.vae, self.actor, self.normalizer)
+        return BeliefAgent(self.spec, self.vae, self.actor, self.normalizer, self.perception)
 
     def learning_rates(self) -> dict[str, float | None]:
         return {"vae": self.vae_learning_rate}
@@ -65,7 +65,7 @@ class VariBAD(OnPolicyMethod):
     def take_in(self, trials: Steps, task_ids: Tensor) -> None:
         self.replay.add(trials, task_ids)
         agent = self.agent()
-        summaries = agent.summaries(trials)
+        summaries = agent.stored_summaries(trials)
         agent.track(summaries[:, :-1][trials.valid.bool()], self.sum_over_devices)
         self.keep(self.assess(agent.transitions(trials, summaries), trials.valid))
 

@@ -25,6 +25,7 @@ from lightmeta.nn.decoders import (
 )
 from lightmeta.nn.frame_vae import ContextVAE, FrameVAE, RecurrentVAE
 from lightmeta.nn.goal_critics import DistanceCritic, GoalCritic, ReachabilityCritic
+from lightmeta.nn.head import Choices
 from lightmeta.nn.history import GRUEncoder, HistoryEncoder, TransformerEncoder
 from lightmeta.nn.images import ConvEncoder, FlatPixels, ImageEncoder, Perception
 from lightmeta.nn.latents import CategoricalLatent, GaussianLatent, Latent
@@ -33,7 +34,7 @@ from lightmeta.nn.mixture import MixturePolicy
 from lightmeta.nn.normalizer import Evidence, Normalizer
 from lightmeta.nn.ordered_context import CausalAttentionEncoder, RecurrentEncoder
 from lightmeta.nn.part import Part
-from lightmeta.nn.policies import CategoricalPolicy, Choices, EpsilonGreedyPolicy, Policy, TanhGaussianPolicy
+from lightmeta.nn.policies import CategoricalPolicy, EpsilonGreedyPolicy, Policy, TanhGaussianPolicy
 from lightmeta.nn.quantile_critic import QuantileCritic
 from lightmeta.nn.step_latent import StepLatent
 from lightmeta.nn.task_latents import (

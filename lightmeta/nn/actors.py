@@ -9,29 +9,47 @@ from torch import Tensor, nn
 from lightmeta import checks
 from lightmeta.errors import ConfigError
 from lightmeta.functional import Gaussian
+from lightmeta.nn.head import LOG_STD_RANGE, Head, Normal, Softmaxes, require_actions
 from lightmeta.nn.part import Part
-from lightmeta.nn.policies import LOG_STD_RANGE, choose, require_actions
 from lightmeta.spec import Spec
 
 
 class Actor(Part):
-    """What PPO and Dreamer need of a policy. ``features`` are ``[..., feature_size]``."""
+    """What PPO and Dreamer need of a policy. ``features`` are ``[..., feature_size]``.
+
+    ``mask [..., action_size]`` is 0 on the choices that are not allowed. It comes only if the env has one.
+    """
 
     def build(self, spec: Spec, new_network: Callable[[int], nn.Module]) -> None:
         """Create the layers. ``new_network(n)`` makes the method's kind of network, with n outputs."""
         raise NotImplementedError
 
-    def forward(self, features: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, features: Tensor, action: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """log π(action | features) and the policy's entropy, each ``[...]``."""
         raise NotImplementedError
 
-    def act(self, features: Tensor, *, deterministic: bool) -> Tensor:
+    def act(self, features: Tensor, *, deterministic: bool, mask: Tensor | None = None) -> Tensor:
         """An action ``[..., action_size]``."""
         raise NotImplementedError
 
 
-class GaussianActor(Actor):
+class _HeadActor(Actor):
+    def head(self, features: Tensor, mask: Tensor | None = None) -> Head:
+        """The distribution over actions."""
+        raise NotImplementedError
+
+    def forward(self, features: Tensor, action: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        head = self.head(features, mask)
+        return head.log_prob(action), head.entropy()
+
+    def act(self, features: Tensor, *, deterministic: bool, mask: Tensor | None = None) -> Tensor:
+        return self.head(features, mask).act(deterministic=deterministic)
+
+
+class GaussianActor(_HeadActor):
     """A Gaussian whose learned spread does not depend on the features. The env clips its actions.
+
+    Any choices beside an action's numbers get a softmax each.
 
     Args:
         std: The initial σ.
@@ -44,19 +62,22 @@ class GaussianActor(Actor):
 
     def build(self, spec: Spec, new_network: Callable[[int], nn.Module]) -> None:
         require_actions(self, spec, discrete=False, setting="actor")
-        self.network = new_network(spec.action_size)
-        self.log_std = nn.Parameter(torch.full((spec.action_size,), math.log(self.std)))
+        self._build_numbers(spec.actions.numbers, new_network)
+        self.groups = spec.actions.groups
+        if self.groups:
+            self.choice_network = new_network(sum(self.groups))
+
+    def _build_numbers(self, size: int, new_network: Callable[[int], nn.Module]) -> None:
+        self.network = new_network(size)
+        self.log_std = nn.Parameter(torch.full((size,), math.log(self.std)))
 
     def distribution(self, features: Tensor) -> Gaussian:
+        """That of the action's numbers."""
         return Gaussian(self.network(features), (2 * self.log_std.clamp(*LOG_STD_RANGE)).exp())
 
-    def forward(self, features: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
-        distribution = self.distribution(features)
-        log_prob = distribution.log_prob(action)
-        return log_prob, distribution.entropy().expand_as(log_prob)
-
-    def act(self, features: Tensor, *, deterministic: bool) -> Tensor:
-        return self.distribution(features).mean if deterministic else self.distribution(features).sample()
+    def head(self, features: Tensor, mask: Tensor | None = None) -> Head:
+        choices = [Softmaxes(self.choice_network(features), self.groups, mask)] if self.groups else []
+        return Head(Normal(self.distribution(features)), *choices)
 
 
 class BoundedGaussianActor(GaussianActor):
@@ -74,9 +95,8 @@ class BoundedGaussianActor(GaussianActor):
         super().__init__(std=max_std)
         self.min_std = min_std
 
-    def build(self, spec: Spec, new_network: Callable[[int], nn.Module]) -> None:
-        require_actions(self, spec, discrete=False, setting="actor")
-        self.network = new_network(2 * spec.action_size)
+    def _build_numbers(self, size: int, new_network: Callable[[int], nn.Module]) -> None:
+        self.network = new_network(2 * size)
 
     def distribution(self, features: Tensor) -> Gaussian:
         mean, spread = self.network(features).chunk(2, -1)
@@ -85,19 +105,15 @@ class BoundedGaussianActor(GaussianActor):
         )
 
 
-class CategoricalActor(Actor):
-    """A softmax over discrete actions."""
+class CategoricalActor(_HeadActor):
+    """A softmax for each choice."""
 
     def __init__(self) -> None:
         super().__init__()
 
     def build(self, spec: Spec, new_network: Callable[[int], nn.Module]) -> None:
         require_actions(self, spec, discrete=True, setting="actor")
-        self.network = new_network(spec.action_size)
+        self.groups, self.network = spec.actions.groups, new_network(spec.action_size)
 
-    def forward(self, features: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
-        log_probs = self.network(features).log_softmax(-1)
-        return (log_probs * action).sum(-1), -(log_probs.exp() * log_probs).sum(-1)
-
-    def act(self, features: Tensor, *, deterministic: bool) -> Tensor:
-        return choose(self.network(features), deterministic=deterministic)
+    def head(self, features: Tensor, mask: Tensor | None = None) -> Head:
+        return Head(Softmaxes(self.network(features), self.groups, mask))

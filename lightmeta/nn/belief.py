@@ -12,9 +12,9 @@ from lightmeta.functional import Gaussian, gather_steps
 from lightmeta.functional.sequences import stratified_times
 from lightmeta.nn.decoders import Decoder, default_decoders
 from lightmeta.nn.history import GRUEncoder, HistoryEncoder
+from lightmeta.nn.images import Perception, SeeingPart
 from lightmeta.nn.layers import MLP
 from lightmeta.nn.normalizer import Normalizer, RunningMoments
-from lightmeta.nn.part import Part
 from lightmeta.spec import Spec, Steps
 
 Kind = TypeVar("Kind", bound=Decoder)
@@ -22,7 +22,7 @@ Kind = TypeVar("Kind", bound=Decoder)
 LOG_VARIANCE_RANGE = (-14.0, 6.0)
 
 
-class BeliefVAE(Part):
+class BeliefVAE(SeeingPart):
     """Encodes each history into a belief q_t over the task, from which the whole trial is decoded.
 
     The loss is a mean over trials and over t = 0…T of  Σ_j ℓ(step j | z_t) + β·KL(q_t ‖ q_{t-1}),
@@ -63,10 +63,12 @@ class BeliefVAE(Part):
 
     def build(self, spec: Spec) -> None:
         encoder, decoders = self._unbuilt
-        self.encoder = encoder.built(spec)
+        self.perception = Perception(spec, self.image_encoder)
+        self.encoder = encoder.built(self.perception.spec)
         self.head = MLP(self.encoder.size, (), 2 * self.latent_size)
         self.decoders: Any = nn.ModuleList(
-            decoder.built(spec, self.latent_size) for decoder in decoders or default_decoders(spec)
+            decoder.seeing(self.image_encoder).built(spec, self.latent_size)
+            for decoder in decoders or default_decoders(spec)
         )
         self.moments = RunningMoments(2 * self.latent_size)
 
@@ -81,7 +83,7 @@ class BeliefVAE(Part):
 
     def forward(self, trials: Steps, normalizer: Normalizer) -> Gaussian:
         """q_0 to q_T, ``[trials, time + 1, latent_size]``; q_t has seen the steps before t."""
-        return self.belief(self.encoder(normalizer.evidence(trials)))
+        return self.belief(self.encoder(self.perception.evidence(trials, normalizer)))
 
     def losses(self, trials: Steps, normalizer: Normalizer) -> dict[str, Tensor]:
         """The weighted terms of the negative ELBO of ``trials [trials, time]``."""

@@ -37,7 +37,7 @@ class ContextEncoder(Part):
 
     def build(self, spec: Spec, transition_size: int, latent: TaskLatent) -> None:
         """Create the layers, after calling this."""
-        self.latent, self._context_shape = latent, (spec.trial_steps, transition_size)
+        self.latent, self._context_shape = latent, (spec.memory_steps, transition_size)
 
     def forward(self, context: Tensor, weight: Tensor) -> Posterior:
         """The posterior ``[tasks]``.

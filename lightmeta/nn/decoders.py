@@ -11,15 +11,15 @@ from lightmeta import checks
 from lightmeta.errors import ConfigError
 from lightmeta.functional import gather_steps
 from lightmeta.functional.sequences import stratified_times
+from lightmeta.nn.images import Perception, SeeingPart
 from lightmeta.nn.layers import MLP
 from lightmeta.nn.normalizer import Evidence, Normalizer
-from lightmeta.nn.part import Part
 from lightmeta.spec import Spec, Steps
 
 RewardInputs = Literal["next_state", "transition"]
 
 
-class Decoder(Part):
+class Decoder(SeeingPart):
     """One reconstruction term of the ELBO.
 
     Args:
@@ -65,6 +65,11 @@ class StepDecoder(Decoder):
         checks.positive(step_samples=step_samples)
         self.step_samples = step_samples
 
+    def _evidence(self, steps: Steps, normalizer: Normalizer) -> Evidence:
+        """With features in place of images, if ``build`` has made a ``perception``."""
+        perception = getattr(self, "perception", None)
+        return perception.evidence(steps, normalizer) if perception else normalizer.evidence(steps)
+
     def inputs(self, evidence: Evidence) -> Tensor:
         """What the network reads beside z, ``[..., n]``."""
         raise NotImplementedError
@@ -83,7 +88,7 @@ class StepDecoder(Decoder):
         return self.network(torch.cat([z.expand(*shape, -1), inputs.expand(*shape, -1)], -1))
 
     def loss(self, z: Tensor, trials: Steps, normalizer: Normalizer, decoded: Tensor) -> Tensor:
-        evidence = normalizer.evidence(trials)
+        evidence = self._evidence(trials, normalizer)
         time, weight = stratified_times(decoded, trials.valid.shape[1], self.step_samples)
         inputs, labels = (
             gather_steps(sequence, time.flatten(1)).unflatten(1, time.shape[1:])
@@ -107,8 +112,9 @@ class _StepRewardDecoder(StepDecoder, RewardDecoder):
 
     def build(self, spec: Spec, latent_size: int) -> None:
         checks.one_of(["next_state", "transition"], reads=self.reads)
-        more = spec.observation_size + spec.action_size if self.reads == "transition" else 0
-        self.network = MLP(latent_size + spec.observation_size + more, self.hidden_sizes, 1)
+        self.perception = Perception(spec, self.image_encoder)
+        more = self.perception.size + spec.action_size if self.reads == "transition" else 0
+        self.network = MLP(latent_size + self.perception.size + more, self.hidden_sizes, 1)
 
     def inputs(self, evidence: Evidence) -> Tensor:
         if self.reads == "next_state":
@@ -131,7 +137,7 @@ class GaussianRewardDecoder(_StepRewardDecoder):
         return evidence.reward
 
     def expected_reward(self, z: Tensor, steps: Steps, normalizer: Normalizer) -> Tensor:
-        return normalizer.raw_reward(self(z, self.inputs(normalizer.evidence(steps))))
+        return normalizer.raw_reward(self(z, self.inputs(self._evidence(steps, normalizer))))
 
 
 class BernoulliRewardDecoder(_StepRewardDecoder):
@@ -156,7 +162,7 @@ class BernoulliRewardDecoder(_StepRewardDecoder):
         return binary_cross_entropy_with_logits(prediction, label, reduction="none").squeeze(-1)
 
     def expected_reward(self, z: Tensor, steps: Steps, normalizer: Normalizer) -> Tensor:
-        chance = self(z, self.inputs(normalizer.evidence(steps))).sigmoid().squeeze(-1)
+        chance = self(z, self.inputs(self._evidence(steps, normalizer))).sigmoid().squeeze(-1)
         return self.low + (self.high - self.low) * chance
 
 
@@ -196,18 +202,24 @@ class StateDecoder(StepDecoder):
     target = "state"
 
     def build(self, spec: Spec, latent_size: int) -> None:
-        inputs = latent_size + spec.observation_size + spec.action_size
+        self.perception = Perception(spec, self.image_encoder)
+        inputs = latent_size + self.perception.size + spec.action_size
         self.network = MLP(inputs, self.hidden_sizes, spec.observation_size)
 
     def inputs(self, evidence: Evidence) -> Tensor:
         return torch.cat([evidence.observation, evidence.action], -1)
 
     def labels(self, steps: Steps, evidence: Evidence) -> Tensor:
-        return evidence.change
+        if not self.perception.fields:
+            return evidence.change
+        # Pixels, because an encoder that had to predict its own features would make them constant.
+        numbers = self.perception.vector_size
+        pixels = (steps.next_observation - steps.observation)[..., numbers:] / 127.5
+        return torch.cat([evidence.change[..., :numbers], pixels], -1)
 
     def expected_change(self, z: Tensor, steps: Steps, normalizer: Normalizer) -> Tensor:
         """The raw s′ - s of ``steps [...]`` under ``z [..., latent_size]``; axes broadcast."""
-        return normalizer.raw_change(self(z, self.inputs(normalizer.evidence(steps))))
+        return normalizer.raw_change(self(z, self.inputs(self._evidence(steps, normalizer))))
 
 
 class TaskDecoder(Decoder):

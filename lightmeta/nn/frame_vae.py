@@ -17,7 +17,8 @@ from lightmeta.nn.images import ConvDecoder, ConvEncoder
 from lightmeta.nn.layers import MLP, normalized_mlp
 from lightmeta.nn.normalizer import scale_pixels
 from lightmeta.nn.part import Part
-from lightmeta.spec import Field, Steps
+from lightmeta.spaces import Field
+from lightmeta.spec import Steps
 
 LOG_VARIANCE_RANGE = (-12.0, 4.0)
 

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from lightmeta.functional.sequences import clock_features
 from lightmeta.nn.normalizer import RunningMoments
-from lightmeta.spec import Field, Spec, Steps
+from lightmeta.spaces import Field
+from lightmeta.spec import Spec, Steps
 
 
 def waves(point: Tensor, octaves: int) -> Tensor:

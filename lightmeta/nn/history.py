@@ -116,7 +116,7 @@ class TransformerEncoder(HistoryEncoder):
 
     def build(self, spec: Spec) -> None:
         self.embedding = MLP(2 * spec.observation_size + spec.action_size + 1, [2 * self.size], self.size)
-        self.attention = CausalAttention(self.size, self.heads, self.layers, spec.trial_steps)
+        self.attention = CausalAttention(self.size, self.heads, self.layers, spec.memory_steps)
 
     def embed(self, evidence: Evidence) -> Tensor:
         parts = [evidence.next_observation, evidence.change, evidence.action, evidence.reward]

@@ -1,8 +1,11 @@
 """Networks on images, and the reading of observations that hold some."""
 
+import copy
+import dataclasses
 import math
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +15,8 @@ from lightmeta.functional import random_shift
 from lightmeta.nn.layers import orthogonal
 from lightmeta.nn.normalizer import Evidence, Normalizer, scale_pixels
 from lightmeta.nn.part import Part
-from lightmeta.spec import Experience, Field, Spec, Steps, Transitions
+from lightmeta.spaces import Field
+from lightmeta.spec import Experience, Spec, Steps, Transitions
 
 
 class ImageEncoder(Part):
@@ -72,6 +76,18 @@ class FlatPixels(ImageEncoder):
         return images.flatten(1)
 
 
+class SeeingPart(Part):
+    """A part that reads observations for itself, through its own copy of its method's ``image_encoder``."""
+
+    image_encoder: ImageEncoder | None = None
+
+    def seeing(self, image_encoder: ImageEncoder | None) -> Self:
+        """A copy, whose ``build`` will use this encoder."""
+        part = copy.copy(self)
+        vars(part)["image_encoder"] = image_encoder  # Not as a submodule: it has no layers yet.
+        return part
+
+
 class ConvDecoder(nn.Module):
     """Maps ``[..., feature_size]`` to the flat pixels of one image field, in about [-1, 1]."""
 
@@ -94,29 +110,51 @@ class Perception(nn.Module):
 
     Attributes:
         size: The number of features.
+        spec: The env's, as a network that reads those features sees it.
     """
 
     def __init__(self, spec: Spec, encoder: ImageEncoder | None) -> None:
         super().__init__()
         checks.instance_of(ImageEncoder, image_encoder=encoder)
         self.fields, self.vector_size = spec.image_fields, spec.vector_size
-        encoders = [(encoder or ConvEncoder()).built(*field.image_shape) for field in self.fields]
+        encoder = encoder or (FlatPixels() if spec.flat_pixels else ConvEncoder())
+        encoders = [encoder.built(*field.image_shape) for field in self.fields]
         self.encoders = nn.ModuleList(encoders)
         self.size = spec.vector_size + sum(each.size for each in encoders)
+        seen = (Field(shape=(self.size,)),) if self.fields else spec.observation_fields
+        self.spec, self.observation_size = (
+            dataclasses.replace(spec, observation_fields=seen),
+            spec.observation_size,
+        )
 
     def images(self, observation: Tensor, *, augment: bool = False) -> list[Tensor]:
         """The features ``[..., size]`` of each image in a raw ``observation [..., observation_size]``."""
-        features, start = [], self.vector_size
-        for field, encoder in zip(self.fields, self.encoders, strict=True):
+        return (
+            self._encoded(scale_pixels(observation[..., self.vector_size :]), augment) if self.fields else []
+        )
+
+    def _encoded(self, pixels: Tensor, augment: bool) -> list[Tensor]:
+        features, parts = [], pixels.split([field.size for field in self.fields], -1)
+        for field, encoder, part in zip(self.fields, self.encoders, parts, strict=True):
             assert isinstance(encoder, ImageEncoder)
-            images = scale_pixels(observation[..., start : start + field.size]).reshape(
-                -1, *field.image_shape
-            )
+            images = part.reshape(-1, *field.image_shape)
             if augment and encoder.max_shift:
                 images = random_shift(images, encoder.max_shift)
-            features.append(encoder(images).view(*observation.shape[:-1], -1))
-            start += field.size
+            features.append(encoder(images).view(*pixels.shape[:-1], -1))
         return features
+
+    def encode(self, features: Tensor, *, augment: bool = False) -> Tensor:
+        """``features`` that begin with a normalised observation, with encodings in place of its pixels."""
+        if not self.fields:
+            return features
+        numbers, pixels, rest = features.tensor_split([self.vector_size, self.observation_size], -1)
+        return torch.cat([numbers, *self._encoded(pixels, augment), rest], -1)
+
+    def encode_transitions(self, batch: Transitions) -> Transitions:
+        """``encode`` for both of a batch's features. Images are augmented."""
+        with torch.no_grad():
+            after = self.encode(batch.next_features, augment=True)
+        return batch._replace(features=self.encode(batch.features, augment=True), next_features=after)
 
     def forward(self, observation: Tensor, normalizer: Normalizer, *, augment: bool = False) -> Tensor:
         if not self.fields:
@@ -126,10 +164,7 @@ class Perception(nn.Module):
 
     def transitions(self, steps: Steps, normalizer: Normalizer) -> Transitions:
         """Raw steps for a learner whose only features are these. Images are augmented."""
-        with torch.no_grad():
-            after = self(steps.next_observation, normalizer, augment=True)
-        before = self(steps.observation, normalizer, augment=True)
-        return Transitions(before, steps.action, steps.reward, after, steps.terminated)
+        return self.encode_transitions(normalizer.transitions(steps))
 
     def evidence(
         self, steps: Steps | Experience, normalizer: Normalizer, *, augment: bool = False
@@ -146,3 +181,8 @@ class Perception(nn.Module):
             next_observation=torch.cat([numbers.next_observation, after], -1),
             change=torch.cat([numbers.change, after - before], -1),
         )
+
+
+def seen_spec(spec: Spec, encoder: ImageEncoder | None) -> Spec:
+    """``Perception(spec, encoder).spec``, for a part that is built before its method's perception is."""
+    return Perception(spec, encoder).spec

@@ -6,8 +6,8 @@ from torch.nn.functional import softplus
 
 from lightmeta import checks
 from lightmeta.functional import Gaussian
+from lightmeta.functional.choices import choose
 from lightmeta.nn.part import Part
-from lightmeta.nn.policies import choose
 
 
 class Latent(Part):

@@ -147,7 +147,7 @@ class Normalizer(nn.Module):
     def transitions(self, steps: Steps) -> Transitions:
         """Raw steps for a learner whose only features are the observation."""
         before, after = self.observation(steps.observation), self.observation(steps.next_observation)
-        return Transitions(before, steps.action, steps.reward, after, steps.terminated)
+        return Transitions.of(steps, before, after)
 
     def raw_observation(self, numbers: Tensor) -> Tensor:
         """The inverse of ``observation``, for the part before the pixels."""

@@ -90,7 +90,7 @@ class CausalAttentionEncoder(OrderedEncoder):
 
     def build(self, spec: Spec, transition_size: int, latent: TaskLatent) -> None:
         super().build(spec, transition_size, latent)
-        self.attention = CausalAttention(self.size, self.heads, self.layers, spec.trial_steps)
+        self.attention = CausalAttention(self.size, self.heads, self.layers, spec.memory_steps)
 
     def summarise(self, embedded: Tensor) -> Tensor:
         return self.attention(embedded)

@@ -2,69 +2,73 @@
 
 import math
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
 from lightmeta import checks
 from lightmeta.errors import ConfigError
-from lightmeta.functional import tanh_gaussian_log_prob
+from lightmeta.functional.choices import one_hot_argmax
 from lightmeta.nn.critics import Critic
+from lightmeta.nn.head import LOG_STD_RANGE, Choices, Factor, Head, Softmaxes, TanhNormal, require_actions
 from lightmeta.nn.layers import MLP
 from lightmeta.nn.part import Part
 from lightmeta.spec import Spec
 
-LOG_STD_RANGE = (-5.0, 2.0)
-
-
-class Choices(NamedTuple):
-    """Weighted actions that stand for a policy in an expectation, with gradients to its weights.
-
-    Attributes:
-        actions: ``[..., choices, action_size]``, or ``None`` for every discrete action in order.
-        weight: ``[..., choices]``, summing to 1.
-        log_prob: ``[..., choices]``.
-    """
-
-    actions: Tensor | None
-    weight: Tensor
-    log_prob: Tensor
-
-    def entropy(self) -> Tensor:
-        """``[...]``; exact for discrete actions, and a one-sample estimate otherwise."""
-        return -(self.weight * self.log_prob).sum(-1)
-
 
 class Policy(Part):
-    """What an actor-critic method needs of its policy. ``features`` are ``[..., feature_size]``."""
+    """What an actor-critic method needs of its policy. ``features`` are ``[..., feature_size]``.
+
+    ``mask [..., action_size]`` is 0 on the choices that are not allowed. It comes only if the env has one.
+    """
 
     def build(self, feature_size: int, spec: Spec, hidden_sizes: Sequence[int], critic: Critic) -> None:
         """Create the layers. ``critic`` is for policies that act on its values."""
         raise NotImplementedError
 
-    def forward(self, features: Tensor) -> Choices:
+    def forward(self, features: Tensor, mask: Tensor | None = None) -> Choices:
         raise NotImplementedError
 
-    def act(self, features: Tensor, *, deterministic: bool) -> Tensor:
-        """An action ``[..., action_size]``, in [-1, 1] or one-hot."""
+    def act(self, features: Tensor, *, deterministic: bool, mask: Tensor | None = None) -> Tensor:
+        """An action ``[..., action_size]``: numbers in [-1, 1], and then one-hot choices."""
         raise NotImplementedError
 
     def schedule(self, env_steps: int) -> None:
         """Set whatever follows a schedule. It must live in a tensor, or a captured update misses it."""
 
 
-def require_actions(part: Part, spec: Spec, *, discrete: bool, setting: str = "policy") -> None:
-    if spec.discrete != discrete:
-        needed, found = ("Discrete", "Box") if discrete else ("Box", "Discrete")
-        raise ConfigError(
-            f"{setting} is a {type(part).__name__}, which needs {needed} actions, but this env has {found} "
-            f"actions. Set {setting} to null to get one that fits."
-        )
+class _HeadPolicy(Policy):
+    def head(self, features: Tensor, mask: Tensor | None = None) -> Head:
+        """The distribution over actions."""
+        raise NotImplementedError
+
+    def forward(self, features: Tensor, mask: Tensor | None = None) -> Choices:
+        return self.head(features, mask).choices()
+
+    def act(self, features: Tensor, *, deterministic: bool, mask: Tensor | None = None) -> Tensor:
+        return self.head(features, mask).act(deterministic=deterministic)
 
 
-class TanhGaussianPolicy(Policy):
-    """a = tanh(μ + σε), for continuous actions.
+class NumbersPolicy(_HeadPolicy):
+    """A subclass's distribution over an action's numbers, times a softmax for each of its choices."""
+
+    def build(self, feature_size: int, spec: Spec, hidden_sizes: Sequence[int], critic: Critic) -> None:
+        require_actions(self, spec, discrete=False)
+        self.groups = spec.actions.groups
+        if self.groups:
+            self.choice_network = MLP(feature_size, hidden_sizes, sum(self.groups), output_scale=0.01)
+
+    def numbers(self, features: Tensor) -> Factor:
+        raise NotImplementedError
+
+    def head(self, features: Tensor, mask: Tensor | None = None) -> Head:
+        choices = [Softmaxes(self.choice_network(features), self.groups, mask)] if self.groups else []
+        return Head(self.numbers(features), *choices)
+
+
+class TanhGaussianPolicy(NumbersPolicy):
+    """a = tanh(μ + σε), for an action's numbers. Any choices beside them get a softmax each.
 
     Args:
         spread: σ is ``learned`` from the features, learned but ``state_independent``, or ``fixed``.
@@ -82,58 +86,37 @@ class TanhGaussianPolicy(Policy):
         self.spread, self.std = spread, std
 
     def build(self, feature_size: int, spec: Spec, hidden_sizes: Sequence[int], critic: Critic) -> None:
-        require_actions(self, spec, discrete=False)
-        heads = 2 if self.spread == "learned" else 1
-        self.network = MLP(feature_size, hidden_sizes, heads * spec.action_size, output_scale=0.01)
-        initial = torch.full((spec.action_size,), math.log(self.std))
+        super().build(feature_size, spec, hidden_sizes, critic)
+        heads, size = 2 if self.spread == "learned" else 1, spec.actions.numbers
+        self.network = MLP(feature_size, hidden_sizes, heads * size, output_scale=0.01)
+        initial = torch.full((size,), math.log(self.std))
         self.log_std = nn.Parameter(initial, requires_grad=self.spread == "state_independent")
 
     def mean_and_log_std(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """μ and log σ before the tanh, each ``[..., action_size]``."""
+        """μ and log σ before the tanh, each ``[..., numbers]``."""
         if self.spread != "learned":
             mean = self.network(features)
             return mean, self.log_std.clamp(*LOG_STD_RANGE).expand_as(mean)
         mean, log_std = self.network(features).chunk(2, -1)
         return mean, (log_std + self.log_std).clamp(*LOG_STD_RANGE)
 
-    def forward(self, features: Tensor) -> Choices:
-        mean, log_std = self.mean_and_log_std(features)
-        noise = torch.randn_like(mean)
-        pre_tanh = mean + log_std.exp() * noise
-        log_prob = tanh_gaussian_log_prob(pre_tanh, noise, log_std).unsqueeze(-1)
-        return Choices(pre_tanh.tanh().unsqueeze(-2), torch.ones_like(log_prob), log_prob)
-
-    def act(self, features: Tensor, *, deterministic: bool) -> Tensor:
-        mean, log_std = self.mean_and_log_std(features)
-        return (mean if deterministic else mean + log_std.exp() * torch.randn_like(mean)).tanh()
+    def numbers(self, features: Tensor) -> Factor:
+        return TanhNormal(*self.mean_and_log_std(features))
 
 
-def one_hot_argmax(scores: Tensor) -> Tensor:
-    """The one-hot row of the highest of ``scores [..., n]``."""
-    return (torch.arange(scores.shape[-1], device=scores.device) == scores.argmax(-1, keepdim=True)).float()
-
-
-def choose(logits: Tensor, *, deterministic: bool) -> Tensor:
-    """The likeliest one-hot action, or a sample by the Gumbel-max trick."""
-    return one_hot_argmax(logits if deterministic else logits - (-torch.rand_like(logits).log()).log())
-
-
-class CategoricalPolicy(Policy):
-    """A softmax over discrete actions. Expectations over it are exact."""
+class CategoricalPolicy(_HeadPolicy):
+    """A softmax for each choice. Expectations over a single one are exact, and several are sampled."""
 
     def __init__(self) -> None:
         super().__init__()
 
     def build(self, feature_size: int, spec: Spec, hidden_sizes: Sequence[int], critic: Critic) -> None:
         require_actions(self, spec, discrete=True)
+        self.groups = spec.actions.groups
         self.network = MLP(feature_size, hidden_sizes, spec.action_size, output_scale=0.01)
 
-    def forward(self, features: Tensor) -> Choices:
-        log_prob = self.network(features).log_softmax(-1)
-        return Choices(None, log_prob.exp(), log_prob)
-
-    def act(self, features: Tensor, *, deterministic: bool) -> Tensor:
-        return choose(self.network(features), deterministic=deterministic)
+    def head(self, features: Tensor, mask: Tensor | None = None) -> Head:
+        return Head(Softmaxes(self.network(features), self.groups, mask))
 
 
 class EpsilonGreedyPolicy(Policy):
@@ -156,6 +139,11 @@ class EpsilonGreedyPolicy(Policy):
 
     def build(self, feature_size: int, spec: Spec, hidden_sizes: Sequence[int], critic: Critic) -> None:
         require_actions(self, spec, discrete=True)
+        if not spec.discrete:
+            raise ConfigError(
+                "policy is an EpsilonGreedyPolicy, which needs one Discrete choice, but this env's actions "
+                "hold several. Set policy to null to get one that fits."
+            )
         # The method owns the critic: holding only its function keeps it out of this module's weights.
         self.value = critic.value
         self.register_buffer("epsilon", torch.ones(()))
@@ -164,13 +152,13 @@ class EpsilonGreedyPolicy(Policy):
         self.epsilon.fill_(1 - (1 - self.final_epsilon) * min(1, env_steps / self.decay_steps))
 
     @torch.no_grad()
-    def forward(self, features: Tensor) -> Choices:
-        greedy = one_hot_argmax(self.value(features, None))
+    def forward(self, features: Tensor, mask: Tensor | None = None) -> Choices:
+        greedy = self.act(features, deterministic=True, mask=mask)
         return Choices(None, greedy, torch.zeros_like(greedy))
 
-    def act(self, features: Tensor, *, deterministic: bool) -> Tensor:
+    def act(self, features: Tensor, *, deterministic: bool, mask: Tensor | None = None) -> Tensor:
         values = self.value(features, None)
         if not deterministic:
             explores = torch.rand_like(values[..., :1]) < self.epsilon
             values = torch.where(explores, torch.rand_like(values), values)
-        return one_hot_argmax(values)
+        return one_hot_argmax(values if mask is None else values.masked_fill(mask == 0, -math.inf))

@@ -10,6 +10,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, pad
 from lightmeta import checks
 from lightmeta.errors import ConfigError
 from lightmeta.functional import episode_clock, masked_mean, symexp, symlog, two_hot_loss, two_hot_mean
+from lightmeta.functional.choices import opened
 from lightmeta.functional.sequences import clock_features, with_final
 from lightmeta.functional.two_hot import symlog_bins
 from lightmeta.nn.images import ConvDecoder, ImageEncoder, Perception
@@ -31,6 +32,7 @@ class Arrivals(NamedTuple):
         reward: ``[...]``.
         terminated: ``[...]``; the trial ended here, by termination.
         valid: ``[...]``.
+        mask: ``[..., action_size]``, the choices that are allowed here; ``None`` without masks.
     """
 
     observation: Tensor
@@ -39,11 +41,13 @@ class Arrivals(NamedTuple):
     reward: Tensor
     terminated: Tensor
     valid: Tensor
+    mask: Tensor | None = None
 
     @classmethod
     def along(cls, steps: Steps) -> "Arrivals":
         """The ``[batch, time + 1]`` arrivals of consecutive ``steps [batch, time]``."""
         clock = episode_clock(steps.episode_start).float().unsqueeze(-1)
+        mask, next_mask = steps.action_mask, steps.next_action_mask
         return cls(
             observation=with_final(steps.observation, steps.next_observation, steps.valid),
             clock=with_final(clock, clock + 1, steps.valid).squeeze(-1),
@@ -51,6 +55,7 @@ class Arrivals(NamedTuple):
             reward=pad(steps.reward, (1, 0)),
             terminated=pad(steps.trial_terminated, (1, 0)),
             valid=pad(steps.valid, (1, 0), value=1.0),
+            mask=None if mask is None or next_mask is None else with_final(mask, next_mask, steps.valid),
         )
 
 
@@ -143,6 +148,8 @@ class WorldModel(Part):
         self.decoders = nn.ModuleList(decoders)
         self.reward = self.new_head([self.width])
         self.ending = normalized_mlp(self.size, [self.width], 1)
+        if spec.has_action_mask:
+            self.allowing = normalized_mlp(self.size, [self.width], spec.action_size)
         self.learns_task = self.reads_reward and self.task_weight > 0
         if self.learns_task:
             self.task_query = normalized_mlp(inputs - 1 + spec.action_size, [self.width], self.width)
@@ -154,7 +161,8 @@ class WorldModel(Part):
 
     def _numbers(self, observation: Tensor, clock: Tensor, normalizer: Normalizer) -> Tensor:
         vector = symlog(normalizer.observation(observation[..., : self.spec.vector_size]))
-        return torch.cat([clock_features(clock, self.spec.episode_steps)[..., : self.clock_size], vector], -1)
+        times = clock_features(clock, self.spec.episode_steps, self.spec.open_ended)
+        return torch.cat([times[..., : self.clock_size], vector], -1)
 
     def _inputs(self, observation: Tensor, clock: Tensor, reward: Tensor, normalizer: Normalizer) -> Tensor:
         rewards = [symlog(normalizer.reward_input(reward))] if self.reads_reward else []
@@ -176,6 +184,12 @@ class WorldModel(Part):
         """γ times the chance that the trial goes on from ``state``, ``[...]``."""
         return self.ending(state).squeeze(-1).sigmoid()
 
+    def mask(self, state: Tensor) -> Tensor | None:
+        """The choices that ``state`` is thought to allow, ``[..., action_size]``, if the env has masks."""
+        if not self.spec.has_action_mask:
+            return None
+        return opened((self.allowing(state) > 0).float(), self.spec.actions.groups)
+
     def _decode(self, state: Tensor) -> Tensor:
         return torch.cat([decoder(state) for decoder in self.decoders], -1)
 
@@ -188,9 +202,8 @@ class WorldModel(Part):
 
     def open_loop(self, arrivals: Arrivals, normalizer: Normalizer, seen: int) -> Tensor:
         """The likeliest states ``[batch, time - seen]`` after ``seen`` arrivals, given only the actions."""
-        state = self(Arrivals(*(column[:, :seen] for column in arrivals)), normalizer, deterministic=True)[0][
-            :, -1
-        ]
+        known = Arrivals._make(None if column is None else column[:, :seen] for column in arrivals)
+        state = self(known, normalizer, deterministic=True)[0][:, -1]
         states = []
         for action in arrivals.action[:, seen:].unbind(1):
             states.append(state := self.dynamics.imagine(state, action, deterministic=True))
@@ -218,6 +231,9 @@ class WorldModel(Part):
         if self.learns_task:
             terms["task_loss"] = self.task_loss(later, inputs, arrivals)
         losses = {name: masked_mean(term, led) for name, term in terms.items()}
+        if self.spec.has_action_mask and arrivals.mask is not None:
+            wrong = binary_cross_entropy_with_logits(self.allowing(states), arrivals.mask, reduction="none")
+            losses["mask_loss"] = masked_mean(wrong.sum(-1), arrivals.valid)
         return {
             "observation_loss": self.observation_weight * masked_mean(error, arrivals.valid),
             **losses,

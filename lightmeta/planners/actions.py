@@ -1,7 +1,8 @@
 """Planners that search over action sequences, with any model that can score those."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,13 +11,19 @@ from torch import Tensor
 from lightmeta import checks
 from lightmeta.errors import ConfigError
 from lightmeta.functional import gather_steps
+from lightmeta.functional.choices import choose, per_choice
 from lightmeta.functional.descent import adam_descent
-from lightmeta.nn.policies import choose
 from lightmeta.planners.base import Planner
 from lightmeta.spec import Spec
 
 Model = Callable[[Tensor], Tensor]
 """Scores candidates ``[envs, candidates, horizon, action_size]``, giving ``[envs, candidates]``."""
+
+Discrete = bool | Sequence[int]
+"""Whether an action is one choice; or, if it holds several parts, the length of each choice at its end."""
+
+# What a plan loses for beginning with a choice that is not allowed.
+FORBIDDEN_COST = 1e6
 
 
 class ActionPlanner(Planner):
@@ -38,24 +45,54 @@ class ActionPlanner(Planner):
         self.horizon, self.min_std = horizon, min_std
 
     @abstractmethod
-    def forward(self, model: Model, plan: Tensor, *, discrete: bool = False) -> Tensor:
-        """Improve ``plan``: continuous actions, or the probabilities of discrete ones. Zeros are no plan."""
+    def forward(self, model: Model, plan: Tensor, *, discrete: Discrete = False) -> Tensor:
+        """Improve ``plan``: an action's numbers, and the probabilities of its choices. Zeros are no plan."""
+
+    def replan(self, model: Model, plan: Tensor, spec: Spec, mask: Tensor | None) -> Tensor:
+        """The plan that follows the last step's. It begins within ``mask [envs, action_size]``."""
+        start = self.shifted(plan)
+        if mask is None:
+            return self(model, start, discrete=choices_of(spec))
+
+        def obeying(actions: Tensor) -> Tensor:
+            return model(actions) - FORBIDDEN_COST * (actions[:, :, 0] * (1 - mask.unsqueeze(1))).sum(-1)
+
+        choices = slice(spec.actions.numbers, None)
+        start[:, 0, choices] = (start[:, 0, choices] + 1) * mask[:, choices]
+        return self(obeying, start, discrete=choices_of(spec))
 
     def shifted(self, plan: Tensor) -> Tensor:
         """The warm start for the next step: the rest of ``plan``, and a blank last action."""
         return torch.nn.functional.pad(plan[:, 1:], (0, 0, 0, 1))
 
-    def first_action(self, plan: Tensor, *, discrete: bool, deterministic: bool) -> Tensor:
+    def first_action(self, plan: Tensor, *, discrete: Discrete, deterministic: bool) -> Tensor:
         """What to do now, ``[envs, action_size]``."""
-        first = plan[:, 0]
-        if discrete:
-            return choose((first + self.min_std).log(), deterministic=deterministic)
-        return first if deterministic else first + self.min_std * torch.randn_like(first)
+        return self._draw(plan[:, 0], None if deterministic else self.min_std, discrete)
+
+    def _draw(self, plan: Tensor, std: Tensor | float | None, discrete: Discrete) -> Tensor:
+        """Actions around ``plan [..., action_size]``, or without ``std`` its likeliest."""
+        groups = [plan.shape[-1]] if discrete is True else list(discrete or ())
+        size = plan.shape[-1] - sum(groups)
+        numbers, choices = plan[..., :size], plan[..., size:]
+        if size and std is not None:
+            spread = std[..., :size] if isinstance(std, Tensor) else std
+            numbers = numbers + spread * torch.randn(numbers.shape, device=plan.device)
+        if groups:
+            # The floor keeps every value in play, whatever an earlier plan preferred.
+            choices = per_choice(
+                partial(choose, deterministic=std is None), (choices + self.min_std).log(), groups
+            )
+        return torch.cat([numbers, choices], -1)
 
     def require_fit(self, spec: Spec) -> None:
         """Refuse actions that it cannot search over."""
-        if self.needs_gradients and spec.discrete:
+        if self.needs_gradients and not spec.continuous:
             raise ConfigError(f"planner is a {type(self).__name__}, which needs continuous actions. Use CEM.")
+
+
+def choices_of(spec: Spec) -> Discrete:
+    """A planner's ``discrete`` for these actions."""
+    return spec.discrete or spec.actions.groups or False
 
 
 class SamplingPlanner(ActionPlanner):
@@ -83,15 +120,10 @@ class SamplingPlanner(ActionPlanner):
         """How much each elite counts, given their ``scores [envs, elites]``. They sum to 1."""
         raise NotImplementedError
 
-    def forward(self, model: Model, plan: Tensor, *, discrete: bool = False) -> Tensor:
+    def forward(self, model: Model, plan: Tensor, *, discrete: Discrete = False) -> Tensor:
         shape, std = (len(plan), self.candidates, *plan.shape[1:]), torch.full_like(plan, self.std)
         for _ in range(self.iterations):
-            if discrete:
-                # The floor keeps every action in play, whatever an earlier plan preferred.
-                actions = choose((plan + self.min_std).log().unsqueeze(1).expand(shape), deterministic=False)
-            else:
-                noise = torch.randn(shape, device=plan.device)
-                actions = (plan.unsqueeze(1) + std.unsqueeze(1) * noise).clamp(-1, 1)
+            actions = self._draw(plan.unsqueeze(1).expand(shape), std.unsqueeze(1), discrete).clamp(-1, 1)
             scores, best = model(actions).topk(self.elites)
             elites, weight = (
                 actions.take_along_dim(best[..., None, None], 1),
@@ -150,7 +182,7 @@ class GradientSearch(ActionPlanner):
         checks.positive(candidates=candidates, iterations=iterations, rate=rate)
         self.candidates, self.iterations, self.rate = candidates, iterations, rate
 
-    def forward(self, model: Model, plan: Tensor, *, discrete: bool = False) -> Tensor:
+    def forward(self, model: Model, plan: Tensor, *, discrete: Discrete = False) -> Tensor:
         def objective(flat: Tensor) -> Tensor:
             return -model(flat.unflatten(-1, plan.shape[1:]))
 

@@ -10,10 +10,12 @@ from torch.nn.functional import embedding, pad
 
 from lightmeta.errors import ConfigError
 from lightmeta.functional import episode_clock
+from lightmeta.replay.sizes import covering
 from lightmeta.spec import Spec, Steps
 
 _BEYOND = 2**62
 _OBSERVATIONS = ("observation", "next_observation")
+_MASKS = ("action_mask", "next_action_mask")
 
 
 def _random_below(bound: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -37,21 +39,22 @@ class Replay:
     Args:
         capacity: The most steps that it holds.
         sharers: How many replays of this size share the machine's main memory.
+
+    Attributes:
+        trial_steps: The length of a sampled trial, which is enough for the longest that is held.
+        episode_steps: The same for an episode.
     """
 
     def __init__(self, spec: Spec, capacity: int, device: torch.device, *, sharers: int = 1) -> None:
-        if capacity < spec.trial_steps:
-            raise ConfigError(
-                f"replay_capacity leaves {capacity} steps for each device, but one trial has up to "
-                f"{spec.trial_steps}. Raise it."
-            )
-        self.capacity, self.trial_steps, self.episode_steps = capacity, spec.trial_steps, spec.episode_steps
+        self.capacity, self.trial_steps, self.episode_steps = capacity, 0, 0
+        self._limits = spec.trial_steps, spec.episode_steps
+        self._require_room(1 if spec.open_ended else spec.trial_steps)
         self._vectors = {
             "observation": spec.vector_size,
             "action": spec.action_size,
             "next_observation": spec.vector_size,
             "task": spec.task_size,
-        }
+        } | dict.fromkeys(_MASKS * spec.has_action_mask, spec.action_size)
         self._scalars = ["reward", "terminated", "truncated", "episode_start", "dense_reward"]
         # Each row ends with how many steps of its episode come before it, and how many after.
         width = sum(self._vectors.values()) + len(self._scalars) + 2
@@ -70,17 +73,26 @@ class Replay:
         self._step_count, self._trial_count, self._task_count = self._counts
         self._indexed = 0
 
+    def _require_room(self, steps: int) -> None:
+        if self.capacity < steps:
+            raise ConfigError(
+                f"replay_capacity leaves {self.capacity} steps for each device, but one trial has up to "
+                f"{steps}. Raise it."
+            )
+
     def __len__(self) -> int:
         """The number of steps held."""
         return int(self._trials[:, 1].sum())
 
     def add(self, trials: Steps, task_ids: Tensor) -> None:
         """Store ``trials [trials, time]``. A negative entry of ``task_ids [trials]`` is a task of its own."""
+        valid, lengths = trials.valid.bool(), trials.valid.sum(1).long().cpu().numpy()
+        self._require_room(lengths.max())
         columns = [getattr(trials, name)[..., :size] for name, size in self._vectors.items()]
         columns += [getattr(trials, name).unsqueeze(-1) for name in self._scalars]
-        columns.append(torch.stack(_steps_before_and_after(trials), -1))
-        rows = torch.cat(columns, -1)[trials.valid.bool()]
-        lengths = trials.valid.sum(1).long().cpu().numpy()
+        before, after = _steps_before_and_after(trials)
+        columns.append(torch.stack([before, after], -1))
+        rows = torch.cat([column[valid] for column in columns], -1)
         starts = self._written + lengths.cumsum() - lengths
         ids = task_ids.cpu().numpy()
         self._written += len(rows)
@@ -89,13 +101,18 @@ class Replay:
         positions = torch.arange(self._written - len(rows), self._written, device=rows.device)
         self._rows[positions % self.capacity] = rows
         images = [getattr(trials, name)[..., self._vectors[name] :].byte() for name in _OBSERVATIONS]
-        self._pixels[positions % self.capacity] = torch.stack(images, 2)[trials.valid.bool()][
-            -self.capacity :
-        ]
+        self._pixels[positions % self.capacity] = torch.stack(images, 2)[valid][-self.capacity :]
         added = np.stack([starts, lengths, np.where(ids < 0, -1 - starts, ids)], 1)
         everything = np.concatenate([self._trials, added])
         self._trials = everything[everything[:, 0] >= self._written - self.capacity]
         self._rebuild_index()
+        self._fit_widths(int((before * valid).max()) + 1)
+
+    def _fit_widths(self, longest_new_episode: int) -> None:
+        self.trial_steps = min(covering(self.trial_steps, int(self._trials[:, 1].max())), self._limits[0])
+        if longest_new_episode > self.episode_steps:
+            self.episode_steps = covering(self.episode_steps, longest_new_episode)
+        self.episode_steps = min(self.episode_steps, self.trial_steps, self._limits[1])
 
     def _rebuild_index(self) -> None:
         starts, lengths, tasks = self._trials[np.argsort(self._trials[:, 2], kind="stable")].T
@@ -126,7 +143,7 @@ class Replay:
         """
         places = _random_below(self._step_count, (count,))
         _, last = self._episode_around(places)
-        later = places + _random_below((last - places + 1).clamp(max=within or self.episode_steps), (count,))
+        later = places + _random_below((last - places + 1).clamp(max=within or self._limits[1]), (count,))
         return self._read_places(places), self._read_places(later)
 
     def sample_episode_windows(self, count: int, length: int) -> tuple[Steps, Steps]:
@@ -227,6 +244,7 @@ class Replay:
             "pixels": pixels,
             "written": self._written,
             "trials": torch.from_numpy(self._trials),
+            "widths": (self.trial_steps, self.episode_steps),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -237,6 +255,7 @@ class Replay:
             )
         self._rows[: len(rows)], self._pixels[: len(rows)] = rows, state["pixels"]
         self._written, self._trials = written, state["trials"].cpu().numpy()
+        self.trial_steps, self.episode_steps = state["widths"]
         self._rebuild_index()
 
 

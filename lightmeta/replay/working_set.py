@@ -1,39 +1,51 @@
 """The data that one round of updates works on."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from lightmeta.replay.sizes import covering
 
 
 class WorkingSet:
     """Named tensors that share a first axis, dealt out in minibatches.
 
     Refilling writes in place, so a captured update keeps reading the right memory.
+
+    Attributes:
+        allocations: How often the content has outgrown that memory, or has left most of it unused.
     """
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
+        self.device, self.allocations = device, 0
         self._columns: dict[str, Tensor] = {}
         self._order = torch.zeros(0, dtype=torch.long, device=device)
         self._cursor = torch.zeros((), dtype=torch.long, device=device)
         self._length = torch.zeros((), dtype=torch.long, device=device)
 
-    def fill(self, columns: dict[str, Tensor], *, usable: Tensor | None = None, passes: int = 1) -> None:
-        """Replace the content, with the same shapes each time.
+    def fill(
+        self, columns: Mapping[str, Tensor | None], *, usable: Tensor | None = None, passes: int = 1
+    ) -> None:
+        """Replace the content. Other shapes than last time may need new memory.
 
         Args:
-            columns: Tensors ``[rows, ...]``.
+            columns: Tensors ``[rows, ...]``. One that is ``None`` is left out.
             usable: ``[rows]``; only rows where it is true are dealt. By default all are.
             passes: How many shuffles follow each other before the order repeats.
         """
-        if usable is None:
-            usable = torch.ones(len(next(iter(columns.values()))), device=self.device)
-        if not self._columns:
-            self._columns = {name: torch.empty_like(value) for name, value in columns.items()}
-            self._order = self._order.new_zeros(passes * len(usable))
-        for name, value in columns.items():
-            self._columns[name].copy_(value)
+        given = {name: value for name, value in columns.items() if value is not None}
+        count = len(next(iter(given.values())))
+        usable = torch.ones(count, device=self.device) if usable is None else usable
+        capacity = covering(len(self._order) // passes, count)
+        shapes = {name: (capacity, *value.shape[1:]) for name, value in given.items()}
+        if shapes != {name: column.shape for name, column in self._columns.items()}:
+            self._columns = {}  # Freed first.
+            self._columns = {name: value.new_zeros(shapes[name]) for name, value in given.items()}
+            self._order, self.allocations = self._order.new_zeros(passes * capacity), self.allocations + 1
+        for name, value in given.items():
+            self._columns[name][:count] = value
         rows = usable.nonzero().squeeze(1)
         order = torch.cat([rows[torch.randperm(len(rows), device=self.device)] for _ in range(passes)])
         self._order[: len(order)] = order
@@ -44,8 +56,13 @@ class WorkingSet:
         return name in self._columns
 
     def __getitem__(self, name: str) -> Tensor:
-        """A whole column."""
+        """A whole column. It may end in spare rows."""
         return self._columns[name]
+
+    def fill_valid(self, columns: Mapping[str, Tensor | None], valid: Tensor, *, passes: int = 1) -> None:
+        """``fill`` with those steps of ``columns [trials, time, ...]`` that are ``valid``."""
+        kept = valid.bool()
+        self.fill({name: each[kept] for name, each in columns.items() if each is not None}, passes=passes)
 
     def deal(self, count: int) -> dict[str, Tensor]:
         """The next ``count`` rows of every column."""

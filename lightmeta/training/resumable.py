@@ -1,6 +1,6 @@
 """The part of every method that goes into a checkpoint and comes out of one."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Protocol, Self, runtime_checkable
 
@@ -109,8 +109,18 @@ class ResumableModule(Rebuildable, LightningModule):
                 f"The checkpoint was trained on {len(entry['ranks'])} device(s), each with its own replay, "
                 f"and cannot resume on {self.trainer.world_size}. Use the same number."
             )
+        self._read_as(Spec.from_dict(entry["spec"]))
         self._progress, self._restored = Progress(**entry["progress"]), entry["ranks"]
         self._stopwatch = Stopwatch(entry["seconds"])
+
+    def _read_as(self, stored: Spec) -> None:
+        """Build the networks again if those of the checkpoint read the same env in another way."""
+        masks = self.spec.has_action_mask and stored.has_action_mask
+        if (spec := replace(self.spec.read_as(stored), has_action_mask=masks)) != self.spec:
+            trainer, self._arguments["spec"] = self.trainer, spec
+            type(self).__init__(self, **self._arguments)
+            self.trainer = trainer
+            self.setup("fit")
 
     def _start_or_resume(self) -> None:
         if self._restored is None:

@@ -33,8 +33,9 @@ def belief_pictures(vae: BeliefVAE, normalizer: Normalizer, spec: Spec, sample: 
     if not paths:
         return
 
-    steps = spec.episode_steps
-    times = sorted({0, steps // 6, steps // 3, 2 * steps // 3, steps, spec.trial_steps})
+    longest = trials.valid.shape[1]
+    steps = min(spec.episode_steps, longest)
+    times = sorted({0, steps // 6, steps // 3, 2 * steps // 3, steps, longest})
     probes, latents = _probes(paths[0].scene, spec, trials), z[:, :, times, None, None]
     if rewards:
         maps = torch.stack([rewards.expected_reward(each, probes, normalizer) for each in latents]).mean(0)
@@ -42,7 +43,7 @@ def belief_pictures(vae: BeliefVAE, normalizer: Normalizer, spec: Spec, sample: 
             "reward_belief",
             pictures.belief_maps(paths, times, array(maps), "The reward that the belief expects"),
         )
-    if states and paths[0].scene.walls and not spec.discrete:
+    if states and paths[0].scene.walls and spec.continuous:
         change = torch.stack([states.expected_change(each, probes, normalizer) for each in latents]).mean(0)
         title = "How far the belief expects an outward step to get: the wall is dark, the door a gap"
         yield (
@@ -59,6 +60,6 @@ def _probes(scene: Scene, spec: Spec, like: Steps) -> Steps:
     y = bottom + (top - bottom) * (torch.arange(rows) + 0.5) / rows
     points = torch.stack(torch.meshgrid(x, y, indexing="xy"), -1).to(like.valid.device)
     blank = like.map(lambda value: value.new_zeros(rows, columns, *value.shape[2:]))
-    if not spec.discrete:
+    if spec.continuous:
         blank.action[..., :2] = torch.nn.functional.normalize(points, dim=-1)
     return dataclasses.replace(blank, observation=points, next_observation=points)

@@ -91,7 +91,8 @@ def _open_loop(method: ModelBasedMethod, trials: Steps) -> Figures:
     model, spec, normalizer = method.world_model, method.spec, method.normalizer
     length = int(trials.valid.sum(1).max())
     # A meta-learner first gets all but the last episode, to learn the task from.
-    seen = min(length, spec.trial_steps - spec.episode_steps + min(5, spec.episode_steps))
+    last_start = int((trials.episode_start * torch.arange(trials.valid.shape[1], device=method.device)).max())
+    seen = min(length, last_start + 5)
     arrivals = Arrivals.along(trials[:, : seen + OPEN_LOOP_STEPS - 1])
     states = model.open_loop(arrivals, normalizer, seen)
     unit = normalizer.returns.scale if normalizer.returns else 1

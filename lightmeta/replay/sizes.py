@@ -1,0 +1,27 @@
+"""Sizes that follow the episodes, but change seldom, because each change captures the update again."""
+
+from typing import Any
+
+
+def covering(size: int, need: int) -> int:
+    """``size`` while it holds ``need`` without much waste. Then one with room to grow; at first, ``need``."""
+    if need <= size <= 2 * need:
+        return size
+    return need + need // 4 if size else need
+
+
+class SteadyCount:
+    """A count that stays within a factor of 1.5 of what is wanted."""
+
+    def __init__(self) -> None:
+        self.count = 0
+
+    def follow(self, wanted: int) -> None:
+        if not wanted / 1.5 <= self.count <= 1.5 * wanted:
+            self.count = wanted
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"count": self.count}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.count = state["count"]
