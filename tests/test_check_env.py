@@ -17,6 +17,13 @@ def test_a_sound_env_is_described(capsys):
     assert "return 6.50 per episode (from 3.00 to 10.00), in episodes of 2 to 4 steps" in output
 
 
+def test_masks_and_the_cap_are_described(capsys):
+    main(["check-env", "--data.env=strangers:Doors", "--data.episode_steps=3"])
+    output = capsys.readouterr().out
+    for part in ["Discrete(3), with a mask", "cut after 3 steps", "in 100% of those episodes", "No problems"]:
+        assert part in output
+
+
 @pytest.mark.parametrize(
     "env", ["GridNavi", "SparsePointRobot", "EscapeRoom", "CartPole-v1", "HopperRandParams"]
 )
@@ -29,7 +36,7 @@ def test_no_false_alarm(env, capsys):
     ("data", "message"),
     [
         ("env: Pendulum-v1, vary: {gravity: {choice: [1]}}", "mine.yaml: gravity is not a parameter"),
-        ("env: 'gymnasium.envs.classic_control:PendulumEnv'", "no time limit"),
+        ("env: 'strangers:Console'", "data.hide: [note]"),
         ("env: 'toys:Faulty', env_kwargs: {fault: alike}", "All tasks behave alike"),
         (
             "env: 'toys:Faulty', env_kwargs: {fault: nan, limit: 0.5}",

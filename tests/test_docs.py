@@ -68,6 +68,7 @@ def test_no_python_example_is_left_out():
         "extending.md": 2,
         "usage.md": 2,
         "own-env.md": 1,
+        "batched-simulators.md": 2,
         "logs.md": 1,
         "export.md": 1,
         "recipes.md": 1,

@@ -11,6 +11,7 @@ import torch
 
 import lightmeta
 import public_api
+import strangers
 from lightmeta.catalog import METHODS
 from lightmeta.checkpoint import FORMAT_VERSION
 from lightmeta.cli import main
@@ -73,6 +74,37 @@ def test_a_stored_checkpoint_acts_the_same_and_resumes(path):
     )
     trainer(entry["progress"]["env_steps"] + 20, limit_val_batches=0).fit(model, data, ckpt_path=path)
     assert model.updates > entry["progress"]["updates"] > 0
+
+
+@pytest.mark.parametrize(
+    "path", sorted(RELEASED.glob("format-1/readings/*.ckpt")), ids=lambda path: path.stem
+)
+def test_an_agent_keeps_reading_categories_as_numbers_and_pixels_flat(path):
+    """Format 1 read a MultiDiscrete as numbers and any grid of bytes as pixels, most methods unencoded."""
+    entry = torch.load(path, weights_only=True)["lightmeta"]
+    settings = entry["data"]["init_args"]
+    env, played = getattr(strangers, settings["env"].partition(":")[2])(), []
+    agent = lightmeta.load(path, deterministic=False, seed=0)
+    for seed in range(10):
+        observation, _ = env.reset(seed=seed)
+        for _ in range(4):
+            observation, reward, *ends, _ = env.step(action := agent.act(observation))
+            agent.observe(reward, observation, *ends)
+            played.append([action, *(value for part in agent.belief.values() for value in part)])
+    np.testing.assert_allclose(played, np.load(path.with_suffix(".npy")), atol=1e-4)
+
+    loaded = lightmeta.Method.load_from_checkpoint(path)
+    trainer().test(loaded, lightmeta.TaskDataModule(**settings), verbose=False)
+    # As a script and the command line do it: the model is built for today's spec, and then resumed.
+    for source, more in [(path, 16), ("again.ckpt", 32)]:
+        data = lightmeta.TaskDataModule(**settings)
+        model = rebuild(type(loaded), entry["model"], spec=data.spec)
+        fitted = trainer(entry["progress"]["env_steps"] + more, limit_val_batches=0)
+        fitted.fit(model, data, ckpt_path=source)
+        fitted.save_checkpoint("again.ckpt")
+    assert model.updates > entry["progress"]["updates"]
+    assert model.spec.observation_fields == loaded.spec.observation_fields
+    assert model.state_dict().keys() == loaded.state_dict().keys()
 
 
 @pytest.mark.parametrize("stored", sorted(RELEASED.glob("format-*/run")), ids=lambda path: path.parent.name)

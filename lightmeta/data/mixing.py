@@ -40,8 +40,8 @@ class TrialSampler:
         self.offsets = self.counts.cumsum() - self.counts
         self.episodes = np.concatenate([log.episodes for log in self.logs])
 
-    def sample(self, count: int, rng: np.random.Generator) -> TensorDict:
-        """``[count, time]``, as a collector would give them."""
+    def sample(self, count: int, rng: np.random.Generator, least_steps: int = 0) -> TensorDict:
+        """``[count, time]``, as a collector would give them: as long as the longest, or ``least_steps``."""
         per_trial = self.spec.episodes_per_trial
         tasks = rng.integers(self.task_count, size=(count, 1))
         place = np.arange(per_trial)
@@ -57,7 +57,7 @@ class TrialSampler:
         mixed = exists & (place < self.mixed_episodes) & (borrowed < self.counts[donors])
         sources = np.where(mixed, donors, tasks)
         episodes = self.episodes[self.offsets[sources] + np.where(mixed, borrowed, own) * exists]
-        return self._assemble(tasks[:, 0], sources, episodes[..., 0], episodes[..., 1] * exists)
+        return self._assemble(tasks[:, 0], sources, episodes[..., 0], episodes[..., 1] * exists, least_steps)
 
     def _some_trial(self, logs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """The first episode of a random trial of each log."""
@@ -65,7 +65,12 @@ class TrialSampler:
         return rng.integers(-(-self.counts[logs] // per_trial)) * per_trial
 
     def _assemble(
-        self, tasks: np.ndarray, sources: np.ndarray, starts: np.ndarray, lengths: np.ndarray
+        self,
+        tasks: np.ndarray,
+        sources: np.ndarray,
+        starts: np.ndarray,
+        lengths: np.ndarray,
+        least_steps: int,
     ) -> TensorDict:
         """Read the episodes that ``sources``, ``starts`` and ``lengths [trials, episodes]`` describe."""
 
@@ -90,7 +95,7 @@ class TrialSampler:
         terminated = ends & (steps["terminated"] != 0)
         steps |= {"terminated": terminated, "truncated": ends & ~terminated, "episode_start": clock == 0}
         steps |= {"dense_reward": steps["reward"], "success": np.full(len(rows), np.nan, np.float32)}
-        valid = np.arange(lengths.sum(1).max()) < lengths.sum(1, keepdims=True)
+        valid = np.arange(max(least_steps, lengths.sum(1).max())) < lengths.sum(1, keepdims=True)
         trials = {"valid": torch.from_numpy(valid)}
         for name, column in steps.items():
             padded = np.zeros((*valid.shape, *column.shape[1:]), column.dtype)
