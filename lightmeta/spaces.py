@@ -154,6 +154,8 @@ class Field:
 
     def _one_hot(self, rows: Array, what: str, check: bool) -> Array:
         spread = rows if self.kind == "discrete" else rows[:, constant(self.entries, rows)]
+        if isinstance(spread, Tensor) and not spread.is_floating_point():
+            spread = spread.long()  # torch compares few other types with it.
         hot = spread == constant(self._classes, rows)
         if check and hot.sum() != len(rows) * len(self.groups):
             for row in rows.tolist():

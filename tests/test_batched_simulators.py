@@ -92,6 +92,9 @@ def test_bad_settings_are_named(settings, message):
 
 def test_a_batched_family_terminates_and_restarts_single_rows():
     class Cliff(PointRobot):
+        def start(self, task, generator):
+            return torch.zeros_like(task)
+
         def terminated(self, state, task):
             return state[:, 0] > task[:, 0]
 

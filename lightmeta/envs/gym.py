@@ -2,7 +2,8 @@
 
 import dataclasses
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import gymnasium
@@ -20,12 +21,11 @@ from lightmeta.envs.group import (
     crash_message,
     keeping_streams,
     mask_of,
-    naming_crashes,
 )
 from lightmeta.envs.parameters import Parameterized
 from lightmeta.envs.workers import WorkerGroups
 from lightmeta.errors import ConfigError
-from lightmeta.spaces import Codec
+from lightmeta.spaces import Field
 from lightmeta.spec import Spec
 
 ENV_DEFAULTS = (
@@ -74,22 +74,20 @@ class EnvFamily(TaskFamily):
         """Spaces say neither whether there are masks nor where values lie, so this takes one step."""
         self._spaces = spec_of_spaces(self.observation_space, self.action_space, hide)
         self.actions, codec = action_codec(self.action_space), self._spaces.observations
-        task = self.example_task()
-        with (
-            keeping_streams(),
-            torch.enable_grad(),
-            naming_crashes(lambda: f"its first step, in the task {task}"),
-        ):
-            samples, masks = self._first_step(task, codec)
-        self.has_action_mask = bool(self.actions.groups) and any(mask is not None for mask in masks)
-        if not self.can_relabel:  # Its reward function takes flat observations in the env's own units.
-            self._spaces = dataclasses.replace(
-                self._spaces, observation_fields=centred(codec.fields, samples)
-            )
+        task, seen = self.example_task(), []
+        # A fault is left for the first trial, which can name its task. Some envs only lend their spaces.
+        with keeping_streams(), torch.enable_grad(), suppress(Exception):
+            for observation, mask in self._first_step(task):
+                self.has_action_mask |= bool(self.actions.groups) and mask is not None
+                seen.append([_copied(codec.pick(observation, field), field) for field in codec.fields])
+        # An env's relabel takes flat observations in its own units.
+        if seen and not self.can_relabel:
+            fields = centred(codec.fields, [np.concatenate(values) for values in zip(*seen, strict=True)])
+            self._spaces = dataclasses.replace(self._spaces, observation_fields=fields)
 
     @abstractmethod
-    def _first_step(self, task: Task, codec: Codec) -> tuple[list[Any], list[Any]]:
-        """``snapshot`` of the observations before and after a step, and the two raw masks."""
+    def _first_step(self, task: Task) -> Iterator[tuple[Any, Any]]:
+        """The raw observation and mask after a reset, and after one step."""
 
     def _gentle_actions(self, mask: Any, rows: int) -> np.ndarray:
         """Flat actions in the middle of their range, with the first choices that the raw ``mask`` allows."""
@@ -136,10 +134,9 @@ class EnvFamily(TaskFamily):
             ) from error
 
 
-def snapshot(observation: Any, codec: Codec) -> list[np.ndarray]:
-    """A copy of each field of a raw observation."""
-    values = [codec.pick(observation, field) for field in codec.fields]
-    return [np.array(each.numpy(force=True) if isinstance(each, Tensor) else each) for each in values]
+def _copied(values: Any, field: Field) -> np.ndarray:
+    array = np.array(values.numpy(force=True) if isinstance(values, Tensor) else values)
+    return array.reshape(-1, *field.raw_shape)
 
 
 class GymFamily(EnvFamily):
@@ -179,17 +176,13 @@ class GymFamily(EnvFamily):
     def env(self) -> gymnasium.Env:
         return self._local.first()
 
-    def _first_step(self, task: Task, codec: Codec) -> tuple[list[Any], list[Any]]:
+    def _first_step(self, task: Task) -> Iterator[tuple[Any, Any]]:
         if self.has_tasks:
             attribute(self.env, "set_task")(task)
         observation, info = self.env.reset(seed=0)
-        first, mask = snapshot(observation, codec), mask_of(self.env, info)
+        yield observation, (mask := mask_of(self.env, info))
         observation, *_, info = self.env.step(self.actions.decode_each(self._gentle_actions(mask, 1))[0])
-        pairs = zip(first, snapshot(observation, codec), strict=True)
-        return [np.stack([before.ravel(), after.ravel()]) for before, after in pairs], [
-            mask,
-            info.get("action_mask"),
-        ]
+        yield observation, info.get("action_mask")
 
     def simulator_size(self, trials: int) -> int:
         return min(trials, self.num_envs)

@@ -1,6 +1,6 @@
 """A Gymnasium vector env, in NumPy or torch, as a task family."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch import Tensor
 from lightmeta.envs.family import Outcome, Simulator, Task, host_flags
 from lightmeta.envs.fields import Hide
 from lightmeta.envs.group import attribute, mask_of, naming_crashes, require_announced
-from lightmeta.envs.gym import SEED_LIMIT, EnvFamily, snapshot
+from lightmeta.envs.gym import SEED_LIMIT, EnvFamily
 from lightmeta.errors import ConfigError
 from lightmeta.spaces import Codec
 
@@ -61,15 +61,15 @@ class VectorFamily(EnvFamily):
     def raw_actions(self, actions: Tensor) -> Any:
         return self.actions.decode(actions.to(self.device) if self.device else actions.cpu().numpy())
 
-    def _first_step(self, task: Task, codec: Codec) -> tuple[list[Any], list[Any]]:
+    def _first_step(self, task: Task) -> Iterator[tuple[Any, Any]]:
         observation, info = self.begin([task] * self.rows, 0)
+        codec = self.reading.observations
         leaves = (codec.pick(observation, field) for field in codec.fields)
         self.device = next((leaf.device for leaf in leaves if isinstance(leaf, Tensor)), None)
-        first, mask = snapshot(observation, codec), mask_of(self.env, info)
+        yield observation, (mask := mask_of(self.env, info))
         actions = torch.from_numpy(self._gentle_actions(_stacked(mask, self.actions), self.rows))
         observation, *_, info = self.env.step(self.raw_actions(actions))
-        pairs = zip(first, snapshot(observation, codec), strict=True)
-        return [np.concatenate(pair) for pair in pairs], [mask, info.get("action_mask")]
+        yield observation, info.get("action_mask")
 
     def share_among(self, devices: int) -> None:
         self._resize(-(-self.num_envs // devices))

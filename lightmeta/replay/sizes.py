@@ -3,9 +3,9 @@
 from typing import Any
 
 
-def covering(size: int, need: int) -> int:
-    """``size`` while it holds ``need`` without much waste. Then one with room to grow; at first, ``need``."""
-    if need <= size <= 2 * need:
+def covering(size: int, need: int, slack: int = 2) -> int:
+    """``size`` while that is 1 to ``slack`` times ``need``. Then one with room to grow; at first ``need``."""
+    if need <= size <= slack * need:
         return size
     return need + need // 4 if size else need
 

@@ -38,7 +38,8 @@ class WorkingSet:
         given = {name: value for name, value in columns.items() if value is not None}
         count = len(next(iter(given.values())))
         usable = torch.ones(count, device=self.device) if usable is None else usable
-        capacity = covering(len(self._order) // passes, count)
+        # Spare rows cost no time, so they are given up late.
+        capacity = covering(len(self._order) // passes, count, slack=16)
         shapes = {name: (capacity, *value.shape[1:]) for name, value in given.items()}
         if shapes != {name: column.shape for name, column in self._columns.items()}:
             self._columns = {}  # Freed first.
