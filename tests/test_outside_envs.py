@@ -348,3 +348,26 @@ def test_a_deployed_agent_notices_misuse():
     with pytest.warns(UserWarning, match=r"observe\(\) was not called"):
         agent.act([1.0])
     assert not agent.belief["summary"].any()
+
+
+class Forgetful(nn.GRUEncoder):
+    def remember(self, memory, evidence):
+        return super().remember({"summary": 0.9 * memory["summary"]}, evidence)
+
+
+class Miscounting(nn.ProductEncoder):
+    def remember(self, memory, transition):
+        return super().remember(super().remember(memory, transition), transition)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("RL2", {"encoder": Forgetful()}),
+        ("VariBAD", {"vae": nn.BeliefVAE(encoder=Forgetful())}),
+        ("PEARL", {"encoder": Miscounting()}),
+    ],
+)
+def test_a_memory_whose_steps_disagree_with_its_forward_is_refused(name, settings):
+    with pytest.raises(ConfigError, match="remember disagrees with its forward"):
+        getattr(lightmeta, name)(small_data("toys:TwoSides").spec, **settings)

@@ -1,6 +1,7 @@
 """Encoders that infer a task from transitions, the context. Those here take them in any order."""
 
 from collections.abc import Sequence
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +9,7 @@ from torch.nn.functional import pad
 
 from lightmeta import checks
 from lightmeta.errors import ConfigError
+from lightmeta.nn.agreement import CHECKED_STEPS, require_agreement
 from lightmeta.nn.attention import MASKED, AttentionLayer, check_sizes
 from lightmeta.nn.layers import MLP
 from lightmeta.nn.part import Part
@@ -38,6 +40,21 @@ class ContextEncoder(Part):
     def build(self, spec: Spec, transition_size: int, latent: TaskLatent) -> None:
         """Create the layers, after calling this."""
         self.latent, self._context_shape = latent, (spec.memory_steps, transition_size)
+
+    def built(self, spec: Spec, transition_size: int, latent: TaskLatent) -> Self:
+        encoder = super().built(spec, transition_size, latent)
+
+        def both_ways() -> tuple[Tensor, Tensor]:
+            context = torch.rand(2, min(CHECKED_STEPS, spec.memory_steps), transition_size)
+            memory = encoder.empty_memory(2, context.device)
+            for transition in context.unbind(1):
+                memory = encoder.remember(memory, transition)
+            whole = encoder(context, torch.ones(context.shape[:2]))
+            return whole.parameters, encoder.recall(memory).parameters
+
+        if not encoder.needs_task:
+            require_agreement(encoder, both_ways)
+        return encoder
 
     def forward(self, context: Tensor, weight: Tensor) -> Posterior:
         """The posterior ``[tasks]``.

@@ -1,10 +1,13 @@
 """Encoders that read a trial one transition after another."""
 
+from typing import Self
+
 import torch
 from torch import Tensor, nn
 
 from lightmeta import checks
 from lightmeta.errors import ConfigError
+from lightmeta.nn.agreement import CHECKED_STEPS, require_agreement
 from lightmeta.nn.attention import CausalAttention, check_sizes
 from lightmeta.nn.gru import new_gru, run_gru, step_gru
 from lightmeta.nn.layers import MLP
@@ -25,6 +28,22 @@ class HistoryEncoder(Part):
     def build(self, spec: Spec) -> None:
         """Create the layers."""
         raise NotImplementedError
+
+    def built(self, spec: Spec) -> Self:
+        encoder, steps = super().built(spec), min(CHECKED_STEPS, spec.memory_steps)
+        sizes = (spec.observation_size, spec.action_size, 1, spec.observation_size, spec.observation_size)
+
+        def both_ways() -> tuple[Tensor, Tensor]:
+            evidence = Evidence(*(torch.rand(2, steps, size) for size in sizes))
+            memories = [encoder.empty_memory(2, evidence.reward.device)]
+            for time in range(steps):
+                memories.append(
+                    encoder.remember(memories[-1], Evidence(*(each[:, time] for each in evidence)))
+                )
+            return encoder(evidence), torch.stack([memory["summary"] for memory in memories], 1)
+
+        require_agreement(encoder, both_ways)
+        return encoder
 
     def forward(self, evidence: Evidence) -> Tensor:
         """For ``evidence [trials, time]``, the summary after 0, 1, … steps: ``[trials, time + 1, size]``."""
