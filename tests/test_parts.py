@@ -8,7 +8,7 @@ from torch.distributions import Categorical, Normal, TanhTransform, TransformedD
 from torch.testing import assert_close
 
 from lightmeta import ConfigError, nn
-from lightmeta.nn.normalizer import RunningMoments
+from lightmeta.nn.moments import RunningMoments
 from support import small_data, steps_of
 
 BOX, DISCRETE = small_data("toys:Wide").spec, small_data("GridNavi").spec

@@ -13,7 +13,8 @@ from lightmeta.functional.sequences import stratified_times
 from lightmeta.nn.decoders import Decoder, default_decoders
 from lightmeta.nn.history import GRUEncoder, HistoryEncoder
 from lightmeta.nn.layers import MLP
-from lightmeta.nn.normalizer import Normalizer, RunningMoments
+from lightmeta.nn.moments import RunningMoments
+from lightmeta.nn.normalizer import Normalizer
 from lightmeta.nn.part import Part
 from lightmeta.spec import Spec, Steps
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lightmeta.functional.sequences import clock_features
-from lightmeta.nn.normalizer import RunningMoments
+from lightmeta.nn.moments import RunningMoments
 from lightmeta.spec import Field, Spec, Steps
 
 
@@ -72,7 +72,8 @@ class GoalSpace(nn.Module):
     @property
     def unit(self) -> Tensor:
         """A typical distance between points. One number serves all axes, which keeps distances true."""
-        return self.moments.scale[: self.size].pow(-2).mean().sqrt()
+        unit = self.moments.spread[: self.size].square().mean().sqrt()
+        return unit.masked_fill(unit == 0, 1)
 
     def offset(self, state: Tensor, goal: Tensor) -> Tensor:
         """g - φ(s), in that unit."""

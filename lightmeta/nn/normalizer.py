@@ -6,10 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightmeta.functional import discounted_sums
+from lightmeta.nn.moments import RunningMoments
+from lightmeta.nn.return_scale import ReturnScale
 from lightmeta.spec import Experience, Spec, Steps, Transitions
-
-_CLIP = 10.0
 
 
 def scale_pixels(pixels: Tensor) -> Tensor:
@@ -32,45 +31,6 @@ class Evidence(NamedTuple):
     change: Tensor
 
 
-class RunningMoments(nn.Module):
-    """The mean and variance of all rows so far. Any split of the rows gives the same result."""
-
-    count: Tensor
-    mean: Tensor
-    variance: Tensor
-    shift: Tensor
-    scale: Tensor
-
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        # float64, because a float32 count stops growing at 2²⁴.
-        self.register_buffer("count", torch.tensor(1e-4, dtype=torch.float64))
-        self.register_buffer("mean", torch.zeros(size, dtype=torch.float64))
-        self.register_buffer("variance", torch.ones(size, dtype=torch.float64))
-        self.register_buffer("shift", torch.zeros(size))
-        self.register_buffer("scale", torch.ones(size))
-
-    @torch.no_grad()
-    def update(self, rows: Tensor, sum_over_devices: Callable[[Tensor], Tensor]) -> None:
-        """Take in ``rows [n, size]``, together with the rows of the other ranks."""
-        deviation = rows.double() - self.mean
-        sums = [deviation.new_full((1,), len(rows)), deviation.sum(0), deviation.square().sum(0)]
-        added, total, squares = sum_over_devices(torch.cat(sums)).split([len(part) for part in sums])
-        count = self.count + added[0]
-        self.variance.copy_((self.count * self.variance + squares) / count - (total / count).square())
-        self.mean.add_(total / count)
-        self.count.copy_(count)
-        self.shift.copy_(self.mean)
-        self.scale.copy_((self.variance + 1e-7).rsqrt())
-
-    def forward(self, values: Tensor) -> Tensor:
-        """Standardise ``[..., size]``, and clip at ten standard deviations."""
-        return ((values - self.shift) * self.scale).clamp(-_CLIP, _CLIP)
-
-    def inverse(self, standardised: Tensor) -> Tensor:
-        return standardised / self.scale + self.shift
-
-
 class Normalizer(nn.Module):
     """Turns raw steps into network inputs and learning rewards. What is switched off passes unchanged.
 
@@ -85,10 +45,10 @@ class Normalizer(nn.Module):
         super().__init__()
         self.discount, self.vector_size = discount, spec.vector_size
         self.observations = RunningMoments(spec.vector_size) if inputs else None
-        self.changes = RunningMoments(spec.vector_size) if inputs else None
-        self.rewards = RunningMoments(1) if inputs else None
+        self.changes = RunningMoments(spec.vector_size, rare_events=True) if inputs else None
+        self.rewards = RunningMoments(1, rare_events=True) if inputs else None
         self.tasks = RunningMoments(spec.task_size) if inputs else None
-        self.returns = RunningMoments(1) if returns else None
+        self.returns = ReturnScale(discount, spec.episode_steps) if returns else None
 
     def update(
         self,
@@ -108,10 +68,7 @@ class Normalizer(nn.Module):
             self.rewards.update(trials.reward[valid].unsqueeze(-1), sum_over_devices)
             self.tasks.update(trials.task[:, 0][valid[:, 0]], sum_over_devices)
         if self.returns:
-            # G ← r + γG runs forwards in time, and restarts with each episode.
-            carried = self.discount * (1 - trials.episode_start)
-            returns = discounted_sums(trials.reward.flip(-1), carried.flip(-1)).flip(-1)
-            self.returns.update(returns[valid].unsqueeze(-1), sum_over_devices)
+            self.returns.take_in(trials, sum_over_devices)
 
     def _scaled(
         self, values: Tensor, moments: RunningMoments | None, pixels: Callable[[Tensor], Tensor]
@@ -162,5 +119,5 @@ class Normalizer(nn.Module):
         return (self.rewards.inverse(reward_input) if self.rewards else reward_input).squeeze(-1)
 
     def reward(self, reward: Tensor) -> Tensor:
-        """``reward [...]`` as a value should learn from it. No mean is taken off: that changes the task."""
-        return (reward * self.returns.scale[0]).clamp(-_CLIP, _CLIP) if self.returns else reward
+        """``reward [...]`` as a value should learn from it. No offset that changes the task is taken off."""
+        return self.returns(reward) if self.returns else reward

@@ -79,7 +79,8 @@ def _return_distribution(method: ActorCriticMethod, trials: Steps) -> Figures:
     unit = method.reward_scale * (method.normalizer.returns.scale if method.normalizer.returns else 1)
     # The critic of an agent that keeps one z for an episode looks no further than the episode does.
     ends = torch.maximum(trials.terminated, trials.truncated)
-    earned = discounted_sums(trials.reward * trials.valid, method.discount * (1 - ends))
+    reward = trials.reward - (method.normalizer.returns.offset if method.normalizer.returns else 0)
+    earned = discounted_sums(reward * trials.valid, method.discount * (1 - ends))
     quantiles, fractions = array(values.mean(0)[:, :, 0] / unit), array(midpoints(widths)[:, :, 0])
     yield (
         "return_distribution",
@@ -94,10 +95,8 @@ def _open_loop(method: ModelBasedMethod, trials: Steps) -> Figures:
     seen = min(length, spec.trial_steps - spec.episode_steps + min(5, spec.episode_steps))
     arrivals = Arrivals.along(trials[:, : seen + OPEN_LOOP_STEPS - 1])
     states = model.open_loop(arrivals, normalizer, seen)
-    unit = normalizer.returns.scale if normalizer.returns else 1
-    predicted = torch.cat(
-        [(model.reward(states) / unit).unsqueeze(-1), model.observation(states, normalizer)], -1
-    )
+    reward = normalizer.returns.inverse(model.reward(states)) if normalizer.returns else model.reward(states)
+    predicted = torch.cat([reward.unsqueeze(-1), model.observation(states, normalizer)], -1)
     real = torch.cat([arrivals.reward.unsqueeze(-1), arrivals.observation], -1)
     real = real.where(arrivals.valid.bool().unsqueeze(-1), torch.nan)
     numbers = 1 + spec.vector_size
