@@ -4,15 +4,14 @@ import copy
 import difflib
 import inspect
 import re
-import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import closing
 from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
 
 from lightmeta.envs.family import Task
+from lightmeta.envs.physics import refresh
 from lightmeta.errors import ConfigError
 
 # No double underscores: a path can come from a checkpoint, and must not lead out of the env.
@@ -80,20 +79,19 @@ class Parameterized(gymnasium.Wrapper):
         """Refuse an attribute that cannot be set, or that setting would change in other envs too."""
         if not self._attributes:
             return
-        with closing(self.make(**self._given)) as other:
-            for name, default in self._defaults.items():
-                ours, theirs = _locate(self.env, name), _locate(other, name)
-                if ours.owner is theirs.owner or (
-                    isinstance(default, np.ndarray) and ours.get() is theirs.get()
-                ):
-                    raise ConfigError(
-                        f"{name} is shared by all copies of the env, as a class attribute or a default "
-                        "argument is. Create it inside the constructor."
-                    )
-                try:
-                    ours.set(default)
-                except (AttributeError, TypeError, ValueError) as error:
-                    raise ConfigError(f"{name} cannot be set: {error}.") from None
+        earlier = {name: (place := _locate(self.env, name), place.get()) for name in self._attributes}
+        self._remake(self._given)
+        for name, default in self._defaults.items():
+            ours, (theirs, value) = _locate(self.env, name), earlier[name]
+            if ours.owner is theirs.owner or (isinstance(default, np.ndarray) and ours.get() is value):
+                raise ConfigError(
+                    f"{name} is shared by all copies of the env, as a class attribute or a default "
+                    "argument is. Create it inside the constructor."
+                )
+            try:
+                ours.set(default)
+            except (AttributeError, TypeError, ValueError) as error:
+                raise ConfigError(f"{name} cannot be set: {error}.") from None
 
     def sample_task(self, rng: np.random.Generator) -> Task:
         return self.env.get_wrapper_attr("sample_task")(rng) if self._has_tasks else {}
@@ -103,36 +101,43 @@ class Parameterized(gymnasium.Wrapper):
         given = self._required | {name: task[name] for name in self._arguments if name in task}
         if given != self._given:
             self._remake(given)
-        if self._has_tasks:
-            self.env.get_wrapper_attr("set_task")({name: task[name] for name in self._own})
-        # All are restored first, because one name can be an entry of another.
+        # All are restored first, because one name can be an entry of another, or be set by the env's task.
         for name, default in self._defaults.items():
             _locate(self.env, name).set(default)
-        for name in sorted(self._defaults.keys() & task.keys()):
+        if self._has_tasks:
+            self.env.get_wrapper_attr("set_task")({name: task[name] for name in self._own})
+        own = self._read_attributes()
+        for name in sorted(own.keys() & task.keys()):
             scales = self.parameters[name].scales
-            _locate(self.env, name).set(
-                np.multiply(self._defaults[name], task[name]) if scales else task[name]
-            )
-        if any(name.startswith("model.") for name in self._defaults):
-            refresh_mujoco(self.unwrapped)
+            _locate(self.env, name).set(np.multiply(own[name], task[name]) if scales else task[name])
+        self._refresh(task)
+
+    def _refresh(self, task: Task) -> None:
+        """Let every simulator on the way to an attribute follow it."""
+        wanted = self._read_attributes()
+        changed: dict[int, tuple[Any, list[str]]] = {}
+        for name in self._attributes:
+            for owner, key in _route(self.env, name):
+                changed.setdefault(id(owner), (owner, []))[1].append(str(key))
+        # An attribute can also be a view of one of the model's arrays.
+        model = getattr(self.unwrapped, "model", None)
+        if any(isinstance(value, np.ndarray) for value in wanted.values()):
+            changed.setdefault(id(model), (model, []))
+        for simulator, keys in changed.values():
+            refresh(simulator, keys)
+        for name in wanted.keys() & task.keys():
+            real = isinstance(wanted[name], np.ndarray | np.floating) and wanted[name].dtype.kind == "f"
+            if real and not np.array_equal(wanted[name], _locate(self.env, name).get(), equal_nan=True):
+                raise ConfigError(f"{name} cannot be set: the simulator derives it from other numbers.")
 
     def _remake(self, given: dict[str, Any]) -> None:
-        env = self.make(**given)
-        if (
-            env.action_space != self.action_space
-            or env.observation_space.shape != self.observation_space.shape
-        ):
-            raise ConfigError("It changes the env's spaces, which must be the same in every task.")
+        spaces = self.action_space, self.observation_space.shape
+        # First, because a rig or a licence may allow only one copy.
         self.env.close()
-        self.env, self._given = env, given
+        self.env, self._given = self.make(**given), given
+        if (self.env.action_space, self.env.observation_space.shape) != spaces:
+            raise ConfigError("It changes the env's spaces, which must be the same in every task.")
         self._defaults = self._read_attributes()
-
-
-def refresh_mujoco(env: Any) -> None:
-    """Recompute what MuJoCo derives from a model's masses and sizes, if ``env`` has such a model."""
-    mujoco = sys.modules.get("mujoco")
-    if mujoco and isinstance(getattr(env, "model", None), mujoco.MjModel):
-        mujoco.mj_setConst(env.model, env.data)
 
 
 class _Place(NamedTuple):
@@ -167,7 +172,12 @@ def _layers(env: gymnasium.Env) -> Iterator[gymnasium.Env]:
 
 
 def _locate(env: gymnasium.Env, path: str, known: Collection[str] = ()) -> _Place:
-    """Where ``path`` leads, from the innermost layer that has its first name."""
+    """Where ``path`` leads."""
+    return _route(env, path, known)[-1]
+
+
+def _route(env: gymnasium.Env, path: str, known: Collection[str] = ()) -> list[_Place]:
+    """Each place along ``path``, from the innermost layer that has its first name."""
     if not PATH.fullmatch(path):
         raise ConfigError(f"{path} is not a parameter's name. Names look like g or model.opt.gravity[2].")
     keys: list[Any] = []
@@ -175,8 +185,9 @@ def _locate(env: gymnasium.Env, path: str, known: Collection[str] = ()) -> _Plac
         numbers = tuple(map(int, index.split(","))) if index else ()
         keys.append(name or (numbers if len(numbers) > 1 else numbers[0]))
     value = next((layer for layer in _layers(env) if hasattr(layer, keys[0])), env.unwrapped)
+    places = []
     for key in keys:
-        place = _Place(value, key)
+        places.append(place := _Place(value, key))
         try:
             value = place.get()
         except (AttributeError, LookupError, TypeError) as error:
@@ -189,4 +200,4 @@ def _locate(env: gymnasium.Env, path: str, known: Collection[str] = ()) -> _Plac
             ) from None
         if callable(value) or inspect.ismodule(value):
             raise ConfigError(f"{path} is not a parameter of the env: {key} is code, not a value.")
-    return place
+    return places

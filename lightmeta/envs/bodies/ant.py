@@ -8,17 +8,11 @@ import numpy as np
 from gymnasium.envs.mujoco.ant_v5 import AntEnv
 
 from lightmeta import checks
-from lightmeta.envs.bodies.base import Body, Result, along
+from lightmeta.envs.bodies.base import HEALTH, Body, Result, along
 from lightmeta.envs.family import Task
 
 
 class Ant(Body, AntEnv):
-    def contacts(self) -> np.ndarray:
-        return self.data.cfrc_ext.clip(-1, 1).ravel()
-
-    def contact_penalty(self) -> float:
-        return 5e-4 * np.square(self.contacts()).sum()
-
     def offset(self) -> np.ndarray:
         """From the goal to the torso."""
         return self.position() - self.task["goal"]
@@ -32,6 +26,13 @@ class AntDir(Ant):
     """
 
     split_sizes: Mapping[str, int | None] = {"train": 100, "val": 10, "test": 30}
+    weights: Mapping[str, float] = {
+        "forward_reward_weight": 1.0,
+        "ctrl_cost_weight": 0.5,
+        "contact_cost_weight": 5e-4,
+        "healthy_reward": 1.0,
+    }
+    inherited = (*HEALTH, "contact_force_range")
 
     def __init__(self, *, directions: Literal["two", "any"] = "two", **kwargs: Any) -> None:
         checks.one_of(["two", "any"], directions=directions)
@@ -46,24 +47,27 @@ class AntDir(Ant):
         return self.state_vector()[2:]
 
     def judge(self, velocity: np.ndarray, effort: float) -> Result:
-        reward = along(velocity, self.task["direction"]) + 1 - 0.5 * effort - self.contact_penalty()
-        return Result(reward, not self.is_healthy, {})
+        reward = self.pay(along(velocity, self.task["direction"]), effort) - self.contact_cost
+        return Result(reward, self.has_fallen(), {})
 
 
 class AntGoal(Ant):
     """The reward is minus the L1 distance to a goal in the disc of radius 3. It observes 113 numbers."""
 
     split_sizes: Mapping[str, int | None] = {"train": 150, "val": 10, "test": 30}
+    weights: Mapping[str, float] = {"ctrl_cost_weight": 0.1, "contact_cost_weight": 5e-4}
+    inherited = ("contact_force_range",)
 
     def sample_task(self, rng: np.random.Generator) -> Task:
         angle, radius = rng.uniform(0, 2 * math.pi), 3 * math.sqrt(rng.uniform())
         return {"goal": [radius * math.cos(angle), radius * math.sin(angle)]}
 
     def _get_obs(self) -> np.ndarray:
-        return np.concatenate([self.state_vector(), self.contacts()])
+        return np.concatenate([self.state_vector(), self.contact_forces.ravel()])
 
     def judge(self, velocity: np.ndarray, effort: float) -> Result:
-        return Result(-np.abs(self.offset()).sum() - 0.1 * effort - self.contact_penalty(), False, {})
+        cost = self._ctrl_cost_weight * effort + self.contact_cost
+        return Result(-np.abs(self.offset()).sum() - cost, False, {})
 
 
 class AntSemiCircle(Ant):
@@ -71,6 +75,7 @@ class AntSemiCircle(Ant):
 
     split_sizes: Mapping[str, int | None] = {"train": 80, "val": 10, "test": 20}
     has_dense_reward = True
+    weights: Mapping[str, float] = {"ctrl_cost_weight": 0.1}
 
     def sample_task(self, rng: np.random.Generator) -> Task:
         angle = rng.uniform(0, math.pi)
@@ -81,8 +86,10 @@ class AntSemiCircle(Ant):
 
     def judge(self, velocity: np.ndarray, effort: float) -> Result:
         success = bool(np.linalg.norm(self.offset()) <= 0.2)
-        dense_reward = -np.abs(self.offset()).sum() - 0.1 * effort
-        return Result(success - 0.1 * effort, False, {"success": success, "dense_reward": dense_reward})
+        cost = self._ctrl_cost_weight * effort
+        dense_reward = -np.abs(self.offset()).sum() - cost
+        return Result(success - cost, False, {"success": success, "dense_reward": dense_reward})
 
     def relabel(self, before: np.ndarray, action: np.ndarray, after: np.ndarray, task: Task) -> np.ndarray:
-        return (np.linalg.norm(after[:, :2] - task["goal"], axis=1) <= 0.2) - 0.1 * np.square(action).sum(1)
+        success = np.linalg.norm(after[:, :2] - task["goal"], axis=1) <= 0.2
+        return success - self._ctrl_cost_weight * np.square(action).sum(1)

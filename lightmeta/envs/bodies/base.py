@@ -1,6 +1,6 @@
 """What the MuJoCo families share."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import mujoco
@@ -11,6 +11,12 @@ from gymnasium.utils import EzPickle
 
 from lightmeta import checks
 from lightmeta.envs.family import Task
+from lightmeta.errors import ConfigError
+
+# Gymnasium's arguments for what every family keeps of its env.
+SIMULATION = ("xml_file", "frame_skip", "reset_noise_scale", "default_camera_config")
+RENDERING = ("render_mode", "width", "height", "camera_id", "camera_name", "max_geom", "visual_options")
+HEALTH = ("terminate_when_unhealthy", "healthy_z_range")
 
 
 class Result(NamedTuple):
@@ -20,18 +26,30 @@ class Result(NamedTuple):
 
 
 class Body(MujocoEnv):
-    """Put before one of Gymnasium's envs, it keeps its model, resets and rendering, and adds a task."""
+    """Put before one of Gymnasium's envs, it keeps its model, resets and rendering, and adds a task.
 
+    Attributes:
+        weights: The terms of its reward, by Gymnasium's names for their arguments, with its own defaults.
+        inherited: Gymnasium's other arguments that have an effect on it. The rest are refused.
+    """
+
+    weights: Mapping[str, float]
+    inherited: Sequence[str] = ()
     episodes_per_trial = 2
     dynamics_vary = False
     evaluation_trials: Mapping[str, int] = {"val": 4, "test": 20}
 
     def __init__(self, *, episode_steps: int = 200, **kwargs: Any) -> None:
         checks.positive(episode_steps=episode_steps)
+        if unused := kwargs.keys() - {*self.weights, *self.inherited, *SIMULATION, *RENDERING}:
+            raise ConfigError(
+                f"{type(self).__name__} has no use for the argument {min(unused)}. Of its reward and its "
+                f"endings, you can set {', '.join([*self.weights, *self.inherited])}."
+            )
         self.episode_steps = episode_steps
         # Gymnasium's default camera stands still, and the body would run out of the picture.
         camera: Any = {} if "camera_id" in kwargs else {"camera_name": "track"}
-        super().__init__(**camera | kwargs)
+        super().__init__(**camera | dict(self.weights) | kwargs)
         EzPickle.__init__(self, episode_steps=episode_steps, **kwargs)  # type: ignore[arg-type]
         self.observation_space = spaces.Box(-np.inf, np.inf, self._get_obs().shape, np.float64)
         self.set_task(self.sample_task(np.random.default_rng(0)))
@@ -61,6 +79,16 @@ class Body(MujocoEnv):
     def judge(self, velocity: np.ndarray, effort: float) -> Result:
         """The result of the step just taken; ``effort`` is ‖a‖²."""
         raise NotImplementedError
+
+    def pay(self, progress: float, effort: float) -> float:
+        """The terms of the reward that most bodies share, with the weights that Gymnasium keeps."""
+        env: Any = self
+        bonus = env._healthy_reward if "healthy_reward" in self.weights else 0
+        return env._forward_reward_weight * progress + bonus - env._ctrl_cost_weight * effort
+
+    def has_fallen(self) -> bool:
+        env: Any = self
+        return env._terminate_when_unhealthy and not env.is_healthy
 
     def reset_model(self) -> np.ndarray:
         self._elapsed = 0

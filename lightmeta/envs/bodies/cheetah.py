@@ -17,6 +17,8 @@ class Cheetah(Body, HalfCheetahEnv):
         observe_torso: Whether the torso's position is observed, as in PEARL's code. Without it there are 17.
     """
 
+    weights: Mapping[str, float] = {"forward_reward_weight": 1.0, "ctrl_cost_weight": 0.05}
+
     def __init__(self, *, observe_torso: bool = True, **kwargs: Any) -> None:
         self.observe_torso = observe_torso
         super().__init__(**kwargs)
@@ -30,7 +32,7 @@ class Cheetah(Body, HalfCheetahEnv):
         return np.concatenate([self.data.qpos[1:], self.data.qvel, *torso])
 
     def judge(self, velocity: np.ndarray, effort: float) -> Result:
-        return Result(self.task_reward(velocity[0]) - 0.05 * effort, False, {"x_velocity": velocity[0]})
+        return Result(self.pay(self.task_reward(velocity[0]), effort), False, {"x_velocity": velocity[0]})
 
 
 class CheetahDir(Cheetah):

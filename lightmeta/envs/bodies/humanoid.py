@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 from gymnasium.envs.mujoco.humanoid_v5 import HumanoidEnv
 
-from lightmeta.envs.bodies.base import Body, Result, along
+from lightmeta.envs.bodies.base import HEALTH, Body, Result, along
 from lightmeta.envs.family import Task
 
 
@@ -14,6 +14,13 @@ class HumanoidDir(Body, HumanoidEnv):
     """The reward is the centre of mass's velocity along a hidden angle. It observes 376 numbers."""
 
     split_sizes: Mapping[str, int | None] = {"train": 100, "val": 10, "test": 30}
+    weights: Mapping[str, float] = {
+        "forward_reward_weight": 1.25,
+        "ctrl_cost_weight": 0.1,
+        "contact_cost_weight": 5e-7,
+        "healthy_reward": 5.0,
+    }
+    inherited = (*HEALTH, "contact_cost_range")
 
     def sample_task(self, rng: np.random.Generator) -> Task:
         return {"direction": rng.uniform(0, 2 * math.pi)}
@@ -27,6 +34,5 @@ class HumanoidDir(Body, HumanoidEnv):
         return self.model.body_mass @ self.data.xipos[:, :2] / self.model.body_mass.sum()
 
     def judge(self, velocity: np.ndarray, effort: float) -> Result:
-        impact = min(5e-7 * np.square(self.data.cfrc_ext).sum(), 10)
-        reward = 1.25 * along(velocity, self.task["direction"]) + 5 - 0.1 * effort - impact
-        return Result(reward, not self.is_healthy, {})
+        reward = self.pay(along(velocity, self.task["direction"]), effort) - self.contact_cost
+        return Result(reward, self.has_fallen(), {})
