@@ -18,7 +18,8 @@ class RunningMoments(nn.Module):
 
     A value is wild if it lies far beyond both the earlier rows and the rest of its batch. It counts as if it
     lay at that fence, so it cannot flatten the others. A column that has never varied is read as 0: nothing
-    can have been learned from it.
+    can have been learned from it. Its first departure may be an event or a fault, so that sets ``scale`` only
+    until the second, and stays out of the moments.
 
     Args:
         rare_events: Whether a far value that keeps coming back sets the scale, however seldom it comes. That
@@ -45,7 +46,16 @@ class RunningMoments(nn.Module):
     @torch.no_grad()
     def update(self, rows: Tensor, sum_over_devices: Callable[[Tensor], Tensor]) -> Tensor:
         """Take in ``rows [n, size]``, together with those of the other ranks. Returns them as counted."""
-        rows = self._fenced(rows.double()) if len(rows) else rows.double()
+        rows = rows.double()
+        counted, held_out = self._fenced(rows) if len(rows) else (rows, rows)
+        earlier = self.scale.masked_fill(self.count == 0, 0)
+        self._add(counted, sum_over_devices)
+        doubtful = sum_over_devices(held_out.square().sum(0)) / self.count
+        for_now = torch.where(doubtful > 0, _scale_of(doubtful), earlier)
+        self.scale.copy_(torch.where(self.variance > 0, _scale_of(self.variance), for_now))
+        return counted
+
+    def _add(self, rows: Tensor, sum_over_devices: Callable[[Tensor], Tensor]) -> None:
         sums = sum_over_devices(torch.cat([rows.new_full((1,), len(rows)), (rows - self.mean).sum(0)]))
         count = self.count + sums[0]
         step = sums[1:] / count.clamp(min=1)
@@ -56,11 +66,9 @@ class RunningMoments(nn.Module):
         self.variance.copy_(torch.where(count > 0, squares / count, self.variance))
         self.count.copy_(count)
         self.shift.copy_(self.mean)
-        scale = self.variance.rsqrt().clamp(max=torch.finfo(self.scale.dtype).max)
-        self.scale.copy_(torch.where(self.variance > 0, scale, 0))
-        return rows
 
-    def _fenced(self, rows: Tensor) -> Tensor:
+    def _fenced(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The rows as they count, and the departures from a constant that do not count yet."""
         # At √count deviations, each return of a far value doubles the variance, until it counts in full.
         deviations = self.count.sqrt().clamp(min=CLIP) if self.rare_events else CLIP
         reach = torch.where(self.count > 0, deviations * self.variance.sqrt(), -math.inf)
@@ -70,10 +78,15 @@ class RunningMoments(nn.Module):
             least, most = (rows.topk(witnesses, 0, largest=side).values[-1] for side in (False, True))
             margin = MARGIN * (most - least)
             low, high = low.minimum(least - margin), high.maximum(most + margin)
-        # Where all else is constant, the nearest other value is an event, such as a sparse reward.
-        nearest = (rows - low).abs().masked_fill(rows == low, math.inf).amin(0)
-        margin = torch.where(low == high, MARGIN * nearest, 0)
-        return torch.where(low <= high, rows.clamp(low - margin, high + margin), rows)
+        rows = torch.where(low < high, rows.clamp(low, high), rows)
+
+        # Where all else is constant, only another departure can show that one is wild.
+        constant, departures = (low == high) & (self.count + len(rows) >= WITNESSES), rows - low
+        again = (self.count > 0) & (self.scale > 0)
+        nearest = departures.abs().masked_fill(departures == 0, math.inf).amin(0)
+        margin = torch.where(again, MARGIN * nearest.minimum(self.count.sqrt() * self.spread), 0)
+        counted = torch.where(constant, rows.clamp(low - margin, high + margin), rows)
+        return counted, torch.where(constant & ~again, departures, 0)
 
     def forward(self, values: Tensor) -> Tensor:
         """Standardise ``[..., size]``, and clip at ten standard deviations."""
@@ -86,3 +99,7 @@ class RunningMoments(nn.Module):
 
     def inverse(self, standardised: Tensor) -> Tensor:
         return standardised * self.spread + self.shift
+
+
+def _scale_of(variance: Tensor) -> Tensor:
+    return variance.rsqrt().clamp(max=torch.finfo(torch.float32).max).float()

@@ -24,7 +24,7 @@ class ReturnScale(RunningMoments):
     offset: Tensor
 
     def __init__(self, discount: float, episode_steps: int) -> None:
-        super().__init__(1, rare_events=True)
+        super().__init__(1)
         self.discount, self.episode_steps = discount, episode_steps
         self.rewards, self.lengths = RunningMoments(1, rare_events=True), RunningMoments(1)
         self.register_buffer("offset", torch.zeros(()))
@@ -41,14 +41,15 @@ class ReturnScale(RunningMoments):
         # A wild reward is fenced here, before it spreads over the rest of its episode's returns.
         rewards = self.rewards.update(trials.reward[valid].unsqueeze(-1), sum_over_devices)
         mean, near = self.rewards.mean[0], MOST_OFFSET * self.rewards.variance[0].sqrt()
-        harmless = (self.lengths.variance[0] == 0) & (near > 0)
+        harmless = (self.lengths.scale[0] == 0) & (near > 0)
         self.offset.copy_(torch.where(harmless, mean - mean.clamp(-near, near), 0))
 
         counted = rewards.new_zeros(valid.shape)
         counted[valid] = rewards[:, 0] - self.offset
-        self.update(_so_far(trials, counted, self.discount)[valid].unsqueeze(-1), sum_over_devices)
+        self._add(_so_far(trials, counted, self.discount)[valid].unsqueeze(-1), sum_over_devices)
         # In very short episodes, the returns can spread far less than a reward is large.
         unit = self.variance.sqrt().maximum((mean - self.offset).abs() / MOST_OFFSET)
+        unit = torch.where(unit > 0, unit, self.rewards.spread)
         self.scale.copy_(torch.where(unit > 0, 1 / unit, 1))
 
     def forward(self, values: Tensor) -> Tensor:
