@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 from lightning.pytorch import LightningDataModule
+from lightning.pytorch.trainer.states import TrainerFn
 from tensordict import TensorDict
 
 from lightmeta import checks
@@ -16,10 +17,11 @@ from lightmeta.data.mixing import TrialSampler
 from lightmeta.data.relabelling import origin_family, relabeller, why_not_relabel
 from lightmeta.data.tasks import TaskDataModule
 from lightmeta.datasets import minari_format
-from lightmeta.datasets.folders import read_folders, task_folders
-from lightmeta.datasets.logs import REPLAYED, Dataset, Known, read_description
+from lightmeta.datasets.finding import Found, find
+from lightmeta.datasets.folders import read_folders
+from lightmeta.datasets.logs import DESCRIPTION, REPLAYED, Dataset, Known, fingerprint, read_description
 from lightmeta.envs.family import task_numbers
-from lightmeta.errors import ConfigError
+from lightmeta.errors import CheckpointError, ConfigError
 from lightmeta.recipe import Rebuildable
 from lightmeta.spec import SPACES, Spec
 from lightmeta.training.randomness import draw_seed
@@ -36,8 +38,8 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
             recomputes the rewards, ``replaying`` takes episodes that they played in this task, and ``auto``
             is the first of those that the dataset allows, if any.
         mixed_share: The share of a trial's episodes that is replaced, from the first.
-        action_bounds: ``[low, high]`` of the actions in ``.npy`` files. By default they are [-1, 1] or
-            the env's, whichever alone holds them.
+        action_bounds: ``[low, high]``, the env's limits in the units of the logged actions. Commands beyond
+            them are clipped. By default they are [-1, 1] or the env's, if only one of those fits.
         episodes_per_trial: How many consecutive episodes form a trial; by default the dataset's or the env's.
         episode_steps: The time limit; by default the dataset's or the env's.
         num_envs: The trials in a batch, summed over the devices.
@@ -86,7 +88,12 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
         if spec:
             episode_steps = episode_steps or spec.episode_steps
             episodes_per_trial = episodes_per_trial or spec.episodes_per_trial
-            action_bounds = [-1, 1]
+            if action_bounds is not None and list(action_bounds) != [-1, 1]:
+                raise ConfigError(f"action_bounds cannot be set for {root}, whose {DESCRIPTION} holds them.")
+            action_bounds = None if spec.discrete else [-1, 1]
+        for name, value in {"env_kwargs": env_kwargs, "vary": vary, "test_vary": test_vary}.items():
+            if value and not env:
+                raise ConfigError(f"{name} needs an env to apply to. Set env too.")
 
         def simulator(**overrides: Any) -> TaskDataModule | None:
             settings = {name: value for name, value in self._arguments.items() if name in EVALUATION_KEYS}
@@ -96,10 +103,14 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
         if spec and self.evaluation:
             _require_same_spaces(spec, self.evaluation)
         spec = spec or (self.evaluation.spec if self.evaluation else None)
-        dataset = _read(
-            root, description, Known(spec, spec.episode_steps if spec else episode_steps, action_bounds)
+        found = _find(root, description)
+        known = Known(spec, spec.episode_steps if spec else episode_steps, action_bounds)
+        dataset = (
+            read_folders(found.tasks, known)
+            if found.tasks
+            else minari_format.read_minari(found.minari, known)
         )
-        self.logs = dataset.logs
+        self.logs, self._root, self._unread, self._clipped = dataset.logs, root, found.unread, dataset.clipped
         usual = spec.episodes_per_trial if spec else min(2, len(self.logs))
         self.spec = _spec_of(dataset, episodes_per_trial or dataset.episodes_per_trial or usual)
         if self.evaluation and self.spec.episodes_per_trial != usual:
@@ -115,16 +126,22 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
             )
 
         family = self.evaluation.family if self.evaluation else origin_family(description)
-        self.mixing = self._choose(mixing, why_not_relabel(family, self.logs))
+        mixed = math.floor(mixed_share * self.spec.episodes_per_trial + 1e-9)
+        too_few = (
+            None
+            if mixed or not mixed_share
+            else f"mixed_share {mixed_share} of a trial is less than an episode"
+        )
+        self.mixing = self._choose(mixing, why_not_relabel(family, self.logs), too_few)
         relabel = relabeller(family, self.logs) if family and self.mixing == "relabelling" else None
-        mixed = 0 if self.mixing == "none" else math.floor(mixed_share * self.spec.episodes_per_trial + 1e-9)
+        mixed = 0 if self.mixing == "none" else mixed
         self._sampler = TrialSampler(self.logs, self.spec, mixed, relabel)
 
-    def _choose(self, mixing: str, cannot_relabel: str | None) -> str:
+    def _choose(self, mixing: str, cannot_relabel: str | None, too_few: str | None) -> str:
         lacking = next((log.name for log in self.logs if not log.replayed), None)
         obstacles = {
-            "relabelling": cannot_relabel,
-            "replaying": lacking and f"{lacking} has no {REPLAYED} folder",
+            "relabelling": cannot_relabel or too_few,
+            "replaying": f"{lacking} has no {REPLAYED} folder" if lacking else too_few,
         }
         if mixing == "auto":
             return next((name for name, obstacle in obstacles.items() if not obstacle), "none")
@@ -133,13 +150,29 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
         return mixing
 
     def __str__(self) -> str:
-        steps = sum(int(log.episodes[:, 1].sum()) for log in self.logs)
+        lengths = np.concatenate([log.episodes[:, 1] for log in self.logs])
         trials = f"{self.spec.episodes_per_trial} episode(s) of at most {self.spec.episode_steps} steps"
         actions = f"{self.spec.action_size} {'discrete' if self.spec.discrete else 'continuous'} action(s)"
+        unread = ", ".join([*map(str, self._unread[:5]), *["..."] * (len(self._unread) > 5)])
         return (
-            f"{steps:,} logged steps of {len(self.logs):,} task(s): {self.spec.observation_size} observed "
-            f"number(s), {actions}, trials of {trials}. Mixing: {self.mixing}."
+            f"{lengths.sum():,} logged steps of {len(self.logs):,} task(s), in {len(lengths):,} episodes: "
+            f"{self.spec.observation_size} observed number(s), {actions}, trials of {trials}. "
+            f"Mixing: {self.mixing}."
+            + f" Clipped to their bounds: {100 * self._clipped:.2g}% of the actions." * bool(self._clipped)
+            + f" Not read: {unread}." * bool(unread)
         )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"fingerprint": fingerprint(self.logs)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        # A trained agent may be scored beside any logs.
+        resumes = self.trainer is None or self.trainer.state.fn == TrainerFn.FITTING
+        if resumes and state_dict["fingerprint"] != fingerprint(self.logs):
+            raise CheckpointError(
+                f"The logs in {self._root} have changed since this run's checkpoint. Restore them to "
+                "continue it, or start a new run with another --trainer.default_root_dir."
+            )
 
     def sample_trials(self, count: int, rng: np.random.Generator) -> TensorDict:
         """``[count, trial_steps]`` trials, mixed as for training. Each task is equally likely."""
@@ -190,15 +223,13 @@ EVALUATION_KEYS = (
 )
 
 
-def _read(root: Path, description: Mapping[str, Any], known: Known) -> Dataset:
+def _find(root: Path, description: Mapping[str, Any]) -> Found:
     if not root.is_dir():
         raise ConfigError(f"path {root} is not a folder. Name one that holds a folder for each task.")
     if description and not description["finished"]:
         raise ConfigError(f"path {root} is an unfinished collection. Repeat its `lightmeta collect` command.")
-    if folders := task_folders(root):
-        return read_folders(folders, known)
-    if folders := minari_format.minari_folders(root):
-        return minari_format.read_minari(folders, known)
+    if (found := find(root)).tasks or found.minari:
+        return found
     raise ConfigError(f"path {root} holds neither folders with obs.npy and the like, nor a Minari dataset.")
 
 

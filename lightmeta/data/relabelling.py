@@ -14,6 +14,8 @@ from lightmeta.errors import ConfigError
 
 # A folder's name rounds its goal, so a few steps at the goal's edge may disagree.
 MOST_DISAGREEMENT = 0.02
+# The most by which a reward may differ and still agree, as a share of the rewards' range.
+MOST_ERROR = 0.02
 
 
 def origin_family(description: Mapping[str, Any]) -> TaskFamily | None:
@@ -49,16 +51,24 @@ def relabeller(family: TaskFamily, logs: Sequence[Log]) -> Relabel:
     def relabel(steps: Columns, index: int) -> np.ndarray:
         return family.relabel(steps["observation"], steps["action"], steps["next_observation"], tasks[index])
 
-    for index, log in enumerate(logs):
-        first, (start, length) = log.episodes[0, 0], log.episodes[-1]
-        steps = log.read(np.unique(np.linspace(first, start + length - 1, 2000).astype(int)))
-        wrong = 1 - np.isclose(relabel(steps, index), steps["reward"], rtol=1e-3, atol=5e-3).mean()
+    checked = [(steps["reward"], relabel(steps, index)) for index, steps in enumerate(map(_spread_out, logs))]
+    # Small units or a large offset must not let every reward pass.
+    most = MOST_ERROR * np.ptp(np.concatenate([each for pair in checked for each in pair]))
+    for index, (log, (logged, computed)) in enumerate(zip(logs, checked, strict=True)):
+        allowed = np.minimum(5e-3 + 1e-3 * np.abs(logged), most + 1e-6 * np.abs(logged))
+        wrong = 1 - (np.abs(computed - logged) <= allowed).mean()
         if wrong > MOST_DISAGREEMENT:
             raise ConfigError(
                 f"mixing cannot relabel: {wrong:.0%} of the rewards in {log.name} differ from the env's for "
                 f"the task {tasks[index]}. Check env_kwargs, or set mixing to none."
             )
     return relabel
+
+
+def _spread_out(log: Log) -> Columns:
+    """Some steps from all over ``log``."""
+    first, (start, length) = log.episodes[0, 0], log.episodes[-1]
+    return log.read(np.unique(np.linspace(first, start + length - 1, 2000).astype(int)))
 
 
 def _filled(like: Task, numbers: Iterator[float]) -> Task:

@@ -1,5 +1,6 @@
 """What a dataset is, whatever its format."""
 
+import hashlib
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -29,6 +30,7 @@ class Log:
         task: Its task or that task's numbers; ``None`` if the log does not say.
         episodes: ``[episodes, 2]``, each one's first row and its length.
         read: Gives the columns of some rows.
+        digest: Differs if the steps do, wherever they are kept.
         replayed: Episodes that other tasks' agents played in this task.
     """
 
@@ -36,6 +38,7 @@ class Log:
     task: Task
     episodes: np.ndarray
     read: Callable[[np.ndarray], Columns]
+    digest: str
     replayed: "Log | None" = None
 
 
@@ -48,11 +51,22 @@ class Known(NamedTuple):
 
 
 class Dataset(NamedTuple):
-    """The logs, and a spec whose spaces and ``episode_steps`` fit them."""
+    """The logs, and a spec whose spaces and ``episode_steps`` fit them.
+
+    Attributes:
+        clipped: The share of the actions that lay beyond their bounds.
+    """
 
     logs: list[Log]
     spec: Spec
     episodes_per_trial: int | None = None
+    clipped: float = 0.0
+
+
+def fingerprint(logs: list[Log]) -> str:
+    """A hash of the tasks and their steps, in order."""
+    parts = [(log.task, log.digest, log.replayed and log.replayed.digest) for log in logs]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
 def read_json(path: Path) -> Any:

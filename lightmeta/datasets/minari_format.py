@@ -1,6 +1,7 @@
 """Minari's datasets. Their storage cannot be mapped, so they are held in memory, in float32."""
 
 import dataclasses
+import hashlib
 import json
 from collections.abc import Iterator
 from functools import partial
@@ -32,13 +33,10 @@ def path_of_id(name: str) -> Path:
     return Path(_minari().storage.get_dataset_path(name.removeprefix(PREFIX)))
 
 
-def minari_folders(root: Path) -> list[Path]:
-    """The ``data`` folder of each Minari dataset at or below ``root``."""
-    return sorted(file.parent for file in root.rglob("metadata.json") if file.parent.name == "data")
-
-
 def read_minari(folders: list[Path], known: Known) -> Dataset:
     """One log for each dataset, or for each value of ``task`` in its episodes' metadata."""
+    if known.action_bounds is not None:
+        raise ConfigError("action_bounds cannot be set for a Minari dataset, which holds its own.")
     logs: list[Log] = []
     spec = known.spec
     for folder in folders:
@@ -77,7 +75,12 @@ def _logs(dataset: Any, spec: Spec, name: str) -> Iterator[Log]:
         # Joined one column at a time, and observations kept once, to stay within twice the data's size.
         columns = {key: np.concatenate([part.pop(key) for part in parts]) for key in list(parts[0])}
         episodes = np.stack([np.cumsum(lengths) - lengths, lengths], 1)
-        yield Log(name, json.loads(task), episodes, partial(_read, columns, episodes[:, 0]))
+        digest = hashlib.sha256()
+        for array in (episodes, *columns.values()):
+            digest.update(np.ascontiguousarray(array).data)
+        yield Log(
+            name, json.loads(task), episodes, partial(_read, columns, episodes[:, 0]), digest.hexdigest()
+        )
 
 
 def _read(columns: Columns, starts: np.ndarray, rows: np.ndarray) -> Columns:
@@ -106,4 +109,6 @@ def _columns(episode: Any, spec: Spec) -> Columns:
     for name, column in columns.items():
         if not np.isfinite(column).all():
             raise ConfigError(f"Episode {episode.id} has a NaN or infinite {name}.")
+    if spec.discrete and not columns["action"].any(1).all():
+        raise ConfigError(f"Episode {episode.id} has an action outside the dataset's action space.")
     return columns

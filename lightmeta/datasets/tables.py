@@ -1,6 +1,9 @@
-"""One ``.npy`` file as a table of steps."""
+"""One ``.npy`` file, alone or in a ``.npz``, as a table of steps."""
 
+import hashlib
 import math
+import zipfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,19 +18,31 @@ class Table:
     """Reads rows in float32. The file is mapped for each read, so thousands of tables hold no open file.
 
     Args:
+        path: The file. Inside a ``.npz``, as in ``steps.npz/obs.npy``, it is held in memory instead.
         time_major: Whether the array is ``(time, trials, ...)``; its rows are then taken trial by trial.
+
+    Attributes:
+        digest: A hash of its content.
     """
 
     def __init__(self, path: Path, *, time_major: bool | None = None) -> None:
-        self.path = path
-        if not path.is_file():
+        self.path, packed = path, path.parent.is_file()
+        if not exists(path):
             raise ConfigError(f"{path} is missing.")
         try:
-            array = np.lib.format.open_memmap(path, mode="r")
-        except (ValueError, EOFError) as error:
+            if packed:
+                with np.load(path.parent) as archive:
+                    array = np.ascontiguousarray(archive[path.stem])
+                self.digest = hashlib.sha256(array.tobytes()).hexdigest()
+            else:
+                self._stamp, self.digest = _stamp(path), _digest(path)
+                array = np.lib.format.open_memmap(path, mode="r")
+        except OSError as error:
+            raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
+        except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
             cause = (
                 "it holds pickled objects"
-                if "objects" in str(error)
+                if "object" in str(error).lower()
                 else f"it is cut short or damaged ({error})"
             )
             raise ConfigError(
@@ -42,12 +57,23 @@ class Table:
             raise ConfigError(f"{path} has shape {array.shape}, but must be {form} and not empty.")
         self.leading_shape = array.shape[:leading]
         self.rows, self.width = math.prod(self.leading_shape), math.prod(array.shape[leading:])
-        order = "C" if array.flags.c_contiguous else "F"
-        self._layout = (array.dtype, "r", array.offset, (*self.leading_shape, self.width), order)
+        self.dtype, shape = array.dtype, (*self.leading_shape, self.width)
+        self._held = array.reshape(shape) if packed else None
+        if isinstance(array, np.memmap):
+            self._layout = (self.dtype, "r", array.offset, shape, "C" if array.flags.c_contiguous else "F")
+
+    def _mapped(self) -> np.ndarray:
+        if (stamp := _stamp(self.path)) != self._stamp:
+            if not stamp or _digest(self.path) != self.digest:
+                raise ConfigError(
+                    f"{self.path} has changed while it was in use. Restore it, or start a new run."
+                )
+            self._stamp = stamp
+        return np.memmap(str(self.path), *self._layout).view(np.ndarray)  # type: ignore[call-overload]
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
         """``[rows, width]``."""
-        array = np.memmap(str(self.path), *self._layout).view(np.ndarray)  # type: ignore[call-overload]
+        array = self._mapped() if self._held is None else self._held
         index = np.divmod(rows, len(array))[::-1] if self.time_major else rows
         with np.errstate(over="ignore"):
             return array[index].astype(np.float32, copy=False)
@@ -75,6 +101,34 @@ class Table:
         if not are_flags(numbers := self.numbers()):
             raise ConfigError(f"{self.path} must hold only 0 and 1, or False and True.")
         return numbers != 0
+
+
+def names_in(archive: Path) -> set[str]:
+    """The names of the arrays in a ``.npz`` file."""
+    try:
+        with zipfile.ZipFile(archive) as opened:
+            return {name.removesuffix(".npy") for name in opened.namelist()}
+    except (OSError, zipfile.BadZipFile) as error:
+        raise ConfigError(f"{archive} cannot be read as a .npz file: {error}.") from None
+
+
+def exists(path: Path) -> bool:
+    """Whether a ``Table``'s file is there."""
+    return path.stem in names_in(path.parent) if path.parent.is_file() else path.is_file()
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    """What tells cheaply that a file may have changed."""
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return None
+    return status.st_size, status.st_mtime_ns
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def are_flags(numbers: np.ndarray) -> bool:

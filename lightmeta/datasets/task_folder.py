@@ -1,26 +1,20 @@
-"""One task's folder of ``.npy`` files, in BOReL's layouts or with a file of timeouts."""
+"""One task's folder of arrays, in BOReL's layouts or with a file of timeouts."""
 
 import re
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from lightmeta.datasets.logs import Known, episodes_from_ends, read_json
-from lightmeta.datasets.tables import Table, are_flags
+from lightmeta.datasets.tables import Table, are_flags, exists, names_in
 from lightmeta.envs.family import Task
 from lightmeta.errors import ConfigError
 
 REQUIRED = ("obs", "next_obs", "actions", "rewards", "terminals")
+# These show that files were meant to hold steps.
+STEP_NAMES = frozenset([*REQUIRED, "observations"])
 # BOReL's transformed files end with another encoder's mean and log-variance, which no agent here could use.
 BELIEF_COLUMNS = 10
-
-
-class ActionFacts(NamedTuple):
-    low: float
-    high: float
-    whole: bool
-    one_hot: bool
 
 
 class TaskFolder:
@@ -32,11 +26,14 @@ class TaskFolder:
         terminations: The file that says which episodes terminated.
         flags_goals: Whether that file has flags in mid-episode, where they can only mean "at the goal".
         reward_values: The lowest three distinct rewards.
+        tables: Every file that it has read.
     """
 
     def __init__(self, path: Path, known: Known) -> None:
         self.path, self.task = path, _task_of(path)
-        self.obs = Table(path / "obs.npy")
+        self._source = _source(path)
+        self.obs = Table(self._source / "obs.npy")
+        self.tables = [self.obs]
         self.next_obs, self.actions, terminals = map(self._table, ("next_obs", "actions", "terminals"))
         # BOReL's ant data keeps the reward in two parts.
         in_parts = not self._has("rewards") and self._has("reward_goal")
@@ -53,16 +50,16 @@ class TaskFolder:
         self.flags_goals = bool((stops & ~ends)[:-1].any())
         self.longest = int(self.episodes[:, 1].max())
         self._skip_stale_starts()
-        self.action_facts = _facts(self.actions)
 
     def _has(self, name: str) -> bool:
-        return (self.path / f"{name}.npy").exists()
+        return exists(self._source / f"{name}.npy")
 
     def _table(self, name: str) -> Table:
-        table = Table(self.path / f"{name}.npy", time_major=self.obs.time_major)
+        table = Table(self._source / f"{name}.npy", time_major=self.obs.time_major)
         if table.leading_shape != self.obs.leading_shape:
             theirs, ours = ("×".join(map(str, each.leading_shape)) for each in (table, self.obs))
             raise ConfigError(f"{table.path} has {theirs} steps, but obs.npy has {ours}.")
+        self.tables.append(table)
         return table
 
     def _ends(self, known: Known, stops: np.ndarray) -> tuple[int, np.ndarray]:
@@ -78,7 +75,7 @@ class TaskFolder:
         places = [place for place in places if place > 0 and (place == size if size else not timeouts)]
         self.obs.columns([])
         for place, column in zip(places, self.next_obs.columns(places), strict=True):
-            if self._flags_ends(column) and (size or _lengths_agree(column, stops, known.episode_steps)):
+            if self._flags_ends(column) and (size or self._is_no_reading(column != 0, stops, known)):
                 return place, column != 0
         if self.obs.time_major:
             raise ConfigError(
@@ -88,11 +85,33 @@ class TaskFolder:
         if timeouts and not places:
             return width, stops | self._table(timeouts).flags()
         if known.episode_steps and not (size and places):
-            return width, _cut(stops, known.episode_steps)
+            return width, _cut(stops | self._resets(stops), known.episode_steps)
         raise ConfigError(
             f"{self.next_obs.path} does not show where episodes end: its last column is not a flag "
-            "on their last steps. Add such a column or a timeouts.npy, or set episode_steps."
+            "on their last steps. Add such a column or a timeouts.npy, or set episode_steps or env."
         )
+
+    def _resets(self, stops: np.ndarray) -> np.ndarray:
+        """Flags the steps that did not lead to the next row's observation, if most others did."""
+        jumps, start = np.zeros(self.obs.rows, bool), 0
+        for seen in self.obs.chunks():
+            rows = np.arange(start, start := start + len(seen)) - 1
+            jumps[rows] = (seen != self.next_obs[rows]).any(1)
+        jumps[-1] = False
+        return jumps & (2 * (jumps & ~stops).sum() < (~stops[:-1]).sum())
+
+    def _is_no_reading(self, flags: np.ndarray, stops: np.ndarray, known: Known) -> bool:
+        """Tells end flags from an observed 0 or 1, such as the last cell of a one-hot position."""
+        starts, lengths = episodes_from_ends(flags).T
+        explained = lengths == lengths.max()
+        # A short episode must have terminated, and terminals in mid-episode cannot mean that.
+        if self.obs.time_major or not (stops & ~flags)[:-1].any():
+            explained |= stops[starts + lengths - 1]
+        if not (explained[:-1].all() and known.episode_steps in (None, lengths.max())):
+            return False
+        # Flags that only repeat the terminals are what a goal's own cell looks like.
+        telling = (flags != stops).any() and (flags[-1] or flags.sum() > 1)
+        return self.obs.time_major or bool(telling and not (self._resets(stops) & ~flags).any())
 
     def _flags_ends(self, column: np.ndarray) -> bool:
         if not (are_flags(column) and column.any()):
@@ -108,31 +127,28 @@ class TaskFolder:
             self.episodes = self.episodes + np.outer(stale, [1, -1])
 
 
-def _lengths_agree(flags: np.ndarray, stops: np.ndarray, episode_steps: int | None) -> bool:
-    """Tells end flags from an observed 0 or 1: an episode is short only if it terminates, or ends the log."""
-    starts, lengths = episodes_from_ends(flags).T
-    explained = (lengths == lengths.max()) | stops[starts + lengths - 1]
-    return bool(explained[:-1].all()) and episode_steps in (None, lengths.max())
+def archives_in(folder: Path) -> list[Path]:
+    """Its ``.npz`` files that hold steps, and not just a curve of rewards."""
+    return [each for each in sorted(folder.glob("[!.]*.npz")) if len(names_in(each) & STEP_NAMES) > 1]
+
+
+def _source(folder: Path) -> Path:
+    """What holds the arrays: the folder, or the one ``.npz`` of steps in it."""
+    if (folder / "obs.npy").exists():
+        return folder
+    archives = archives_in(folder)
+    if len(archives) > 1:
+        raise ConfigError(
+            f"{folder} holds both {archives[0].name} and {archives[1].name}. Join them if they are one "
+            "task's steps, or give each task a folder."
+        )
+    return archives[0] if archives else folder
 
 
 def _cut(stops: np.ndarray, limit: int) -> np.ndarray:
     """Flags on the rows where an episode terminates or has taken ``limit`` steps."""
     starts, lengths = episodes_from_ends(stops).T
     return stops | ((np.arange(len(stops)) - starts.repeat(lengths) + 1) % limit == 0)
-
-
-def _facts(actions: Table) -> ActionFacts:
-    parts = [
-        (
-            chunk.min(),
-            chunk.max(),
-            (chunk == chunk.round()).all(),
-            are_flags(chunk) and (chunk.sum(1) == 1).all(),
-        )
-        for chunk in actions.chunks()
-    ]
-    lows, highs, whole, one_hot = zip(*parts, strict=True)
-    return ActionFacts(float(min(lows)), float(max(highs)), all(whole), actions.width > 1 and all(one_hot))
 
 
 def _task_of(folder: Path) -> Task:
