@@ -123,6 +123,8 @@ class TrajectoryClustering(WatchingMethod):
         self.shares.copy_(members.mean(1))
         means = means[: len(states)]
         distances = torch.cdist(members @ means / members.sum(1, keepdim=True).clamp(min=1), means)
+        # Both trials of a pair are equally far from their mean. Rounding must not choose between them.
+        distances += torch.linspace(0, 1e-3, len(means), device=means.device)
         # An empty cluster starts again from the trial that its own cluster fits worst.
         misfit = distances.gather(0, labels.unsqueeze(0))[0].argsort(descending=True)[:count]
         typical = distances.masked_fill(members == 0, torch.inf).argmin(1)
