@@ -177,6 +177,7 @@ LEFT_OUT = {
     "odd lies among": lambda: Path("logs/odd").mkdir(),
     "odd lies among the tasks": lambda: save("logs/odd", {"task": [1]}),
     "task_2 lies among": lambda: save("logs/task_2", {"notes": [1]}),
+    "task.json has a NaN": lambda: Path("logs/task_1/task.json").write_text('{"goal": [NaN, 4]}'),
     "odd is a link to": lambda: link("logs/odd", "unmounted"),
     "odd holds both a.npz and b.npz": two_archives,
     "odd.npz cannot be read": lambda: Path("logs/odd.npz").write_bytes(b"PK"),

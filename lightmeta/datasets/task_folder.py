@@ -7,7 +7,7 @@ import numpy as np
 
 from lightmeta.datasets.logs import Known, episodes_from_ends, read_json
 from lightmeta.datasets.tables import Table, are_flags, exists, names_in
-from lightmeta.envs.family import Task
+from lightmeta.envs.family import Task, task_numbers
 from lightmeta.errors import ConfigError
 
 REQUIRED = ("obs", "next_obs", "actions", "rewards", "terminals")
@@ -153,8 +153,10 @@ def _cut(stops: np.ndarray, limit: int) -> np.ndarray:
 
 def _task_of(folder: Path) -> Task:
     """``task.json``, or else the numbers after the last ``goal_`` in the folder's name."""
-    if (folder / "task.json").is_file():
-        return read_json(folder / "task.json")
+    if (path := folder / "task.json").is_file():
+        if not np.isfinite(task_numbers(task := read_json(path))).all():
+            raise ConfigError(f"{path} has a NaN or an infinity.")
+        return task
     number = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
     found = re.search(rf"goal_({number}(?:_{number})*)$", folder.name)
     return [float(part) for part in found[1].split("_")] if found else None
