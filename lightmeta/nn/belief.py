@@ -14,7 +14,8 @@ from lightmeta.nn.decoders import Decoder, default_decoders
 from lightmeta.nn.history import GRUEncoder, HistoryEncoder
 from lightmeta.nn.images import Perception, SeeingPart
 from lightmeta.nn.layers import MLP
-from lightmeta.nn.normalizer import Normalizer, RunningMoments
+from lightmeta.nn.moments import RunningMoments
+from lightmeta.nn.normalizer import Normalizer
 from lightmeta.spec import Spec, Steps
 
 Kind = TypeVar("Kind", bound=Decoder)
