@@ -4,6 +4,7 @@ import importlib.util
 import logging
 import math
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,22 +14,24 @@ from torch import Tensor
 import lightmeta
 from lightmeta.agents.step import AgentStep
 from lightmeta.errors import CheckpointError, ConfigError
-from lightmeta.files import replacing
+from lightmeta.files import local_path, publishing
 from lightmeta.loading import load_acting
 
 
-def export(path: str | Path, out: str | Path) -> None:
+def export(path: str | Path, out: str | Path, *, trust: Sequence[str] = ()) -> None:
     """Write one step of a trained agent as an ONNX model, for any number of envs at once.
 
     Args:
         path: A checkpoint of an agent that does not plan.
         out: The ``.onnx`` file.
+        trust: The modules that a checkpoint from someone else may import.
     """
-    if Path(out).suffix != ".onnx":
+    out = local_path(out, "out")
+    if out.suffix != ".onnx":
         raise ConfigError(f"The model's name must end in .onnx, but is {out}.")
     if importlib.util.find_spec("onnxscript") is None:
         raise ConfigError("Exporting needs the onnx extra. Install it: pip install onnx onnxscript")
-    method = load_acting(path)
+    method = load_acting(path, trust=trust)
     if getattr(method, "planner", None) is not None:
         raise CheckpointError(
             f"{path} holds an agent that plans, which cannot be exported. Use lightmeta.load."
@@ -54,7 +57,7 @@ def export(path: str | Path, out: str | Path) -> None:
     # The nodes' notes hold the paths of the source files on this machine.
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()
-    with replacing(Path(out), binary=True) as file:
+    with publishing(out, binary=True) as file:
         file.write(program.model_proto.SerializeToString())
 
 

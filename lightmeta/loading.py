@@ -1,5 +1,6 @@
 """From a checkpoint to an agent."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ def load(
     deterministic: bool = True,
     seed: int | None = None,
     num_envs: int | None = None,
+    trust: Sequence[str] = (),
     **overrides: Any,
 ) -> DeployedAgent:
     """Load a trained agent. It needs no Trainer, config or environment.
@@ -23,9 +25,10 @@ def load(
         deterministic: Take the policy's likeliest action. PEARL still samples a task for each episode.
         seed: Fixes the samples of latents and actions.
         num_envs: Serve this many environments in batched calls.
+        trust: The modules that a checkpoint from someone else may import. Your own need none.
         **overrides: Settings of the method that replace the saved ones, such as ``planner``.
     """
-    method = load_acting(path, **overrides)
+    method = load_acting(path, trust=trust, **overrides)
     return DeployedAgent(
         method.agent(), method.spec, deterministic=deterministic, seed=seed, num_envs=num_envs
     )
@@ -37,4 +40,6 @@ def load_acting(path: str | Path, **overrides: Any) -> Method:
     if not method.acts:
         name = type(method).__name__
         raise CheckpointError(f"{path} holds a {name}, which does not act. Use {name}.load_from_checkpoint.")
+    if broken := [name for name, weight in method.named_parameters() if weight.isnan().any()]:
+        raise CheckpointError(f"{path} is damaged: its {broken[0]} holds NaN.")
     return method

@@ -3,15 +3,21 @@
 import importlib
 import inspect
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from lightmeta.errors import CheckpointError, ConfigError
+from lightmeta.limits import check_model_sizes
+from lightmeta.trust import class_modules, is_recipe, is_trusted, require_trusted
 
 Recipe = dict[str, Any]
 Built = TypeVar("Built")
+
+# Marks a value inside a setting whose type a checkpoint cannot hold: a path, or NumPy's.
+TYPE = "lightmeta_type"
 
 
 class _NotPlainError(Exception):
@@ -35,6 +41,7 @@ class Rebuildable:
                 arguments.update(value)
             elif kind is not inspect.Parameter.VAR_POSITIONAL:
                 arguments[name] = value
+        check_model_sizes({name: arguments[name] for name in sorted(arguments.keys() & _our_arguments(cls))})
         instance.__dict__["_arguments"] = arguments
         return instance
 
@@ -43,26 +50,55 @@ class Rebuildable:
         init_args, omitted = {}, []
         for name, value in self._arguments.items():
             try:
-                init_args[name] = _plain(value)
+                init_args[name] = _plain(_bare(value))
             except _NotPlainError:
                 omitted.append(name)
         return {"class_path": class_path(type(self)), "init_args": init_args, "omitted": omitted}
+
+
+def _our_arguments(cls: type) -> set[str]:
+    """A user's own argument may share a name with one of ours, and mean something else."""
+    ours: list[Any] = [base for base in cls.__mro__ if base.__module__.startswith("lightmeta.")]
+    return {name for base in ours for name in inspect.signature(base.__init__).parameters}
+
+
+def _bare(value: Any) -> Any:
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    return str(value) if isinstance(value, Path) else value
 
 
 def _plain(value: Any) -> Any:
     if isinstance(value, Rebuildable):
         return value.recipe()
     if isinstance(value, np.generic | np.ndarray):
-        return value.tolist()
+        kind = "array" if isinstance(value, np.ndarray) else "scalar"
+        return {TYPE: kind, "dtype": value.dtype.str, "value": _plain(value.tolist())}
     if isinstance(value, Path):
-        return str(value)
+        return {TYPE: "path", "value": str(value)}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return (tuple if isinstance(value, tuple) else list)(map(_plain, value))
     if isinstance(value, dict):
-        return {_plain(key): _plain(item) for key, item in value.items()}
+        return {_plain(_bare(key)): _plain(item) for key, item in value.items()}
     if value is None or type(value) in (bool, int, float, str):
         return value
     raise _NotPlainError
+
+
+def restored(value: Any, *, build: bool = False) -> Any:
+    """Stored settings in the types that they were given in. With ``build``, recipes become objects."""
+    if isinstance(value, list | tuple):
+        return type(value)(restored(item, build=build) for item in value)
+    if not isinstance(value, dict):
+        return value
+    if build and is_recipe(value):
+        return rebuild(import_class(value["class_path"], Rebuildable), value)
+    if TYPE not in value:
+        return {key: restored(item, build=build) for key, item in value.items()}
+    if value[TYPE] == "path":
+        return Path(value["value"])
+    array = np.array(value["value"], value["dtype"])
+    return array if value[TYPE] == "array" else array[()]
 
 
 def class_path(cls: type) -> str:
@@ -75,12 +111,28 @@ def class_path(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
 
 
+def outside_modules(settings: Any) -> Iterator[str]:
+    """The modules that the class paths in ``settings`` would bring into this program."""
+    return (module for module in class_modules(settings) if not (_is_ours(module) or module in sys.modules))
+
+
+def _is_ours(module: str) -> bool:
+    # Importing lightmeta.__main__ would run a command.
+    return module.partition(".")[0] == "lightmeta" and "._" not in module
+
+
 def import_class(path: str, base: type[Built]) -> type[Built]:
-    """Import the class at ``path``, which must derive from ``base``: a checkpoint can call nothing else."""
+    """The class at ``path``, which must derive from ``base``: a checkpoint can call nothing else.
+
+    Its module must be ours, imported already, or trusted.
+    """
+    require_trusted(outside_modules({"class_path": path}))
     module, _, name = path.rpartition(".")
     try:
-        cls = getattr(importlib.import_module(module), name)
-    except (ImportError, AttributeError, ValueError) as error:
+        found = importlib.import_module(module)
+        # Looking a name up can import more, in a package that loads lazily.
+        cls = getattr(found, name) if _is_ours(module) or is_trusted(module) else vars(found)[name]
+    except (ImportError, AttributeError, KeyError, TypeError, ValueError) as error:
         raise CheckpointError(
             f"It needs the class {path}, which cannot be imported ({error}). "
             "Make its module importable, or call load_from_checkpoint on the class itself."
@@ -97,15 +149,5 @@ def rebuild(cls: type[Built], recipe: Recipe, **overrides: Any) -> Built:
             f"{cls.__name__} was given {', '.join(missing)}, which a checkpoint cannot store. "
             f"Pass it again: {cls.__name__}.load_from_checkpoint(path, {missing[0]}=...)."
         )
-    stored = {name: _built(value) for name, value in recipe["init_args"].items() if name not in overrides}
-    return cls(**stored, **overrides)
-
-
-def _built(value: Any) -> Any:
-    if isinstance(value, dict) and value.keys() == {"class_path", "init_args", "omitted"}:
-        return rebuild(import_class(value["class_path"], Rebuildable), value)
-    if isinstance(value, dict):
-        return {key: _built(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_built(item) for item in value]
-    return value
+    stored = {name: value for name, value in recipe["init_args"].items() if name not in overrides}
+    return cls(**restored(stored, build=True), **overrides)

@@ -12,6 +12,12 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 )
 
 
+@pytest.fixture(autouse=True, scope="session")
+def own_signing_key(tmp_path_factory):
+    """Checkpoints are signed with a key of the tests', not with the developer's."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
     """Every test starts from one seed, in an empty folder."""

@@ -1,5 +1,6 @@
 """The part of every method that goes into a checkpoint and comes out of one."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol, Self, runtime_checkable
@@ -9,13 +10,21 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.trainer.states import TrainerFn
 
 import lightmeta
-from lightmeta.checkpoint import FORMAT_VERSION, KEY, check_format, read_checkpoint
+from lightmeta.checkpoint import (
+    FORMAT_VERSION,
+    KEY,
+    check_format,
+    read_checkpoint,
+    rebuilding,
+    require_intact,
+)
 from lightmeta.errors import CheckpointError
 from lightmeta.recipe import Rebuildable, Recipe, import_class, rebuild
 from lightmeta.spec import Spec
 from lightmeta.training.randomness import draw_seed, get_streams, seed_streams, set_streams
 from lightmeta.training.ranks import Ranks
 from lightmeta.training.stopwatch import Stopwatch
+from lightmeta.trust import signature
 
 
 @runtime_checkable
@@ -91,6 +100,7 @@ class ResumableModule(Rebuildable, LightningModule):
             "progress": asdict(self._progress),
             "seconds": self.seconds_by_phase,
         }
+        entry["signature"] = signature(entry)
         if "optimizer_states" in checkpoint:
             stores = {name: store.state_dict() for name, store in self._stores().items()}
             mine = {"streams": get_streams(self.device), "stores": stores}
@@ -98,6 +108,8 @@ class ResumableModule(Rebuildable, LightningModule):
             entry["ranks"] = self._restored or self._ranks.gather(mine)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self._trainer is not None and self.trainer.ckpt_path:
+            require_intact(self.trainer.ckpt_path)
         check_format(checkpoint, "The checkpoint")
         if self._trainer is None or self.trainer.state.fn != TrainerFn.FITTING:
             return
@@ -131,6 +143,7 @@ class ResumableModule(Rebuildable, LightningModule):
         *,
         strict: bool = True,
         weights_only: Literal[True] = True,
+        trust: Sequence[str] = (),
         **overrides: Any,
     ) -> Self:
         """Rebuild the saved method with its weights, unpickling no code.
@@ -143,6 +156,7 @@ class ResumableModule(Rebuildable, LightningModule):
             map_location: The device to put it on; the CPU by default.
             strict: Whether the saved weights must be exactly those of the class.
             weights_only: Lightning's argument. Reading is always that safe.
+            trust: The modules that a checkpoint from someone else may import.
             **overrides: Constructor arguments that replace the saved ones.
         """
         checkpoint = read_checkpoint(checkpoint_path)
@@ -151,7 +165,11 @@ class ResumableModule(Rebuildable, LightningModule):
         try:
             # Constructing draws initial weights, which should not move the caller's random stream. Weights
             # made in inference mode could never pass a planner's gradients.
-            with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+            with (
+                rebuilding(checkpoint[KEY], trust),
+                torch.random.fork_rng(devices=[]),
+                torch.inference_mode(False),
+            ):
                 module = rebuild(cls._class_to_build(recipe["class_path"]), recipe, **overrides)
             # A part that was swapped for a simpler one, such as a planner, leaves its weights behind.
             wanted = module.state_dict()
