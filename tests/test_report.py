@@ -1,6 +1,7 @@
 import csv
 import json
 import re
+import shutil
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -60,6 +61,13 @@ def test_the_interval_is_that_of_a_mean():
     assert np.isnan(estimate(runs[:1]).low)
 
 
+@pytest.mark.parametrize(("seeds", "t"), [(2, 12.7062), (3, 4.3027), (5, 2.7764), (31, 2.0423)])
+def test_few_seeds_get_students_interval(seeds, t):
+    runs = np.random.default_rng(0).normal(size=seeds)
+    found = estimate(runs)
+    assert found.high - found.value == pytest.approx(t * runs.std(ddof=1) / seeds**0.5, rel=1e-4)
+
+
 def test_an_unfinished_run_counts_for_as_far_as_it_got():
     steps, found = mean_curve([np.array([[0, 0], [10, 10], [20, 20]]), np.array([[0, 2], [5, 9]])])
     assert (steps.tolist(), found.value.tolist()) == ([0, 5, 10, 20], [1, 7, 10, 20])
@@ -82,11 +90,53 @@ def test_seeds_are_grouped_by_their_settings():
     assert list(rows) == ["a (discount=0.9)", "a (discount=0.5)", "elsewhere"]
     row = rows["a (discount=0.9)"]
     assert [float(row[key]) for key in ("runs", "finished", "mean", "iqm")] == [5, 2, 8.875, 3.5]
-    assert (row["mean_low"], row["mean_high"]) == ("-8.75", "26.5")
+    bounds = [float(row["mean_low"]), float(row["mean_high"])]
+    assert bounds == pytest.approx([8.875 - 12.7062 * 17.625, 8.875 + 12.7062 * 17.625], rel=1e-4)
     assert (rows["a (discount=0.5)"]["mean_low"], rows["elsewhere"]["mean"]) == ("", "")
     text = Page().text
     assert {"2 of 5", "model.discount", "data.env"} <= set(text) and "seed_everything" not in text
     assert len(re.findall(rb"/Type /Page\b", Path("report.pdf").read_bytes())) == 2
+
+
+def test_each_seed_counts_once_wherever_it_lies(capsys):
+    write_run("runs/a/seed-0", 0, [1])
+    write_run("scratch/other", 1, [3])
+    write_run("runs/0-early-backup/seed-0", 0, steps=(10,))
+    shutil.copytree("runs/a/seed-0", "runs/backup/a/seed-0")
+    shutil.copytree("runs/a/seed-0", "runs/a/seed-3", ignore=shutil.ignore_patterns("config.yaml"))
+    links = {"a/seed-1": "scratch/other", "a/seed-2": "purged", "a/up": "runs", "latest": "runs/a/seed-0"}
+    for link, target in links.items():
+        Path("runs", link).symlink_to(Path(target).resolve(), target_is_directory=True)
+    # Written before a release added the setting.
+    config = Path("scratch/other/config.yaml")
+    config.write_text(config.read_text().replace("    discount", "    newer: null\n    discount"))
+    main(["report", "runs"])
+    assert [(row["name"], row["runs"], row["mean"]) for row in table().values()] == [("a", "2", "2.0")]
+    for said in (capsys.readouterr().out, " ".join(Page().text)):
+        for name in ("backup/a/seed-0", "0-early-backup/seed-0", "a/seed-2", "a/seed-3"):
+            assert f"Left out: {Path('runs', name)}" in said
+
+
+def test_a_run_that_went_past_its_budget_is_not_pooled_with_short_ones():
+    write_run("runs/a/seed-0", 0, [1], steps=(5, 12))
+    write_run("runs/a/seed-1", 1, [9], steps=(5, 12, 20))
+    for config in Path("runs").rglob("config.yaml"):
+        config.write_text(config.read_text() + "total_steps: 10\n")
+    main(["report", "runs"])
+    assert list(table()) == ["a (total_steps=10)", "a (total_steps=20)"]
+
+
+def test_a_report_replaces_only_its_own_files():
+    write_run("run", 0, [1])
+    for name in ("report.html", "report.pdf"):
+        Path(name).write_text(f"my {name}")
+    main(["report", "run"])
+    Path("run/tasks.csv").write_text("return\n7\n")
+    main(["report", "run"])
+    assert table()["run"]["mean"] == "7.0" and Path("report-2.pdf").read_bytes().startswith(b"%PDF")
+    assert Path("report.pdf").read_text() == "my report.pdf"
+    assert Path("report.kept.html").read_text() == "my report.html"
+    assert len(list(Path().glob("report*"))) == 5
 
 
 def test_names_stay_text():

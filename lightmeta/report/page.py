@@ -13,27 +13,27 @@ from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
 
 import lightmeta
-from lightmeta.files import replacing
+from lightmeta.files import is_foreign, numbered, publishing
 from lightmeta.report.comparison import compare, table_row
 from lightmeta.report.runs import Group, differing_keys
 
 
-def write_report(groups: Sequence[Group], page: Path) -> list[Path]:
+def write_report(groups: Sequence[Group], page: Path, left_out: Sequence[str] = ()) -> list[Path]:
     """Write the three files, and return their paths."""
     problems = dict.fromkeys(group.problem for group in groups)
     figures = {name: compare([group for group in groups if group.problem == name]) for name in problems}
     rows = [table_row(group) for group in groups]
-    pdf, table = page.with_suffix(".pdf"), page.with_suffix(".csv")
+    pdf, table = _beside(page, ".pdf"), _beside(page, ".csv")
 
     # TrueType fonts, because many venues refuse Matplotlib's default Type 3.
     with (
-        replacing(pdf, binary=True) as file,
+        publishing(pdf, binary=True) as file,
         matplotlib.rc_context({"pdf.fonttype": 42}),
         PdfPages(file) as pages,
     ):
         for figure in figures.values():
             pages.savefig(figure)
-    with replacing(table) as file:
+    with publishing(table) as file:
         writer = csv.DictWriter(file, rows[0])
         writer.writeheader()
         writer.writerows({name: _as_text(value) for name, value in row.items()} for row in rows)
@@ -44,14 +44,26 @@ def write_report(groups: Sequence[Group], page: Path) -> list[Path]:
     html = templates.get_template("page.html").render(
         groups=groups,
         rows=rows,
+        left_out=left_out,
         figures={name: _embedded(_png(figure)) for name, figure in figures.items()},
         keys=differing_keys(groups),
         pictures=_pictures,
         version=lightmeta.__version__,
     )
-    with replacing(page) as file:
+    with publishing(page) as file:
         file.write(html)
     return [page, pdf, table]
+
+
+def _beside(page: Path, suffix: str) -> Path:
+    """The user named only the page, so a file of theirs keeps its name, and ours takes the next."""
+    path = page.with_suffix(suffix)
+    # Release 0.1.0 kept no record, but what it wrote can be recognised. That is set aside, and renewed.
+    if is_foreign(page) and is_foreign(path) and b"Written by lightmeta 0.1.0" in page.read_bytes():
+        mark = {".pdf": b"/Creator (Matplotlib", ".csv": b"name,problem,runs,finished,"}[suffix]
+        if mark in path.read_bytes():
+            return path
+    return next(each for each in numbered(path) if not (is_foreign(each) or each.is_dir()))
 
 
 def _as_text(value: Any) -> Any:
@@ -74,4 +86,8 @@ def _embedded(png: bytes) -> str:
 
 def _pictures(folder: Path) -> dict[str, str]:
     files = sorted((folder / "pictures").glob("*.png"))
-    return {file.stem.replace("_", " "): _embedded(file.read_bytes()) for file in files}
+    return {
+        file.stem.replace("_", " "): _embedded(file.read_bytes())
+        for file in files
+        if ".kept" not in file.stem
+    }

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +15,12 @@ import numpy as np
 
 from lightmeta.errors import ConfigError
 from lightmeta.settings import SURROUNDING_KEYS, Settings, flatten
+
+# With the env, these data settings decide which returns can share axes.
+PROBLEM_KEYS = (
+    *("env_kwargs", "wrappers", "hide", "clusters", "vary", "test_vary"),
+    *("episodes_per_trial", "episode_steps"),
+)
 
 
 @dataclass
@@ -39,8 +46,14 @@ class Run:
     @property
     def name(self) -> str:
         """The folder's name, or its parent's if that is only a seed's."""
-        folder = self.folder.resolve()
+        # Not resolved: a link's own name is the one that the user chose.
+        folder = Path(os.path.abspath(self.folder))  # noqa: PTH100
         return folder.parent.name if re.fullmatch(r"(seed[-_]?)?\d+(-\d+)?", folder.name) else folder.name
+
+    @property
+    def experiment(self) -> str:
+        """Equal for seeds of the same settings, also where a later release has added one that is unset."""
+        return repr(sorted(item for item in self.settings.items() if item[1] is not None))
 
 
 @dataclass
@@ -69,26 +82,54 @@ class Group:
 
 
 def _defines_problem(key: str, value: Any) -> bool:
-    return value is not None and key.startswith(
-        ("data.env_kwargs", "data.vary", "data.test_vary", "data.episodes_per_trial", "data.episode_steps")
-    )
+    return value not in (None, []) and key.startswith(tuple(f"data.{name}" for name in PROBLEM_KEYS))
 
 
-def find_runs(paths: Sequence[Path], read_config: Callable[[Path], Settings]) -> list[Run]:
-    """Every run in or below ``paths``, once."""
+def find_runs(paths: Sequence[Path], read_config: Callable[[Path], Settings]) -> tuple[list[Run], list[str]]:
+    """Every run in or below ``paths``, once, and a sentence for each folder that is left out."""
     folders: dict[Path, Path] = {}
+    left_out: list[str] = []
     for path in paths:
-        # Loggers and other tools write files of that name too.
-        found = [file.parent for file in sorted(path.rglob("config.yaml")) if _is_run(file)]
-        if not found:
+        if not (found := list(_run_folders(path, left_out))):
             cause = "holds no run folder" if path.is_dir() else "is not a folder"
             raise ConfigError(f"{path} {cause}. Name folders that `lightmeta fit` wrote, such as runs/pearl.")
-        folders |= {folder.resolve(): folder for folder in found}
-    return [_read_run(folder, read_config(folder / "config.yaml")) for folder in folders.values()]
+        for folder in found:
+            folders.setdefault(folder.resolve(), folder)
+    runs = [_read_run(folder, read_config(folder / "config.yaml")) for folder in folders.values()]
+    # A copy or a repeat is no further evidence. The one that got furthest stands for the seed.
+    seeds: dict[tuple[str, int], Run] = {}
+    for run in sorted(runs, key=lambda run: (not run.result, -len(run.curve), len(run.folder.parts))):
+        if (first := seeds.setdefault((run.experiment, run.seed), run)) is not run:
+            left_out.append(f"{run.folder} has the settings and the seed of {first.folder}.")
+    return list(seeds.values()), list(dict.fromkeys(left_out))
+
+
+def _run_folders(root: Path, left_out: list[str]) -> Iterator[Path]:
+    def unreadable(error: OSError) -> None:
+        left_out.append(f"{error.filename} cannot be read: {error.strerror}.")
+
+    seen = set()
+    for name, subfolders, files in os.walk(root, onerror=unreadable, followlinks=True):
+        # Links can lead in a circle. Real folders come first, so that `latest` does not rename a run.
+        if (real := (folder := Path(name)).resolve()) in seen:
+            subfolders.clear()
+            continue
+        seen.add(real)
+        subfolders[:] = [
+            each for _, each in sorted(((folder / each).is_symlink(), each) for each in subfolders)
+        ]
+        broken = [folder / each for each in files if not (folder / each).exists() and each[0] != "."]
+        left_out += [f"{link} is a link that leads nowhere." for link in broken]
+        if _is_run(folder / "config.yaml"):
+            yield folder
+        elif (folder / "checkpoints/last.ckpt").exists() or {"metrics.csv", "result.json"} <= {*files}:
+            left_out.append(f"{folder} has no config.yaml that `lightmeta fit` wrote.")
 
 
 def _is_run(config: Path) -> bool:
-    return b"checkpoint_seconds:" in config.read_bytes()
+    """Loggers and people write files of that name too."""
+    text = config.read_bytes() if config.is_file() else b""
+    return all(key in text for key in (b"checkpoint_seconds:", b"seed_everything:", b"default_root_dir:"))
 
 
 @contextmanager
@@ -129,6 +170,10 @@ def _read_run(folder: Path, config: Settings) -> Run:
                 else [sum(result["returns_by_episode"])]
             )
     settings = flatten(config, without=("seed_everything", *SURROUNDING_KEYS))
+    # Release 0.1.0 let a smaller budget relabel a run. Only the last row can be at the budget or past it.
+    budget = settings.get("total_steps")
+    if isinstance(budget, int) and sum(int(row["env_steps"]) >= budget for row in rows) > 1:
+        settings["total_steps"] = logged
     return Run(folder, config.get("seed_everything", 0), settings, measure, curve, result, np.array(scores))
 
 
@@ -141,7 +186,7 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
     """Group by settings. Groups that would share a label get what tells them apart added to it."""
     by_settings: dict[str, list[Run]] = {}
     for run in sorted(runs, key=lambda run: (run.name, run.seed)):
-        by_settings.setdefault(repr(sorted(run.settings.items())), []).append(run)
+        by_settings.setdefault(run.experiment, []).append(run)
     groups = [Group(members[0].name, members) for members in by_settings.values()]
     for name, count in Counter(group.label for group in groups).items():
         namesakes = [group for group in groups if group.label == name] if count > 1 else []

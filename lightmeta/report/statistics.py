@@ -1,11 +1,10 @@
-"""Summaries over seeds, with percentile-bootstrap intervals."""
+"""Summaries over seeds, with Student's t intervals."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-RESAMPLES = 2000
 CURVE_POINTS = 200
 
 
@@ -28,13 +27,24 @@ def interquartile_mean(values: np.ndarray) -> np.ndarray:
 
 
 def estimate(runs: np.ndarray, statistic: Callable[[np.ndarray], np.ndarray] = mean_of_runs) -> Estimate:
-    """``statistic`` of ``runs [runs, ...]``. Whole runs are resampled, since a run's tasks share its luck."""
-    value = statistic(runs)
-    if len(runs) == 1:
+    """``statistic`` of ``runs [runs, ...]``.
+
+    The standard error is the jackknife's, over whole runs, since a run's tasks share its luck. A percentile
+    bootstrap of three seeds would cover the truth only three times in four.
+    """
+    value, count = statistic(runs), len(runs)
+    if count == 1:
         return Estimate(value, value * np.nan, value * np.nan)
-    picks = np.random.default_rng(0).integers(len(runs), size=(RESAMPLES, len(runs)))
-    low, high = np.quantile([statistic(runs[pick]) for pick in picks], [0.025, 0.975], axis=0)
-    return Estimate(value, low, high)
+    without_one = [statistic(np.delete(runs, index, 0)) for index in range(count)]
+    margin = _t_95(count - 1) * np.sqrt(count - 1) * np.std(without_one, axis=0)
+    return Estimate(value, value - margin, value + margin)
+
+
+def _t_95(freedom: int) -> float:
+    """The 97.5% quantile of Student's t. With t = √ν tan θ, the density of θ is cos θ to the power ν − 1."""
+    angles = np.linspace(0, np.pi / 2, 20_001)
+    mass = np.append(0, np.cumsum(np.cos((angles[1:] + angles[:-1]) / 2) ** (freedom - 1)))
+    return np.sqrt(freedom) * np.tan(np.interp(0.95, mass / mass[-1], angles))
 
 
 def mean_curve(curves: Sequence[np.ndarray]) -> tuple[np.ndarray, Estimate]:
