@@ -42,5 +42,7 @@ def flatten(settings: Settings, *, without: tuple[str, ...]) -> Settings:
 def differences(stored: Settings, wanted: Settings, *, without: tuple[str, ...] = ()) -> list[str]:
     """One phrase for each setting that a folder's ``stored`` ones and the ``wanted`` ones disagree on."""
     there, here = flatten(stored, without=without), flatten(wanted, without=without)
-    changed = [key for key in there | here if there.get(key) != here.get(key)]
+    pairs = {key: (there.get(key), here.get(key)) for key in there | here}
+    # The text too, because NaN does not equal itself.
+    changed = [key for key, (old, new) in pairs.items() if old != new and repr(old) != repr(new)]
     return [f"{key} is {there.get(key)} there and {here.get(key)} here" for key in changed]

@@ -14,7 +14,7 @@ from lightmeta.agents import DeployedAgent
 from lightmeta.envs.family import Task, TaskFamily, task_numbers
 from lightmeta.envs.group import crash_message
 from lightmeta.errors import ConfigError
-from lightmeta.files import replacing
+from lightmeta.files import publishing
 
 Frames = Iterator[Image.Image]
 
@@ -89,7 +89,7 @@ def _writer(path: Path) -> Callable[[Frames, float, Path], None]:
 def _write_gif(frames: Frames, rate: float, path: Path) -> None:
     stride = int(np.ceil(rate / FASTEST_GIF))
     frames = itertools.islice(frames, 0, None, stride)
-    with replacing(path, binary=True) as file:
+    with publishing(path, binary=True) as file:
         next(frames).save(
             file, "GIF", save_all=True, append_images=frames, duration=1000 * stride / rate, loop=0
         )
@@ -106,5 +106,5 @@ def _write_mp4(frames: Frames, rate: float, path: Path) -> None:
             encoder.send(None)
             for frame in itertools.chain([first], frames):
                 encoder.send(frame.tobytes())
-        with replacing(path, binary=True) as file:
+        with publishing(path, binary=True) as file:
             file.write(encoded.read_bytes())

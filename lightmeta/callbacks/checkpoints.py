@@ -14,14 +14,18 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from lightmeta.callbacks.signals import StopRequest
 from lightmeta.checkpoint import read_checkpoint, write_checkpoint
 from lightmeta.errors import Interrupted
+from lightmeta.files import is_url
 from lightmeta.training.ranks import Ranks
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
-    """Writes beside the target and renames, and reads without unpickling code."""
+    """Writes a local file beside its target and renames it, and reads without unpickling code."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        write_checkpoint(checkpoint, path)
+        if is_url(path):
+            super().save_checkpoint(checkpoint, path, storage_options)
+        else:
+            write_checkpoint(checkpoint, path)
 
     def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
         return read_checkpoint(path)
@@ -38,6 +42,7 @@ class RunCheckpoints(Checkpoint):
         self.seconds = seconds
         self.best_score = -math.inf
         self.stop_request = StopRequest()
+        self.is_restored = False
 
     def state_dict(self) -> dict[str, Any]:
         return {"best_score": self.best_score}
@@ -47,6 +52,10 @@ class RunCheckpoints(Checkpoint):
 
     def on_train_start(self, trainer: Trainer, method: Any) -> None:
         self._saved_at = time.monotonic()
+
+    def on_train_epoch_start(self, trainer: Trainer, method: Any) -> None:
+        # The method takes up its stores after every callback's on_train_start.
+        self.is_restored = True
 
     def on_train_batch_end(self, trainer: Trainer, method: Any, *_: Any) -> None:
         due = time.monotonic() - self._saved_at >= self.seconds

@@ -2,6 +2,7 @@
 
 import csv
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
 from lightmeta.errors import ConfigError, TrainingError
-from lightmeta.files import replacing
+from lightmeta.files import numbered, replacing
 
 
 class MetricsFile(Logger):
@@ -66,12 +67,27 @@ class MetricsFile(Logger):
     def save(self) -> None:
         if not (self._path and self._unsaved):
             return
+        # On Windows a spreadsheet locks the file. The rows wait here, and the next save writes them all.
+        with suppress(PermissionError):
+            self._write(self._path)
+
+    @rank_zero_only
+    def close(self) -> None:
+        """Write the rows that still wait, beside the file if it is locked."""
+        self.save()
+        if self._path and self._unsaved:
+            self._write(spare := next(path for path in numbered(self._path) if not path.exists()))
+            print(f"{self._path} is open in another program, so the latest rows are in {spare.name}")
+
+    def _write(self, path: Path) -> None:
         try:
-            with replacing(self._path) as file:
+            with replacing(path, patience=0) as file:
                 writer = csv.DictWriter(file, list({name: None for row in self._rows for name in row}))
                 writer.writeheader()
                 writer.writerows(self._rows)
+        except PermissionError:
+            raise
         except OSError as error:
-            raise TrainingError(f"Could not write {self._path}: {error.strerror}.") from None
-        finally:
             self._unsaved = False
+            raise TrainingError(f"Could not write {path}: {error.strerror}.") from None
+        self._unsaved = False

@@ -4,12 +4,15 @@ import argparse
 import errno
 import gc
 import importlib
+import io
+import re
 import sys
 from collections.abc import Sequence
 from types import ModuleType
 
 import lightmeta
 from lightmeta.errors import ConfigError, Interrupted, LightmetaError
+from lightmeta.trust import trusting
 
 __all__ = ["main"]
 
@@ -29,6 +32,8 @@ FILE_ERRORS = (
     errno.EFBIG,
     errno.EROFS,
     errno.EACCES,
+    errno.EPERM,
+    errno.ENAMETOOLONG,
     errno.EISDIR,
     errno.ENOTDIR,
     errno.EEXIST,
@@ -47,7 +52,11 @@ examples:
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command. The exit status is 2 for bad settings, 1 for other errors, and 128 + n for signal n."""
     owns_process = arguments is None
-    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    # Not list(...): once that command's module is imported, it has that name here.
+    arguments = [*(sys.argv[1:] if arguments is None else arguments)]
+    # Redirected output on Windows is not Unicode, and the help has Greek letters.
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = argparse.ArgumentParser(
         prog="lightmeta",
         description="Meta-reinforcement learning on PyTorch Lightning and TorchRL.",
@@ -59,9 +68,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)
     command = parser.parse_args(arguments[:1] or ["--help"]).command
+    # Any command can open a checkpoint, as data.clusters does. No config can grant trust.
+    shared = argparse.ArgumentParser(f"lightmeta {command}", add_help=False, allow_abbrev=False)
+    add_trust_option(shared)
+    options, rest = shared.parse_known_args(arguments[1:])
     try:
         load = _import_for_good if owns_process else importlib.import_module
-        load(f"lightmeta.cli.{command.replace('-', '_')}").run(arguments[1:])
+        with trusting(re.findall(r"[^,\s]+", ",".join(options.trust or []))):
+            load(f"lightmeta.cli.{command.replace('-', '_')}").run(rest)
     except Interrupted as stop:
         print(stop, file=sys.stderr)
         sys.exit(128 + stop.signal_number)
@@ -75,6 +89,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def add_trust_option(parser: argparse.ArgumentParser) -> None:
+    meaning = "The modules that a checkpoint from someone else may import, as in my_envs,mine."
+    parser.add_argument("--trust", action="append", metavar="MODULES", help=meaning)
 
 
 def _import_for_good(module: str) -> ModuleType:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import yaml
 from jsonargparse import Namespace
+from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.pytorch import Trainer, seed_everything
 from lightning.pytorch.cli import LightningArgumentParser
 from tensordict import TensorDict
@@ -112,6 +113,7 @@ def _collect_group(
     agents = _agents(config, data, len(tasks))
     trainer = Trainer(
         accelerator="cpu",
+        plugins=LightningEnvironment(),  # One process, even in a SLURM job of several tasks.
         max_epochs=-1,
         limit_val_batches=0,
         logger=False,

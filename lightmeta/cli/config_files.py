@@ -2,43 +2,73 @@
 
 import difflib
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from lightmeta.catalog import shipped_configs
+from lightmeta.cli.free_form import FREE_FORM_KEYS
 from lightmeta.errors import ConfigError
+from lightmeta.limits import MOST_BYTES, MOST_NESTING, MOST_VALUES
 
-BLOCKS = ("model", "data", "trainer")
 SCIENTIFIC = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
 
 
-def scientific_number(text: str) -> int | float:
+def scientific_number(text: str | float) -> int | float:
     """``1e6`` as an integer, so that it can be a count, and ``3e-4`` as a float."""
     number = float(text)
     return int(number) if number.is_integer() and abs(number) < 2**53 else number
 
 
-class _Loader(yaml.SafeLoader):
-    """Reads scientific notation, keeps dates as text, and refuses a repeated key."""
+class _Scientific(float):
+    """A number such as ``1e3``, which is a count in our settings and a float in an env's."""
+
+
+_BLANK = object()
+
+
+class _Loader(yaml.CSafeLoader):
+    """Reads scientific notation, keeps dates as text, tells blank from null, and refuses a repeated key."""
 
     def resolve(self, kind: type, value: Any, implicit: Any) -> str:
-        if kind is yaml.ScalarNode and implicit[0] and SCIENTIFIC.match(value):
-            return "!scientific"
+        if kind is yaml.ScalarNode and implicit[0] and (not value or SCIENTIFIC.match(value)):
+            return "!scientific" if value else "!blank"
         return super().resolve(kind, value, implicit)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
         seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
+        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
+            if (name := (key.tag, str(key.value))) in seen:
                 raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
-            seen.add(str(key.value))
+            seen.add(name)
         return super().construct_mapping(node, deep)
 
 
-_Loader.add_constructor("!scientific", lambda _, node: scientific_number(node.value))
+_Loader.add_constructor("!scientific", lambda _, node: _Scientific(node.value))
+_Loader.add_constructor("!blank", lambda *_: _BLANK)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes the text that ``_Loader`` would take for a number."""
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+_Dumper.add_implicit_resolver("!scientific", SCIENTIFIC, [*"-+.0123456789"])
+# Only a checkpoint's settings hold such values: paths and NumPy's.
+_Dumper.add_multi_representer(object, lambda dumper, value: dumper.represent_str(str(value)))
+
+
+def as_yaml(value: Any, *, inline: bool = False) -> str:
+    """The text that reads back as ``value``."""
+    if not inline:
+        return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    text = yaml.dump([value], Dumper=_Dumper, sort_keys=False, default_flow_style=True, width=sys.maxsize)
+    return text.strip()[1:-1]
 
 
 def find_config(name: str) -> Path:
@@ -57,19 +87,103 @@ def find_config(name: str) -> Path:
 
 def read_config(path: Path) -> dict[str, Any]:
     try:
-        content = yaml.load(path.read_bytes(), _Loader)
+        with path.open("rb") as file:
+            text = file.read(MOST_BYTES + 1)
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}.") from None
+    if len(text) > MOST_BYTES:
+        raise ConfigError(f"{path} is larger than {MOST_BYTES >> 20} MiB, the limit for a config.")
+    try:
+        content = _load(text, str(path))
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        cause = "there is a tab; YAML needs spaces" if "'\\t'" in str(error.problem) else error.problem
-        raise ConfigError(f"{path}{line}: {cause}.") from None
+        line = error.problem_mark.line if error.problem_mark else 0
+        has_tab = re.match(rb" *\t", b"".join(text.splitlines()[line : line + 1]))
+        cause = "there is a tab; YAML needs spaces" if has_tab else error.problem
+        raise ConfigError(f"{path}, line {line + 1}: {cause}.") from None
     except yaml.YAMLError as error:
         raise ConfigError(
             f"{path} is not UTF-8 text ({str(error).splitlines()[0]}). Save it as UTF-8."
         ) from None
     if not isinstance(content, dict):
-        found = "is empty" if content is None else "does not hold `key: value` settings"
+        found = "is empty" if content in (None, _BLANK) else "does not hold `key: value` settings"
         raise ConfigError(f"{path} {found}. A config has blocks such as model: and data:.")
-    # A block whose lines are all commented out says nothing.
-    return {key: value for key, value in content.items() if value is not None or key not in BLOCKS}
+    return _settled(content, ())
+
+
+def read_settings(text: str, name: str) -> dict[str, Any]:
+    """The settings that the parser has dumped."""
+    return _settled(_load(text, name), ())
+
+
+def read_value(text: str, key: str) -> Any:
+    """The value of the flag ``key``, read as in a file. What is not YAML is text."""
+    place = tuple(key.lstrip("-").rstrip("+").split("."))
+    try:
+        value = _load(text, key)
+    except yaml.YAMLError:
+        if text.count("[") + text.count("{") > MOST_NESTING:
+            raise ConfigError(
+                f"{key} is not valid YAML, or is nested more than {MOST_NESTING} deep."
+            ) from None
+        return text
+    # YAML would take '#fff' for a comment.
+    return text if text.lstrip()[:1] in ("", "#") else _settled(value, place)
+
+
+def _load(text: str | bytes, name: str) -> Any:
+    _require_limits(text, name)
+    try:
+        return yaml.load(text, _Loader)
+    except (KeyError, ValueError) as error:
+        raise ConfigError(f"{name} has a value that does not fit its YAML type: {error!s:.100}.") from None
+
+
+def _require_limits(text: str | bytes, name: str) -> None:
+    """Measure the config as if its aliases were written out, before anything is built from it."""
+    values = size = 0
+    # For each open container: its anchor, the totals at its start, and the deepest level within it.
+    stack: list[list[Any]] = []
+    anchored: dict[str | None, tuple[int, int, int] | None] = {}
+    for event in yaml.parse(text, _Loader):
+        depth, cause = len(stack), None
+        if isinstance(event, yaml.CollectionStartEvent):
+            stack.append([event.anchor, values, size, depth := depth + 1])
+            values, anchored[event.anchor] = values + 1, None
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, values_before, size_before, depth = stack.pop()
+            anchored[anchor] = values - values_before, size - size_before, depth - len(stack)
+        elif isinstance(event, yaml.ScalarEvent):
+            values, size = values + 1, size + len(event.value)
+            anchored[event.anchor] = 1, len(event.value), 0
+        elif isinstance(event, yaml.AliasEvent):
+            if target := anchored.get(event.anchor, (0, 0, 0)):
+                values, size, depth = values + target[0], size + target[1], depth + target[2]
+            else:
+                cause = f"*{event.anchor} is used inside itself"
+        if stack:
+            stack[-1][3] = max(stack[-1][3], depth)
+        if depth > MOST_NESTING:
+            cause = f"settings are nested more than {MOST_NESTING} deep"
+        elif values > MOST_VALUES or size > MOST_BYTES:
+            cause = f"with aliases written out, it is past {MOST_VALUES:,} values or {MOST_BYTES >> 20} MiB"
+        if cause:
+            assert event.start_mark is not None
+            raise ConfigError(f"{name}, line {event.start_mark.line + 1}: {cause}.")
+
+
+def _settled(value: Any, place: tuple[Any, ...]) -> Any:
+    """``value`` without its blank settings, and with its numbers in the type that suits their place."""
+    path = [key for key in place[:4] if key != "init_args"]
+    in_env = len(path) > 2 and path[0] == "data" and path[1] in FREE_FORM_KEYS
+    if isinstance(value, dict):
+        # Inside an env's own values a blank is data, and `{size:3}` is a slip that must be named.
+        return {
+            _settled(key, (*place, key)): _settled(item, (*place, key))
+            for key, item in value.items()
+            if in_env or item is not _BLANK or not re.fullmatch(r"[\w.]+", str(key))
+        }
+    if isinstance(value, list):
+        return [_settled(item, (*place, 0)) for item in value if in_env or item is not _BLANK]
+    if isinstance(value, _Scientific):
+        return float(value) if in_env else scientific_number(value)
+    return None if value is _BLANK else value

@@ -2,22 +2,23 @@
 
 import argparse
 from collections.abc import Sequence
-from pathlib import Path
 
 import lightmeta
+from lightmeta.cli import add_trust_option
 from lightmeta.cli.trainers import prepare_process
 
 
 def make_parser() -> argparse.ArgumentParser:
     description = "Write one step of an agent as an ONNX model, with its memory as an input and an output."
     parser = argparse.ArgumentParser("lightmeta export", description=description, allow_abbrev=False)
-    parser.add_argument("--ckpt_path", type=Path, required=True, help="The checkpoint.")
-    parser.add_argument("--out", type=Path, default="agent.onnx", help="The model; agent.onnx by default.")
+    parser.add_argument("--ckpt_path", required=True, help="The checkpoint.")
+    parser.add_argument("--out", default="agent.onnx", help="The model; agent.onnx by default.")
+    add_trust_option(parser)
     return parser
 
 
 def run(arguments: Sequence[str]) -> None:
     options = make_parser().parse_args(arguments)
     prepare_process()
-    lightmeta.export(options.ckpt_path.expanduser(), options.out.expanduser())
+    lightmeta.export(options.ckpt_path, options.out)
     print(f"Wrote {options.out}")

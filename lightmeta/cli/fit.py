@@ -1,13 +1,12 @@
 """``lightmeta fit``."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-import yaml
 from jsonargparse import Namespace
 from lightning.pytorch import Callback, LightningDataModule, Trainer, seed_everything
 from lightning.pytorch.callbacks import ProgressBar
@@ -17,15 +16,16 @@ from lightmeta import checks
 from lightmeta.callbacks import Pictures, StepBudget, StepProgressBar
 from lightmeta.callbacks.checkpoints import RunCheckpoints
 from lightmeta.callbacks.metrics_file import MetricsFile
-from lightmeta.cli.config_files import read_config
+from lightmeta.checkpoint import brief
+from lightmeta.cli.config_files import read_settings
 from lightmeta.cli.layers import File, config_name, drop_other_families, read_layers, turn_to_logs
 from lightmeta.cli.parsing import blaming, make_parser, parse
 from lightmeta.cli.results import print_results, write_results
-from lightmeta.cli.run_folder import run_folder
+from lightmeta.cli.run_folder import LAST, run_folder
 from lightmeta.cli.trainers import as_list, leave_signals_alone, make_trainer, prepare_process
 from lightmeta.data import OfflineDataModule
 from lightmeta.data.tasks import evaluation_of
-from lightmeta.errors import ConfigError, Interrupted
+from lightmeta.errors import CheckpointError, ConfigError, Interrupted, LightmetaError
 from lightmeta.methods import Method
 from lightmeta.settings import Settings
 
@@ -56,14 +56,14 @@ def run(arguments: Sequence[str]) -> None:
         trainer = _make_trainer(built, checkpoints, metrics)
 
     name = name or type(model).__name__.lower()
-    with run_folder(settings, name, partial(_read_settings, parser)) as folder:
+    with run_folder(settings, name, partial(_resolve, parser), writes=trainer.is_global_zero) as folder:
         trainer._default_root_dir = str(folder)  # type: ignore[attr-defined]
         metrics.open(folder / "metrics.csv")
         try:
             # Without checkpoints there is nothing to save, so a signal may end the process at once.
             saves = checkpoints in trainer.checkpoint_callbacks
-            with checkpoints.stop_request if saves else nullcontext():
-                _train(trainer, model, built.data, folder)
+            with checkpoints.stop_request if saves else nullcontext(), closing(metrics):
+                _train(trainer, model, built.data, folder, checkpoints)
             _report(trainer, model, built.data, folder)
         except Interrupted:
             # Lightning's launcher kills rank 0 if another rank fails, so only rank 0 reports the signal.
@@ -90,11 +90,11 @@ def fit_parser() -> LightningArgumentParser:
 
 
 def _as_settings(parser: LightningArgumentParser, config: Namespace) -> Settings:
-    return yaml.safe_load(parser.dump(config, skip_unset=False))
+    return read_settings(parser.dump(config, skip_unset=False), "The resolved config")
 
 
-def _read_settings(parser: LightningArgumentParser, path: Path) -> Settings:
-    return _as_settings(parser, parse(parser, [File(str(path), read_config(path))]))
+def _resolve(parser: LightningArgumentParser, stored: File) -> Settings:
+    return _as_settings(parser, parse(parser, [stored]))
 
 
 def _check_run_settings(config: Namespace) -> None:
@@ -124,14 +124,22 @@ def _make_trainer(built: Namespace, checkpoints: RunCheckpoints, metrics: Metric
     return trainer
 
 
-def _train(trainer: Trainer, model: Method, data: Any, folder: Path) -> None:
-    last = folder / "checkpoints" / "last.ckpt"
+def _train(trainer: Trainer, model: Method, data: Any, folder: Path, checkpoints: RunCheckpoints) -> None:
+    last = folder / LAST
     resumes = last.exists()
     if trainer.is_global_zero:
         print(f"{'Continuing' if resumes else 'Training'} {type(model).__name__} in {folder}", flush=True)
         if isinstance(data, OfflineDataModule):
             print(data, flush=True)
-    trainer.fit(model, data, ckpt_path=last if resumes else None)
+    try:
+        trainer.fit(model, data, ckpt_path=last if resumes else None)
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        restoring = resumes and checkpoints in trainer.checkpoint_callbacks and not checkpoints.is_restored
+        if isinstance(error, LightmetaError) or not restoring:
+            raise
+        raise CheckpointError(
+            f"Cannot continue from {last}, which is damaged or another run's. {brief(error)}"
+        ) from error
 
 
 def _report(trainer: Trainer, model: Method, data: Any, folder: Path) -> None:

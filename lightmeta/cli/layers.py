@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lightmeta.cli.config_files import SCIENTIFIC, find_config, read_config, scientific_number
+from lightmeta.cli.config_files import SCIENTIFIC, find_config, read_config, read_value, scientific_number
+from lightmeta.cli.free_form import FREE_FORM_KEYS, Tickets
 from lightmeta.errors import ConfigError
 
 # Data settings that only make sense for the env that they were written for.
 FAMILY_KEYS = (
-    *("env_kwargs", "clusters", "vary", "test_vary", "train_tasks", "val_tasks", "test_tasks"),
-    *("episodes_per_trial", "episode_steps", "workers"),
+    *("env_kwargs", "wrappers", "hide", "clusters", "vary", "test_vary"),
+    *("train_tasks", "val_tasks", "test_tasks", "episodes_per_trial", "episode_steps", "workers"),
 )
 TRAINING_KEYS = ("model", "seed_everything", "total_steps", "checkpoint_seconds", "cpu_threads")
 
@@ -31,8 +32,9 @@ class File:
         arguments = block.get("init_args", block) if isinstance(block, dict) else None
         return arguments if isinstance(arguments, dict) else {}
 
-    def argument(self) -> str:
-        return f"--config={json.dumps(self.content, ensure_ascii=False, default=str)}"
+    def argument(self, tickets: Tickets) -> str:
+        content = {key: _hidden(value, [key], tickets) for key, value in self.content.items()}
+        return f"--config={_as_json(content, self.name)}"
 
 
 @dataclass
@@ -44,7 +46,7 @@ class Flag:
 
     @property
     def name(self) -> str:
-        return self.argument()
+        return self.key if self.value is None else f"{self.key}={self.value:.100}"
 
     @property
     def data(self) -> dict[str, Any]:
@@ -52,14 +54,38 @@ class Flag:
         block, _, name = self.key.replace(".init_args", "").partition(".")
         return {name.partition(".")[0]: self.value} if block == "--data" else {}
 
-    def argument(self) -> str:
+    def argument(self, tickets: Tickets) -> str:
         if self.value is None:
             return self.key
+        value, place = read_value(self.value, self.key), self.key.lstrip("-").rstrip("+").split(".")
+        if self.key.endswith("+") and not isinstance(value, list):
+            value = [value]
+        if (hidden := _hidden(value, place, tickets)) != value:
+            return f"{self.key}={hidden if isinstance(hidden, str) else _as_json(hidden, self.key)}"
         is_number = SCIENTIFIC.match(self.value) and not self.key.endswith(("_dir", "_path", ".name"))
         return f"{self.key}={scientific_number(self.value) if is_number else self.value}"
 
 
 Layer = File | Flag
+
+
+def _hidden(value: Any, place: list[Any], tickets: Tickets) -> Any:
+    """The value at ``place`` in a config, with tickets for its free-form data settings."""
+    block, *rest = [key for key in place if key != "init_args"] or [None]
+    if block != "data":
+        return value
+    if not rest and isinstance(value, dict):
+        return {key: _hidden(item, [*place, key], tickets) for key, item in value.items()}
+    if rest and str(rest[0]).rstrip("+") in FREE_FORM_KEYS:
+        return tickets.hold(value) if rest[1:] else tickets.hide(value)
+    return value
+
+
+def _as_json(content: Any, source: str) -> str:
+    try:
+        return json.dumps(content, ensure_ascii=False, default=str)
+    except TypeError as error:
+        raise ConfigError(f"{source}: {error}.") from None
 
 
 def read_layers(arguments: Sequence[str]) -> list[Layer]:

@@ -4,8 +4,10 @@ import difflib
 import inspect
 import re
 from argparse import ArgumentError
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 from jsonargparse import Namespace, set_parsing_settings
 from lightning.pytorch import LightningDataModule, Trainer
@@ -14,8 +16,11 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lightmeta import callbacks, nn, planners
 from lightmeta.catalog import METHODS
+from lightmeta.cli.config_files import as_yaml
+from lightmeta.cli.free_form import FREE_FORM_KEYS, Tickets
 from lightmeta.cli.layers import Layer, source_of
 from lightmeta.errors import CheckpointError, ConfigError
+from lightmeta.files import local_path
 from lightmeta.recipe import import_class
 from lightmeta.spec import Spec
 
@@ -31,11 +36,42 @@ _TYPE_NAMES = {
 }
 
 
-def make_parser(command: str, description: str, *, trainer: bool = True) -> LightningArgumentParser:
+class Parser(LightningArgumentParser):
+    """Hands the free-form data settings to the DataModule, and to a dump, exactly as they were read."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.tickets = Tickets()
+
+    def instantiate(self, namespace: Namespace, *args: Any, **kwargs: Any) -> Namespace:
+        def build(cls: type, /, *positional: Any, **settings: Any) -> Any:
+            revealed = {key: self.tickets.reveal(settings[key]) for key in FREE_FORM_KEYS if key in settings}
+            return cls(*positional, **settings | revealed)
+
+        kwargs["instantiators"] = [(build, LightningDataModule, True)]
+        return super().instantiate(self._ticketed(namespace), *args, **kwargs)
+
+    def dump(self, namespace: Namespace, *args: Any, **kwargs: Any) -> str:
+        text = super().dump(self._ticketed(namespace), *args, **kwargs)
+        return self.tickets.reveal_in(text, partial(as_yaml, inline=True))
+
+    def _ticketed(self, config: Namespace) -> Namespace:
+        return _with_free_form(config, lambda setting: self.tickets.hide(self.tickets.reveal(setting)))
+
+
+def _with_free_form(config: Namespace, change: Callable[[Any], Any]) -> Namespace:
+    config = config.clone()
+    for key in (f"{block}.{name}" for block in ("data", "data.init_args") for name in FREE_FORM_KEYS):
+        if key in config:
+            config[key] = change(config[key])
+    return config
+
+
+def make_parser(command: str, description: str, *, trainer: bool = True) -> Parser:
     """A parser with the options that every command shares."""
     # The spec is one linked value, not a group of options. And env_kwargs stay plain data.
     set_parsing_settings(subclasses_enabled=[Spec], instantiate_subclass_spec_in_any=False)
-    parser = LightningArgumentParser(
+    parser = Parser(
         prog=f"lightmeta {command}", description=description, exit_on_error=False, allow_abbrev=False
     )
     parser.add_argument(
@@ -58,10 +94,17 @@ def make_parser(command: str, description: str, *, trainer: bool = True) -> Ligh
 
 def parse(parser: LightningArgumentParser, layers: Sequence[Layer]) -> Namespace:
     """The merged settings. An error names the layer that brought it."""
+    assert isinstance(parser, Parser)
     try:
-        return parser.parse_args([layer.argument() for layer in layers])
+        config = parser.parse_args([layer.argument(parser.tickets) for layer in layers])
     except ArgumentError as error:
-        message = str(error)
+        message = parser.tickets.reveal_in(str(error), repr)
+    else:
+        with blaming(layers):
+            for key in filter(config.get, ("out", "video", "trainer.default_root_dir")):
+                local_path(config[key], key.rpartition(".")[2])
+            _refuse_nulls(config)
+        return _with_free_form(config, parser.tickets.reveal)
     culprit = next(
         (layer.name for end, layer in enumerate(layers, 1) if _error_of(parser, layers[:end]) == message),
         None,
@@ -70,12 +113,29 @@ def parse(parser: LightningArgumentParser, layers: Sequence[Layer]) -> Namespace
     raise ConfigError(f"{culprit}: {cause}" if culprit and "is missing" not in cause else cause)
 
 
-def _error_of(parser: LightningArgumentParser, layers: Sequence[Layer]) -> str | None:
+def _error_of(parser: Parser, layers: Sequence[Layer]) -> str | None:
     try:
-        parser.parse_args([layer.argument() for layer in layers if "print_config" not in layer.name])
+        parser.parse_args(
+            [each.argument(parser.tickets) for each in layers if "print_config" not in each.name]
+        )
     except ArgumentError as error:
-        return str(error)
+        return parser.tickets.reveal_in(str(error), repr)
     return None
+
+
+def _refuse_nulls(value: Any) -> None:
+    """Among a named class's arguments, jsonargparse lets null pass for any type."""
+    if isinstance(value, Namespace) and isinstance(value.get("init_args"), Namespace):
+        for name, declared in _arguments_of(value.class_path).items():
+            optional = declared.default is None or re.search(
+                "None|Optional|Any|empty", str(declared.annotation)
+            )
+            # The spec is linked later.
+            if vars(value.init_args).get(name, True) is None and not optional and name != "spec":
+                raise ConfigError(f"{name} cannot be null. Give it a value, or leave it out.")
+    inner = vars(value).values() if isinstance(value, Namespace) else value if type(value) is list else ()
+    for each in inner:
+        _refuse_nulls(each)
 
 
 def _explain(message: str, parser: LightningArgumentParser) -> str:
@@ -84,7 +144,7 @@ def _explain(message: str, parser: LightningArgumentParser) -> str:
     key = ".".join(path)
     if unknown := re.search(r"[Oo]ption '([^']+)'|unrecognized arguments: --([^=\s]+)", message):
         name = unknown[1] or unknown[2]
-        known = _arguments_of(classes[-1]) if classes else [action.dest for action in parser._actions]
+        known = [*_arguments_of(classes[-1])] if classes else [action.dest for action in parser._actions]
         # A subclass can fix a setting of its base's, which then is no suggestion.
         typed = name if classes else ".".join([*path, name])
         close = [] if typed in known else difflib.get_close_matches(typed, known, n=1)
@@ -127,13 +187,15 @@ def _explain(message: str, parser: LightningArgumentParser) -> str:
     return f"{key}: {rest}" if key else rest
 
 
-def _arguments_of(class_path: str) -> list[str]:
+def _arguments_of(class_path: str) -> dict[str, inspect.Parameter]:
     try:
         cls = import_class(class_path, object)
     except CheckpointError:
-        return []
-    bases = [base for base in cls.__mro__ if base not in LightningDataModule.__mro__]
-    return [name for base in bases for name in inspect.signature(base.__init__).parameters]  # type: ignore[misc]
+        return {}
+    bases: list[Any] = [base for base in cls.__mro__[::-1] if base not in LightningDataModule.__mro__]
+    return {
+        name: each for base in bases for name, each in inspect.signature(base.__init__).parameters.items()
+    }
 
 
 @contextmanager
@@ -141,6 +203,10 @@ def blaming(layers: Sequence[Layer]) -> Iterator[None]:
     """Turn a constructor's refusal into a ConfigError that names the file or flag behind it."""
     try:
         yield
+    except RuntimeError as error:
+        if "can't allocate memory" not in str(error):
+            raise
+        raise ConfigError("These settings need more memory than there is. Lower the model's sizes.") from None
     except (ValueError, MisconfigurationException, ModuleNotFoundError) as error:
         # jsonargparse wraps what a nested constructor raises.
         cause: BaseException = error

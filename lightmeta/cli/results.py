@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 
 import lightmeta
-from lightmeta.files import replacing
+from lightmeta.files import publishing
 from lightmeta.methods import Method
 from lightmeta.training.scores import Scores
 
@@ -75,7 +75,7 @@ def write_results(
         _write_tasks(folder, scores, tasks)
         outcome["returns_by_episode"] = scores.returns.mean(0).tolist()
         outcome["references"] = {name: each.returns.mean(0).tolist() for name, each in references.items()}
-    with replacing(folder / "result.json") as file:
+    with publishing(folder / "result.json") as file:
         file.write(json.dumps(result | outcome | {"version": lightmeta.__version__}, indent=2) + "\n")
 
 
@@ -87,7 +87,7 @@ def _write_tasks(folder: Path, scores: Scores, tasks: Sequence[Any]) -> None:
             tasks[task_id], default=lambda value: np.asarray(value).tolist(), ensure_ascii=False
         )
         rows.append({"task_id": task_id, "task": task, "trials": len(own.task_id), **own.summary()})
-    with replacing(folder / "tasks.csv") as file:
+    with publishing(folder / "tasks.csv") as file:
         writer = csv.DictWriter(file, list({name: None for row in rows for name in row}))
         writer.writeheader()
         writer.writerows(rows)

@@ -1,24 +1,35 @@
-"""Choosing a run's folder, so that the same settings continue a run and others never overwrite it."""
+"""The one owner of a run's folder: the same settings continue a run, and nothing overwrites one."""
 
-import itertools
+import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
-import yaml
 from filelock import FileLock, Timeout
-from lightning.pytorch.utilities import rank_zero_only
+from lightning.pytorch.callbacks import Timer
 
+from lightmeta.checkpoint import KEY, read_checkpoint
+from lightmeta.cli.config_files import as_yaml, read_config
+from lightmeta.cli.layers import File
 from lightmeta.errors import ConfigError
-from lightmeta.files import replacing
-from lightmeta.settings import BUDGET_KEYS, SURROUNDING_KEYS, Settings, differences
+from lightmeta.files import RECORD, is_foreign, numbered, record, replacing, set_aside
+from lightmeta.settings import BUDGET_KEYS, SURROUNDING_KEYS, Settings, differences, flatten
 
 # These may change when a run continues.
 FREE_KEYS = (*BUDGET_KEYS, *SURROUNDING_KEYS)
 
+CONFIG, LAST, BEST = "config.yaml", "checkpoints/last.ckpt", "checkpoints/best.ckpt"
+RESULTS = (LAST, BEST, "metrics.csv", "result.json", "tasks.csv")
+# What the run was started with, whatever is typed into config.yaml later.
+STARTED_WITH = ".settings.yaml"
+
+Resolve = Callable[[File], Settings]
+
 
 @contextmanager
-def run_folder(settings: Settings, name: str, read: Callable[[Path], Settings]) -> Iterator[Path]:
+def run_folder(settings: Settings, name: str, resolve: Resolve, *, writes: bool) -> Iterator[Path]:
     """The folder for ``settings``, with ``config.yaml`` written and other processes locked out.
 
     The choice depends only on what the folders hold, so every rank makes the same one.
@@ -26,68 +37,142 @@ def run_folder(settings: Settings, name: str, read: Callable[[Path], Settings]) 
     Args:
         settings: The resolved config.
         name: The config's name, for the default folder.
-        read: Resolves a stored config, so that a key which was added since then has its default.
+        resolve: Resolves a stored config, so that a key which was added since then has its default.
+        writes: Whether this is the run's first rank.
     """
     explicit = settings["trainer"]["default_root_dir"]
-    writes = rank_zero_only.rank == 0  # type: ignore[attr-defined]
-    for folder in [Path(explicit).expanduser()] if explicit else _defaults(name, settings["seed_everything"]):
+    default = Path("runs", name, f"seed-{settings['seed_everything']}")
+    for folder in [Path(explicit).expanduser()] if explicit else numbered(default):
         try:
             # Held briefly, so that runs which start together see each other's settings.
             with FileLock(folder / ".claim.lock") if writes else nullcontext():
-                differences = _differences(folder, settings, read)
-                lock = _claim(folder, settings) if writes and not differences else None
+                obstacle = _obstacle(folder, settings, resolve)
+                claim = _Claim(folder, settings) if writes and not obstacle else None
         except OSError as error:
             raise ConfigError(
                 f"Cannot use {folder} as the run folder: {error.strerror}. Set --trainer.default_root_dir."
             ) from None
-        if not differences:
+        if not obstacle:
             try:
                 yield folder
             finally:
-                if lock:
-                    _release(folder, lock)
+                if claim:
+                    claim.release()
             return
-    raise ConfigError(
-        f"{folder} holds a run with other settings: {'; '.join(differences)}. "
-        "Choose another --trainer.default_root_dir, or repeat that run's settings."
-    )
+    raise ConfigError(f"{folder} {obstacle}, or choose another --trainer.default_root_dir.")
 
 
-def _defaults(name: str, seed: int) -> Iterator[Path]:
-    yield Path("runs", name, f"seed-{seed}")
-    for number in itertools.count(2):
-        yield Path("runs", name, f"seed-{seed}-{number}")
+class _Claim:
+    """Locks a folder and readies it. If the run then writes no result, the folder is put back as it was."""
+
+    def __init__(self, folder: Path, settings: Settings) -> None:
+        self._folder, self._lock = folder, FileLock(folder / ".run.lock")
+        try:
+            self._lock.acquire(blocking=False)
+        except Timeout:
+            raise ConfigError(
+                f"Another process is training in {folder}. Wait for it, or use another seed or folder."
+            ) from None
+        config, continues, text = folder / CONFIG, (folder / LAST).exists(), as_yaml(settings).encode()
+        if continues and not (folder / RECORD).exists():
+            # Release 0.1.0 kept no record of its outputs.
+            outputs = [folder / "result.json", folder / "tasks.csv", *folder.glob("pictures/*.png")]
+            for path in filter(Path.is_file, outputs):
+                record(path, folder)
+        # Without last.ckpt the run starts over, and what an earlier attempt left is not its to replace.
+        in_the_way = [] if continues else [folder / name for name in RESULTS if (folder / name).is_file()]
+        in_the_way += [config] if is_foreign(config) and config.read_bytes() != text else []
+        self._kept = {path: set_aside(path) for path in in_the_way}
+        self._before = {
+            path: path.read_bytes() if path.exists() else None for path in (config, folder / STARTED_WITH)
+        }
+        for path in self._before:
+            _write(path, text)
+        record(config)
+        self._results = self._stamps()
+
+    def _stamps(self) -> list[tuple[int, int] | None]:
+        stats = [path.stat() if path.exists() else None for path in (self._folder / name for name in RESULTS)]
+        return [stat and (stat.st_ino, stat.st_mtime_ns) for stat in stats]
+
+    def release(self) -> None:
+        if self._stamps() == self._results:
+            for path, content in self._before.items():
+                _write(path, content)
+            for path, kept in self._kept.items():
+                kept.replace(path)
+                print(f"Nothing was trained, so {kept.name} is {path} again")
+        self._lock.release()
 
 
-def _claim(folder: Path, settings: Settings) -> FileLock:
-    lock = FileLock(folder / ".run.lock")
+def _write(path: Path, content: bytes | None) -> None:
+    if content is None:
+        path.unlink(missing_ok=True)
+    elif not path.exists() or path.read_bytes() != content:
+        with replacing(path, binary=True) as file:
+            file.write(content)
+
+
+def _obstacle(folder: Path, settings: Settings, resolve: Resolve) -> str | None:
+    """Why ``settings`` cannot run in ``folder``, and a remedy."""
+    present = [name for name in ("checkpoints", *RESULTS) if (folder / name).exists()]
+    if not (folder / CONFIG).exists():
+        return f"has {present[0]}, but no {CONFIG}. Restore that" if present else None
+    if LAST not in present and BEST in present and "result.json" in present:
+        return f"holds a finished run, which cannot continue without its {LAST}. Restore that"
+    config = folder / (STARTED_WITH if LAST in present and (folder / STARTED_WITH).exists() else CONFIG)
     try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise ConfigError(
-            f"Another process is training in {folder}. Wait for it, or use another seed or folder."
-        ) from None
-    with replacing(folder / "config.yaml") as file:
-        yaml.safe_dump(settings, file, sort_keys=False, allow_unicode=True)
-    return lock
-
-
-def _release(folder: Path, lock: FileLock) -> None:
-    """Unlock the folder. A run that stopped before it had any result leaves nothing to block the next one."""
-    if not _results(folder):
-        (folder / "config.yaml").unlink(missing_ok=True)
-    lock.release()
-
-
-def _results(folder: Path) -> list[str]:
-    return [name for name in ("checkpoints", "metrics.csv", "result.json") if (folder / name).exists()]
-
-
-def _differences(folder: Path, settings: Settings, read: Callable[[Path], Settings]) -> list[str]:
-    config, results = folder / "config.yaml", _results(folder)
-    if not config.exists():
-        return [f"it has {results[0]}, but no config.yaml"] if results else []
-    try:
-        return differences(read(config), settings, without=FREE_KEYS)
+        stored = _stored_settings(config, settings, resolve)
     except ConfigError as error:
-        return [str(error).rstrip(".")]
+        return f"holds a run with other settings: {str(error).rstrip('.')}. Repeat that run's settings"
+    if changed := differences(stored, settings, without=FREE_KEYS):
+        return f"holds a run with other settings: {'; '.join(changed)}. Repeat that run's settings"
+    return _past_budget(folder / LAST, stored, settings) if LAST in present else None
+
+
+def _stored_settings(path: Path, wanted: Settings, resolve: Resolve) -> Settings:
+    """Resolving imports what a config names, and the user has not named this one."""
+    stored = read_config(path)
+    for key in ("logger", "profiler", "accelerator", "default_root_dir"):
+        if isinstance(trainer := stored.get("trainer"), dict):
+            trainer.pop(key, None)
+    for name in sorted(set(_dotted_names(stored)) - set(_dotted_names(wanted))):
+        if name.rpartition(".")[0] not in sys.modules and not re.match(r"lightmeta\.[a-z]", name):
+            raise ConfigError(f"{path.name} names {name}")
+    return resolve(File(str(path), stored))
+
+
+def _dotted_names(settings: Any) -> Iterator[str]:
+    if isinstance(settings, str):
+        yield from re.findall(r"[^\W\d]\w*(?:\.\w+)+", settings)
+    elif isinstance(settings, dict | list):
+        for each in settings.values() if isinstance(settings, dict) else settings:
+            yield from _dotted_names(each)
+
+
+def _past_budget(last: Path, stored: Settings, wanted: Settings) -> str | None:
+    """A run that is past a lowered budget would keep its weights and results under the smaller number."""
+    old, new = _limits(stored), _limits(wanted)
+    if not (lowered := [key for key in new if new[key] < old[key]]):
+        return None
+    checkpoint = read_checkpoint(last)
+    progress = checkpoint[KEY]["progress"]
+    reached = {
+        "total_steps": progress["env_steps"],
+        "trainer.max_steps": progress["updates"],
+        "trainer.max_epochs": checkpoint.get("epoch", 0),
+        # Lightning's clock starts with the first limit that it is given.
+        "trainer.max_time": sum(checkpoint[KEY]["seconds"].values()) * bool(stored["trainer"]["max_time"]),
+    }
+    past = (
+        f"holds a run that has reached {reached[key]:,.0f}, which is past {key}={new[key]:.0f}. Raise that"
+        for key in lowered
+        if reached[key] > new[key]
+    )
+    return next(past, None)
+
+
+def _limits(settings: Settings) -> dict[str, float]:
+    seconds = Timer(settings["trainer"]["max_time"]).time_remaining()
+    flat: Settings = flatten(settings, without=()) | {"trainer.max_time": seconds}
+    return {key: float("inf") if flat[key] is None or flat[key] < 0 else flat[key] for key in BUDGET_KEYS}

@@ -10,17 +10,20 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 from lightmeta.agents import DeployedAgent
 from lightmeta.callbacks import Pictures
-from lightmeta.checkpoint import KEY, read_checkpoint
+from lightmeta.checkpoint import KEY, read_checkpoint, rebuilding
+from lightmeta.cli import add_trust_option
+from lightmeta.cli.free_form import FREE_FORM_KEYS
 from lightmeta.cli.layers import File, Flag, Layer, drop_other_families, read_layers, without_training
 from lightmeta.cli.parsing import blaming, make_parser, parse
 from lightmeta.cli.results import print_results, write_results
 from lightmeta.cli.trainers import make_trainer, prepare_process
 from lightmeta.data import OfflineDataModule, TaskDataModule
 from lightmeta.data.offline import EVALUATION_KEYS
-from lightmeta.errors import ConfigError
+from lightmeta.errors import CheckpointError, ConfigError
 from lightmeta.methods import MPC, TDM, Method, ModelBasedMethod
 from lightmeta.planners import Planner
-from lightmeta.recipe import Recipe, import_class
+from lightmeta.recipe import Recipe, import_class, outside_modules, restored
+from lightmeta.trust import env_modules, require_trusted
 from lightmeta.video import Recorder
 
 
@@ -31,14 +34,20 @@ def run(arguments: Sequence[str]) -> None:
     path = flags.get("--ckpt_path")
     if not path and not flags.keys() & {"-h", "--help"}:
         raise ConfigError("Name a checkpoint, as in --ckpt_path runs/pearl/seed-0/checkpoints/last.ckpt.")
-    entry = read_checkpoint(Path(path).expanduser())[KEY] if path else {}
-    data_class, stored = _stored_data(entry)
+    if not path:
+        parse(scoring_parser(), layers)
+        return
+    entry = read_checkpoint(path)[KEY]
+    try:
+        with rebuilding(entry):
+            data_class, stored = _stored_data(entry, layers)
+    except CheckpointError as error:
+        raise CheckpointError(f"Cannot test {path}. {error}") from None
     given = {key for layer in layers for key in layer.data}
     lost = [key for key in (entry.get("data") or {}).get("omitted", []) if key not in given]
     if lost and "env" not in given:
         raise ConfigError(f"{path} could not store data.{lost[0]}, which was not plain data. Set it again.")
     layers = [File(str(path), {"data": stored}), *layers]
-    drop_other_families(layers)
 
     parser = scoring_parser(data_class)
     config = parse(parser, layers)
@@ -57,9 +66,7 @@ def run(arguments: Sequence[str]) -> None:
             enable_checkpointing=False,
             enable_progress_bar=False,
         )
-        model = Method.load_from_checkpoint(
-            Path(config.ckpt_path).expanduser(), **_planner(built, layers, entry)
-        )
+        model = Method.load_from_checkpoint(config.ckpt_path, **_planner(built, layers, entry))
     if config.video and not model.acts:
         raise ConfigError(f"--video needs an agent, but a {type(model).__name__} does not act.")
     films = config.video and trainer.is_global_zero
@@ -87,12 +94,35 @@ def _planner(built: Namespace, layers: Sequence[Layer], entry: dict[str, Any]) -
     )
     if built.planner is None and not any(named):
         return {}
-    if not issubclass(import_class(entry["model"]["class_path"], Method), TDM | MPC | ModelBasedMethod):
+    with rebuilding(entry):
+        method = import_class(entry["model"]["class_path"], Method)
+    if not issubclass(method, TDM | MPC | ModelBasedMethod):
         raise ConfigError(f"--planner does not apply: {entry['model']['class_path']} cannot plan.")
     return {"planner": built.planner}
 
 
-def _stored_data(entry: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def _stored_data(entry: dict[str, Any], layers: Sequence[Layer]) -> tuple[Any, dict[str, Any]]:
+    """The DataModule's class, and the stored settings that ``layers`` leave in force, if those may run."""
+    cls, settings = _scoring_recipe(entry)
+    stored = restored(settings)
+    # To the parser these would be instructions, such as `wrappers+`.
+    if odd := [key for key in stored if not key.isidentifier() or key in ("class_path", "init_args")]:
+        raise CheckpointError(f"It is damaged: {odd[0]!r} is not a data setting.")
+    drop_other_families([File("", {"data": stored}), *layers])
+    for key in ("env", "wrappers"):
+        if any(
+            key in each.data if isinstance(each, File) else each.key == f"--data.{key}" for each in layers
+        ):
+            stored.pop(key, None)
+    # The parser imports a class path anywhere but in the free-form settings.
+    parsed = {key: value for key, value in stored.items() if key not in FREE_FORM_KEYS}
+    # All at once, so that the error gives the whole flag. A class beside the user's env needs no more.
+    named = {module for layer in layers for module in env_modules({"env": layer.data.get("env")})}
+    require_trusted({*outside_modules([entry["model"], parsed])} - named | env_modules(stored))
+    return cls, stored
+
+
+def _scoring_recipe(entry: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """The class and the settings of the DataModule that scores a checkpoint."""
     recipe: Recipe | None = entry.get("data")
     if not recipe:
@@ -109,7 +139,11 @@ def _stored_data(entry: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
 
 def _output_folder(name: str | None) -> Path | None:
     folder = Path(name).expanduser() if name else None
-    if folder and (folder / "config.yaml").exists() and (folder / "checkpoints").exists():
+    if (
+        folder
+        and (folder / "config.yaml").exists()
+        and any((folder / name).exists() for name in ("checkpoints", "metrics.csv"))
+    ):
         raise ConfigError(f"--out {folder} is a run's own folder, whose results would be lost. Name another.")
     return folder
 
@@ -117,6 +151,7 @@ def _output_folder(name: str | None) -> Path | None:
 def scoring_parser(data_class: type[LightningDataModule] = TaskDataModule) -> LightningArgumentParser:
     parser = make_parser("test", "Score a checkpoint on test tasks. Its data settings can be overridden.")
     parser.add_argument("--ckpt_path", type=str, help="The checkpoint.")
+    add_trust_option(parser)
     parser.add_argument(
         "--out", type=str | None, help="A folder for result.json, tasks.csv and the pictures."
     )

@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.utilities import rank_zero_only
 
 from lightmeta.callbacks.checkpoints import AtomicCheckpointIO
+from lightmeta.cli.cluster import cluster_plugins
 from lightmeta.errors import ConfigError
 from lightmeta.training.optimization import require_precision
 
@@ -27,8 +29,11 @@ def make_trainer(settings: dict[str, Any], callbacks: Sequence[Callback] = (), *
     _refuse_automatic_optimization(settings)
     overrides["accelerator"] = _accelerator(settings["accelerator"], settings["devices"])
     overrides["callbacks"] = [*as_list(settings["callbacks"]), *callbacks]
-    overrides["plugins"] = [*as_list(settings["plugins"]), AtomicCheckpointIO()]
+    plugins = as_list(settings["plugins"])
+    overrides["plugins"] = [*plugins, *cluster_plugins(settings | overrides, plugins), AtomicCheckpointIO()]
     trainer = Trainer(**settings | overrides)
+    # Lightning reads this from SLURM_PROCID, even in a task that is a run of its own.
+    rank_zero_only.rank = trainer.global_rank  # type: ignore[attr-defined]
     require_precision(trainer.precision)
     return trainer
 

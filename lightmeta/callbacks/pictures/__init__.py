@@ -8,7 +8,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from lightmeta.data.tasks import evaluation_of
-from lightmeta.files import replacing
+from lightmeta.files import publishing
 from lightmeta.training.randomness import separate_streams
 
 
@@ -35,7 +35,7 @@ class Pictures(Callback):
         with torch.no_grad(), separate_streams(0, method.device):
             for name, figure in draw(method, data, self.mark_training_tasks and data is source):
                 path = Path(trainer.default_root_dir, "pictures", f"{name}.png")
-                with replacing(path, binary=True) as file:
+                with publishing(path, binary=True, root=path.parent.parent) as file:
                     figure.savefig(file, format="png", dpi=100)
                 for logger in trainer.loggers:
                     if isinstance(logger, TensorBoardLogger):
