@@ -4,29 +4,50 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 Checkpoint = dict[str, Any]
 
 
 def _from_format_1(checkpoint: Checkpoint, entry: dict[str, Any]) -> None:
     """Its fields already say how its agent reads each array, as a MultiDiscrete's numbers or as pixels."""
     spec, weights = entry["spec"], checkpoint["state_dict"]
-    has_images = any(field["kind"] == "image" for field in spec["observation_fields"])
-    spec["flat_pixels"] = has_images and not any("perception.encoders." in name for name in weights)
+    pixels = sum(
+        math.prod(field["shape"]) for field in spec["observation_fields"] if field["kind"] == "image"
+    )
+    spec["flat_pixels"] = bool(pixels) and not any("perception.encoders." in name for name in weights)
+    _add_statistics(weights, pixels)
+    _add_widths(entry)
 
-    # Its stores were as wide as the time limit.
-    episode_steps = spec["episode_steps"]
-    trial_steps = episode_steps * spec["episodes_per_trial"]
-    for rank in entry.get("ranks", []):
-        stores = rank["stores"]
+
+def _add_statistics(weights: dict[str, Any], pixels: int) -> None:
+    """Those under which a normaliser brightens no image and takes nothing off a reward, now or later."""
+    # MetaCURE's explorer holds the normaliser under a second name.
+    for owner in ["", *["explorer."] * ("explorer.log_temperature" in weights)]:
+        if pixels:
+            weights[f"{owner}normalizer.brightest"] = torch.full((pixels,), 255.0)
+    for prefix in [
+        name.removesuffix("count") for name in weights if name.endswith("normalizer.returns.count")
+    ]:
+        weights[f"{prefix}offset"] = torch.zeros(())
+        for part, count in {"rewards": 0.0, "lengths": 1.0}.items():
+            blank = {"count": count, "mean": [0.0], "variance": [1.0], "shift": [0.0], "scale": [1.0]}
+            for name, value in blank.items():
+                dtype = torch.float32 if name in ("shift", "scale") else torch.float64
+                weights[f"{prefix}{part}.{name}"] = torch.tensor(value, dtype=dtype)
+
+
+def _add_widths(entry: dict[str, Any]) -> None:
+    """Its stores were as wide as the time limit."""
+    episode_steps = entry["spec"]["episode_steps"]
+    trial_steps = episode_steps * entry["spec"]["episodes_per_trial"]
+    for stores in (rank["stores"] for rank in entry.get("ranks", [])):
         for store in stores.values():
             if {"rows", "pixels", "trials"} <= store.keys():
                 store["widths"] = (trial_steps, episode_steps)
         if "rollout" in stores:
-            stores["trials_per_batch"] = {"count": _trials_per_batch(entry, trial_steps)}
-
-
-def _trials_per_batch(entry: dict[str, Any], trial_steps: int) -> int:
-    return math.ceil(entry["model"]["init_args"].get("batch_size", 1024) / trial_steps)
+            batch_size = entry["model"]["init_args"].get("batch_size", 1024)
+            stores["trials_per_batch"] = {"count": math.ceil(batch_size / trial_steps)}
 
 
 MIGRATIONS: dict[int, Callable[[Checkpoint, dict[str, Any]], None]] = {1: _from_format_1}

@@ -15,8 +15,6 @@ from torch.nn.functional import pad
 from lightmeta.errors import ConfigError
 from lightmeta.spaces import Codec, Field
 
-# The attributes on which two specs must agree, for an agent of one to act in the other.
-SPACES = ("observation_fields", "action_shape", "action_bounds")
 GOAL_KEYS = ("observation", "achieved_goal", "desired_goal")
 # How far back a memory that keeps every step looks in each episode, if the env declares no limit.
 OPEN_ENDED_WINDOW = 256

@@ -146,6 +146,15 @@ def test_any_callable_makes_the_env(env):
     assert torch.equal(play(small_data(env, hide=["note"]))["observation"], play(named)["observation"])
 
 
+def test_a_checkpoint_names_a_callable_that_can_be_imported():
+    named, lost = (small_data(env, hide=["note"]).recipe() for env in (make_quiz, lambda: Console()))
+    assert (named["init_args"]["env"], named["omitted"], lost["omitted"]) == (
+        "strangers:make_quiz",
+        [],
+        ["env"],
+    )
+
+
 def test_wrappers_apply_innermost_first_also_around_a_built_in_family():
     wrappers = [
         {"gymnasium.wrappers:ClipReward": {"min_reward": 3, "max_reward": 4}},
@@ -247,6 +256,18 @@ def test_growing_episodes_resume_exactly_and_capture_changes_nothing(case):
     assert same_weights(captured, run("middle.ckpt"))
     # Only the learning rate differs: a float32 tensor, in place of a float.
     torch.testing.assert_close(captured.state_dict(), eager.state_dict())
+
+
+def test_rl2_learns_a_long_trial_in_windows_with_the_features_that_it_acted_on():
+    data = small_data(Lasting, env_kwargs={"steps": [3, 22]}, episode_steps=None)
+    model, ratios = lightmeta.RL2(data.spec, batch_size=10, window_steps=5, learning_rate=1e-12), []
+    model.actor.network[-1].weight.data.normal_()
+    model.actor_loss = lambda batch, log_prob: ratios.append((log_prob - batch.log_prob) * batch.valid) or 0
+    fit(model, data, 1)
+    held = model.rollout
+    assert held["valid"].shape[1] == 5 and held["valid"].sum() == model.env_steps > 22
+    assert torch.equal(held["clock"][held["valid"] > 0].float(), held["observation"][held["valid"] > 0][:, 0])
+    assert torch.cat(ratios).abs().max() < 1e-5 and held["start"].any()
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import lightmeta
+import toys
 from lightmeta import ConfigError, TaskDataModule, TrainingError
 from lightmeta.agents import Agent, RandomAgent
 from lightmeta.cli import main
@@ -64,6 +65,20 @@ def test_envs_share_no_argument_and_scale_what_their_constructor_derived():
     settings = {"env_kwargs": {"settings": {"gain": 1}}, "vary": {"mass": {"choice": [1], "scale": True}}}
     data = TaskDataModule("toys:Geared", test_tasks=tasks, test_trials=3, **settings)
     assert play(data)["reward"][:, 0].tolist() == [2, 5, 54]
+
+
+@pytest.mark.parametrize(("scale", "expected"), [(False, 1 / 4), (True, 1 / 8)])
+def test_what_a_constructor_derives_from_an_attribute_follows_it(scale, expected):
+    class Cart(toys.Toy):
+        def __init__(self):
+            self.mass = 2.0
+            self.inverse_mass = 1 / self.mass
+
+        def apply(self, action):
+            return self.inverse_mass, False, {}
+
+    data = TaskDataModule(Cart, vary={"mass": {"choice": [4], "scale": scale}}, test_trials=1)
+    assert (play(data)["reward"] == expected).all() and Cart().inverse_mass == 1 / 2
 
 
 def test_a_task_may_not_change_the_spaces():

@@ -69,16 +69,19 @@ class RecurrentAgent(PolicyAgent):
     def belief(self, state: State) -> dict[str, Tensor]:
         return {"summary": state["summary"]}
 
-    def summaries(self, trials: Steps) -> Tensor:
+    def summaries(self, trials: Steps, *start: Tensor) -> Tensor:
         """The summary before each step of ``trials`` and after the last, ``[trials, time + 1, size]``."""
-        return self.encoder(self.encoder_perception.evidence(trials, self.normalizer))
+        return self.encoder(self.encoder_perception.evidence(trials, self.normalizer), *start)
 
-    def transitions(self, trials: Steps, summaries: Tensor) -> Transitions:
+    def transitions(self, trials: Steps, summaries: Tensor, clock: Tensor | None = None) -> Transitions:
         """``trials [trials, time]`` as this agent lives them: one long episode, across the inner resets.
 
-        Pixels stay in the features, for ``Perception.encode``.
+        Pixels stay in the features, for ``Perception.encode``. A window of a trial needs its ``clock``.
         """
-        clock, valid = episode_clock(trials.episode_start).float().unsqueeze(-1), trials.valid
+        clock, valid = (
+            (episode_clock(trials.episode_start) if clock is None else clock).float().unsqueeze(-1),
+            trials.valid,
+        )
         observation = self.normalizer.observation(
             with_final(trials.observation, trials.next_observation, valid)
         )

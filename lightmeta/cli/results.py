@@ -13,16 +13,19 @@ from rich.console import Console
 from rich.table import Table
 
 import lightmeta
-from lightmeta.files import replacing
+from lightmeta.data.cuts import Cuts
+from lightmeta.files import publishing
 from lightmeta.methods import Method
 from lightmeta.training.scores import Scores
 
 
-def print_results(model: Method, references: Mapping[str, Scores]) -> None:
+def print_results(model: Method, references: Mapping[str, Scores], cuts: Cuts) -> None:
     if model.acts:
         _print_scores(model.scores["test"], references)
     for name, loss in model.losses["test"].items():
         print(f"Test {name}: {loss:.4g}")
+    if cuts.applies:
+        print(cuts.report())
 
 
 def _print_scores(scores: Scores, references: Mapping[str, Scores]) -> None:
@@ -51,6 +54,7 @@ def write_results(
     tasks: Sequence[Any],
     references: Mapping[str, Scores],
     *,
+    cuts: Cuts | None = None,
     trained: Mapping[str, Any] | None = None,
 ) -> None:
     """Write ``tasks.csv`` and then ``result.json``, from the model's test scores if it has any.
@@ -75,7 +79,8 @@ def write_results(
         _write_tasks(folder, scores, tasks)
         outcome["returns_by_episode"] = scores.returns.mean(0).tolist()
         outcome["references"] = {name: each.returns.mean(0).tolist() for name, each in references.items()}
-    with replacing(folder / "result.json") as file:
+    outcome |= cuts.summary() if cuts else {}
+    with publishing(folder / "result.json") as file:
         file.write(json.dumps(result | outcome | {"version": lightmeta.__version__}, indent=2) + "\n")
 
 
@@ -87,7 +92,7 @@ def _write_tasks(folder: Path, scores: Scores, tasks: Sequence[Any]) -> None:
             tasks[task_id], default=lambda value: np.asarray(value).tolist(), ensure_ascii=False
         )
         rows.append({"task_id": task_id, "task": task, "trials": len(own.task_id), **own.summary()})
-    with replacing(folder / "tasks.csv") as file:
+    with publishing(folder / "tasks.csv") as file:
         writer = csv.DictWriter(file, list({name: None for row in rows for name in row}))
         writer.writeheader()
         writer.writerows(rows)

@@ -81,7 +81,7 @@ class TrialCollector:
         return trials
 
     def _play(self, agent: Agent, tasks: Sequence[Task], seed: int, deterministic: bool) -> TensorDict:
-        self.env.prepare(tasks, seed)
+        self.env.prepare(tasks, seed % self.env.simulator.seed_limit)
         self._driver.begin(agent, deterministic=deterministic)
         observation, action, arrival, signals = self._roll_out()
         flags = np.stack(self.env.flags, 1)[: len(tasks)]

@@ -17,6 +17,7 @@ from lightmeta.functional import episode_index
 from lightmeta.training.scores import score
 
 CPU = torch.device("cpu")
+LEAST_TRIALS = 16
 
 
 class Diagnosis:
@@ -51,7 +52,7 @@ class Diagnosis:
     def _draw(self) -> list[Task]:
         """Training and test tasks in turn."""
         rng, tasks = np.random.default_rng(0), []
-        for row in range(self.data.family.parallel_envs):
+        for row in range(max(LEAST_TRIALS, self.data.family.simulator_size(self.data.family.parallel_envs))):
             known = self.data.tasks["test" if row % 2 else "train"]
             tasks.append(known[int(rng.integers(len(known)))] if known else self.data.sample_task(rng))
         return tasks

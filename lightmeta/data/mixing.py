@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from lightmeta.datasets.logs import Columns, Log
+from lightmeta.datasets.logs import MASKS, Columns, Log
 from lightmeta.envs.family import task_vectors
+from lightmeta.functional.choices import opened
 from lightmeta.spec import Spec
 
 Relabel = Callable[[Columns, int], np.ndarray]
@@ -101,5 +102,7 @@ class TrialSampler:
             padded = np.zeros((*valid.shape, *column.shape[1:]), column.dtype)
             padded[valid] = column
             trials[name] = torch.from_numpy(padded)
+        for name in trials.keys() & MASKS:
+            trials[name] = opened(trials[name], self.spec.actions.groups)
         ids = torch.from_numpy(tasks).unsqueeze(1).expand(valid.shape)
         return TensorDict(trials | {"task": self.vectors[ids], "task_id": ids}, valid.shape)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,15 +15,23 @@ from lightmeta import checks
 from lightmeta.data.batches import training_batches
 from lightmeta.data.mixing import TrialSampler
 from lightmeta.data.relabelling import origin_family, relabeller, why_not_relabel
-from lightmeta.data.tasks import TaskDataModule
+from lightmeta.data.tasks import TaskDataModule, check_sizes, with_named_env
 from lightmeta.datasets import minari_format
 from lightmeta.datasets.finding import Found, find
 from lightmeta.datasets.folders import read_folders
-from lightmeta.datasets.logs import DESCRIPTION, REPLAYED, Dataset, Known, fingerprint, read_description
+from lightmeta.datasets.logs import (
+    DESCRIPTION,
+    MASKS,
+    REPLAYED,
+    Dataset,
+    Known,
+    fingerprint,
+    read_description,
+)
 from lightmeta.envs.family import task_numbers
 from lightmeta.errors import CheckpointError, ConfigError
-from lightmeta.recipe import Rebuildable
-from lightmeta.spec import SPACES, Spec
+from lightmeta.recipe import Rebuildable, Recipe
+from lightmeta.spec import Spec
 from lightmeta.training.randomness import draw_seed
 
 
@@ -64,8 +72,10 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
         episode_steps: int | None = None,
         num_envs: int = 64,
         batches_per_epoch: int = 50,
-        env: str | None = None,
+        env: str | Callable[..., Any] | None = None,
         env_kwargs: dict[str, Any] | None = None,
+        wrappers: list[Any] | None = None,
+        hide: list[Any] | None = None,
         vary: dict[str, Any] | None = None,
         test_vary: dict[str, Any] | None = None,
         val_tasks: int | list[Any] | Literal["default"] = "default",
@@ -80,6 +90,7 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
         checks.fraction(mixed_share=mixed_share)
         checks.positive(episodes_per_trial=episodes_per_trial, episode_steps=episode_steps)
         checks.positive(num_envs=num_envs, batches_per_epoch=batches_per_epoch)
+        check_sizes(num_envs, episode_steps, episodes_per_trial)
         self.num_envs, self.batches_per_epoch = num_envs, batches_per_epoch
         by_id = str(path).startswith(minari_format.PREFIX)
         root = minari_format.path_of_id(str(path)) if by_id else Path(path).expanduser()
@@ -90,9 +101,9 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
             episodes_per_trial = episodes_per_trial or spec.episodes_per_trial
             if action_bounds is not None and list(action_bounds) != [-1, 1]:
                 raise ConfigError(f"action_bounds cannot be set for {root}, whose {DESCRIPTION} holds them.")
-            action_bounds = None if spec.discrete else [-1, 1]
-        for name, value in {"env_kwargs": env_kwargs, "vary": vary, "test_vary": test_vary}.items():
-            if value and not env:
+            action_bounds = [-1, 1] if spec.action_bounds else None
+        for name in ("env_kwargs", "wrappers", "hide", "vary", "test_vary"):
+            if self._arguments.get(name) and not env:
                 raise ConfigError(f"{name} needs an env to apply to. Set env too.")
 
         def simulator(**overrides: Any) -> TaskDataModule | None:
@@ -104,7 +115,9 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
             _require_same_spaces(spec, self.evaluation)
         spec = spec or (self.evaluation.spec if self.evaluation else None)
         found = _find(root, description)
-        known = Known(spec, spec.episode_steps if spec else episode_steps, action_bounds)
+        known = Known(
+            spec, spec.episode_steps if spec else episode_steps, action_bounds, hide or (), bool(description)
+        )
         dataset = (
             read_folders(found.tasks, known)
             if found.tasks
@@ -152,7 +165,10 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
     def __str__(self) -> str:
         lengths = np.concatenate([log.episodes[:, 1] for log in self.logs])
         trials = f"{self.spec.episodes_per_trial} episode(s) of at most {self.spec.episode_steps} steps"
-        actions = f"{self.spec.action_size} {'discrete' if self.spec.discrete else 'continuous'} action(s)"
+        kind = (
+            "discrete" if self.spec.discrete else "continuous" if self.spec.continuous else "flat composite"
+        )
+        actions = f"{self.spec.action_size} {kind} action(s)"
         unread = ", ".join([*map(str, self._unread[:5]), *["..."] * (len(self._unread) > 5)])
         return (
             f"{lengths.sum():,} logged steps of {len(self.logs):,} task(s), in {len(lengths):,} episodes: "
@@ -161,6 +177,9 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
             + f" Clipped to their bounds: {100 * self._clipped:.2g}% of the actions." * bool(self._clipped)
             + f" Not read: {unread}." * bool(unread)
         )
+
+    def recipe(self) -> Recipe:
+        return with_named_env(super().recipe(), self._arguments.get("env"))
 
     def state_dict(self) -> dict[str, Any]:
         return {"fingerprint": fingerprint(self.logs)}
@@ -176,14 +195,22 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
 
     def sample_trials(self, count: int, rng: np.random.Generator) -> TensorDict:
         """``[count, trial_steps]`` trials, mixed as for training. Each task is equally likely."""
-        return self._sampler.sample(count, rng)
+        return self._sampler.sample(count, rng, 0 if self.spec.open_ended else self.spec.trial_steps)
 
     def train_dataloader(self) -> Any:
         return training_batches(self, self.batches_per_epoch, self._fresh_trials)
 
     def _fresh_trials(self, method: Any) -> TensorDict:
         rows = method.per_device(self.num_envs)
-        return self.sample_trials(rows, np.random.default_rng(draw_seed())).to(method.device)
+        trials = self._sampler.sample(rows, np.random.default_rng(draw_seed()))
+        if (wanted := self.spec.read_as(method.spec)).observation_fields != self.spec.observation_fields:
+            # A resumed model that reads the same arrays in another way.
+            for name in ("observation", "next_observation"):
+                arrays = self.spec.observations.split(trials[name].flatten(0, 1))
+                trials[name] = wanted.observations.join(arrays).unflatten(0, trials.shape)
+        if not method.spec.has_action_mask:
+            trials = trials.exclude(*MASKS)
+        return trials.to(method.device)
 
     def val_dataloader(self) -> Any:
         return self._simulator().val_dataloader()
@@ -218,8 +245,8 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
 
 
 EVALUATION_KEYS = (
-    *("env", "env_kwargs", "vary", "test_vary", "val_tasks", "test_tasks", "task_seed", "workers"),
-    *("val_trials", "test_trials", "episodes_per_trial", "episode_steps"),
+    *("env", "env_kwargs", "wrappers", "hide", "vary", "test_vary", "val_tasks", "test_tasks"),
+    *("task_seed", "workers", "val_trials", "test_trials", "episodes_per_trial", "episode_steps"),
 )
 
 
@@ -234,9 +261,8 @@ def _find(root: Path, description: Mapping[str, Any]) -> Found:
 
 
 def _require_same_spaces(logged: Spec, evaluation: TaskDataModule) -> None:
-    for name in SPACES:
-        if (ours := getattr(logged, name)) != (theirs := getattr(evaluation.spec, name)):
-            raise ConfigError(f"env {evaluation.env} has {name} {theirs}, but the dataset has {ours}.")
+    if found := evaluation.spec.difference(logged):
+        raise ConfigError("env {} has {} {}, but the dataset has {}.".format(evaluation.env, *found))
 
 
 def _spec_of(dataset: Dataset, episodes_per_trial: int) -> Spec:
@@ -245,6 +271,7 @@ def _spec_of(dataset: Dataset, episodes_per_trial: int) -> Spec:
         dataset.spec,
         episodes_per_trial=episodes_per_trial,
         has_tasks=len(dataset.logs) > 1,
+        independent_episodes=len(dataset.logs) == episodes_per_trial == 1,
         task_size=sizes.pop() if len(sizes) == 1 else 0,
         has_dense_reward=False,
     )

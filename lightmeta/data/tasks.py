@@ -18,14 +18,20 @@ from lightmeta.data.collection import ScriptedAgent, TrialCollector
 from lightmeta.data.cuts import Cuts
 from lightmeta.data.splits import SPLITS, Splits, SplitSettings
 from lightmeta.envs.family import Task, task_numbers
-from lightmeta.envs.registry import make_family
-from lightmeta.recipe import Rebuildable
+from lightmeta.envs.registry import make_family, name_of
+from lightmeta.recipe import Rebuildable, Recipe
 from lightmeta.spec import Spec
 from lightmeta.training.randomness import draw_seed, separate_streams
 from lightmeta.training.scores import Scores, score
 
 # Far above what a study needs. A larger number is a slip, which would fill the memory before any message.
-MOST_ENVS, MOST_STEPS, MOST_EPISODES, MOST_WORKERS = 1_000_000, 10_000_000, 100_000, 1024
+MOST_TRIALS, MOST_STEPS, MOST_EPISODES, MOST_WORKERS = 1_000_000, 10_000_000, 100_000, 1024
+
+
+def check_sizes(num_envs: int, episode_steps: int | None, episodes_per_trial: int | None) -> None:
+    checks.at_most(MOST_TRIALS, num_envs=num_envs)
+    checks.at_most(MOST_STEPS, episode_steps=episode_steps)
+    checks.at_most(MOST_EPISODES, episodes_per_trial=episodes_per_trial)
 
 
 class TaskDataModule(Rebuildable, LightningDataModule):
@@ -93,9 +99,8 @@ class TaskDataModule(Rebuildable, LightningDataModule):
             test_trials=test_trials,
         )
         checks.non_negative(task_seed=task_seed, workers=workers)
-        checks.at_most(MOST_ENVS, num_envs=num_envs, val_trials=val_trials, test_trials=test_trials)
-        checks.at_most(MOST_STEPS, episode_steps=episode_steps)
-        checks.at_most(MOST_EPISODES, episodes_per_trial=episodes_per_trial)
+        check_sizes(num_envs, episode_steps, episodes_per_trial)
+        checks.at_most(MOST_TRIALS, val_trials=val_trials, test_trials=test_trials)
         checks.at_most(MOST_WORKERS, workers=workers)
         checks.instance_of(list, hide=hide)
         self.env, self.task_seed = env, task_seed
@@ -134,6 +139,9 @@ class TaskDataModule(Rebuildable, LightningDataModule):
             "test": test_trials or self.family.evaluation_trials["test"],
         }
         self._collectors: dict[tuple[Any, ...], TrialCollector] = {}
+
+    def recipe(self) -> Recipe:
+        return with_named_env(super().recipe(), self.env)
 
     def sample_task(self, rng: np.random.Generator) -> Task:
         """A fresh task from the training distribution."""
@@ -203,12 +211,15 @@ class TaskDataModule(Rebuildable, LightningDataModule):
         """Run ``agent`` greedily on one batch of a split. Every call meets the same tasks and starts."""
         device, batches = torch.device(device), self._evaluation_ids(split)
         tasks = [self.tasks[split][index] for index in batches[batch]]
-        entropy = np.random.SeedSequence([self.task_seed, SPLITS.index(split), batch])
-        env_seed, agent_seed = (entropy.generate_state(2) >> [1, 0]).tolist()
+        env_seed, agent_seed = (
+            np.random.SeedSequence([self.task_seed, SPLITS.index(split)]).generate_state(2).tolist()
+        )
+        # Env i of a batch is seeded with its seed plus i, so a trial's start does not depend on the batches.
+        first = sum(map(len, batches[:batch]))
         protocol = self.family.test_protocol if split == "test" else None
         collector = self._collector(self.family.simulator_size(len(batches[0])), device, protocol)
-        with separate_streams(agent_seed, device):
-            return collector.collect(agent, tasks, batches[batch], env_seed, deterministic=True)
+        with separate_streams(agent_seed + first, device):
+            return collector.collect(agent, tasks, batches[batch], env_seed + first, deterministic=True)
 
     def reference_scores(
         self, split: str = "test", *, device: torch.device | str = "cpu"
@@ -259,3 +270,11 @@ def evaluation_of(data: Any) -> TaskDataModule | None:
     """The simulator on which a DataModule scores agents, if it has one."""
     simulator = getattr(data, "evaluation", data)
     return simulator if isinstance(simulator, TaskDataModule) else None
+
+
+def with_named_env(recipe: Recipe, env: Any) -> Recipe:
+    """``recipe``, with the name of an env that was given as a class or a function, if it can be imported."""
+    if "env" in recipe["omitted"] and (name := name_of(env)):
+        recipe["omitted"].remove("env")
+        recipe["init_args"]["env"] = name
+    return recipe

@@ -5,9 +5,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from lightmeta.datasets.tables import Table, are_flags
 from lightmeta.errors import ConfigError
+from lightmeta.functional.choices import as_action
 from lightmeta.spec import Spec
 
 # Room for rounding, at the edge of the action space.
@@ -34,7 +36,8 @@ class Facts(NamedTuple):
 class LoggedActions:
     """The actions of a whole dataset, in ``tables`` of equal width."""
 
-    def __init__(self, tables: Sequence[Table], bounds: Any) -> None:
+    def __init__(self, tables: Sequence[Table], bounds: Any, flat: bool = False) -> None:
+        self.flat = flat
         self.tables, self.width, self.path = tables, tables[0].width, tables[0].path
         self.bounds = None if bounds is None else _bounds(bounds, self.width)
         self.facts = [_facts(table) for table in tables]
@@ -66,9 +69,36 @@ class LoggedActions:
         )
 
     def reader(self, spec: Spec) -> ActionReader:
+        if spec.action_fields:
+            return self._composite_reader(spec)
         if self.width != spec.action_size and not (spec.discrete and self.width == 1):
             raise ConfigError(f"{self.path} has {self.width} columns, but the env needs {spec.action_size}.")
         return self._choice_reader(spec) if spec.discrete else self._amount_reader(spec)
+
+    def _composite_reader(self, spec: Spec) -> ActionReader:
+        """The env's own values, if an action is one array. Otherwise rows as agents give them."""
+        codec, (field, *others) = spec.actions, spec.action_fields
+        if self.bounds is not None:
+            raise ConfigError("action_bounds is for a Box of floats, but the env's actions are not one.")
+        raw = not (others or self.flat) and self.width == len(field.shown)
+
+        def convert(rows: np.ndarray) -> np.ndarray:
+            return codec.join([rows.reshape(-1, *field.raw_shape)]) if raw else rows
+
+        for table in self.tables:
+            try:
+                chunks = (torch.tensor(convert(chunk)) for chunk in table.chunks())
+                fits = (raw or self.width == codec.size) and all(
+                    torch.equal(chunk, as_action(chunk.clamp(-1, 1), codec.groups)) for chunk in chunks
+                )
+            except ConfigError as error:
+                raise ConfigError(f"{table.path} does not fit the env. {error}") from None
+            if not fits:
+                raise ConfigError(
+                    f"{table.path} must hold {codec.numbers} number(s) in [-1, 1] and then one-hot rows of "
+                    f"{list(codec.groups)}. A Minari dataset can hold the env's own actions."
+                )
+        return ActionReader(convert)
 
     def _choice_reader(self, spec: Spec) -> ActionReader:
         if self.bounds is not None:

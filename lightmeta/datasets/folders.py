@@ -7,15 +7,22 @@ from pathlib import Path
 import numpy as np
 
 from lightmeta.datasets.actions import ActionReader, LoggedActions
-from lightmeta.datasets.logs import REPLAYED, Columns, Dataset, Known, Log, read_json, require_fit
+from lightmeta.datasets.logs import MASKS, REPLAYED, Columns, Dataset, Known, Log, read_json, require_fit
+from lightmeta.datasets.observations import Convert, observation_readers
+from lightmeta.datasets.tables import are_flags
 from lightmeta.datasets.task_folder import TaskFolder
 from lightmeta.errors import ConfigError
-from lightmeta.spec import Field, Spec
+from lightmeta.spaces import Field
+from lightmeta.spec import Spec
 
 
 def read_folders(paths: list[Path], known: Known) -> Dataset:
-    own = [TaskFolder(path, known) for path in paths]
-    replayed = {path: TaskFolder(path / REPLAYED, known) for path in paths if (path / REPLAYED).is_dir()}
+    readers = observation_readers(known.spec, str(paths[0].parent)) if known.spec and not known.flat else {}
+    sizes = [known.spec.observation_size] if known.spec and known.flat else [*readers]
+    own = [TaskFolder(path, known, sizes) for path in paths]
+    replayed = {
+        path: TaskFolder(path / REPLAYED, known, sizes) for path in paths if (path / REPLAYED).is_dir()
+    }
     folders = [*own, *replayed.values()]
     first = folders[0]
     for folder in folders:
@@ -27,9 +34,10 @@ def read_folders(paths: list[Path], known: Known) -> Dataset:
                 raise ConfigError(
                     f"{table.path} has {size} numbers a step, but that of {first.path} has {wanted}."
                 )
-    actions = LoggedActions([folder.actions for folder in folders], known.action_bounds)
+    actions = LoggedActions([folder.actions for folder in folders], known.action_bounds, known.flat)
     spec = known.spec or _inferred_spec(folders, actions)
-    reader = actions.reader(spec)
+    spec = dataclasses.replace(spec, has_action_mask=_have_masks(folders, spec))
+    reader, flattened = actions.reader(spec), readers.get(first.size, np.asarray)
     terminates = not any(folder.flags_goals for folder in folders)
 
     def log_of(folder: TaskFolder) -> Log:
@@ -38,7 +46,7 @@ def read_folders(paths: list[Path], known: Known) -> Dataset:
             str(folder.path),
             folder.task,
             folder.episodes,
-            partial(_read, folder, reader, terminates),
+            partial(_read, folder, flattened, reader, terminates),
             "".join(table.digest for table in folder.tables),
             others,
         )
@@ -51,14 +59,30 @@ def read_folders(paths: list[Path], known: Known) -> Dataset:
     )
 
 
-def _read(folder: TaskFolder, reader: ActionReader, terminates: bool, rows: np.ndarray) -> Columns:
+def _read(
+    folder: TaskFolder, flattened: Convert, reader: ActionReader, terminates: bool, rows: np.ndarray
+) -> Columns:
     return {
-        "observation": folder.obs[rows][:, : folder.size],
+        "observation": flattened(folder.obs[rows][:, : folder.size]),
         "action": reader.convert(folder.actions[rows]),
         "reward": np.sum([table[rows][:, 0] for table in folder.rewards], 0),
-        "next_observation": folder.next_obs[rows][:, : folder.size],
+        "next_observation": flattened(folder.next_obs[rows][:, : folder.size]),
         "terminated": folder.terminations[rows][:, 0] if terminates else np.zeros(len(rows), np.float32),
-    }
+    } | {name: table[rows] for name, table in zip(MASKS, folder.masks, strict=False)}
+
+
+def _have_masks(folders: list[TaskFolder], spec: Spec) -> bool:
+    masks = [table for folder in folders for table in folder.masks]
+    if masks and (lacking := next((folder for folder in folders if not folder.masks), None)):
+        raise ConfigError(f"{lacking.path} has no {MASKS[0]}.npy, but {masks[0].path.parent} has one.")
+    for table in masks:
+        if not (
+            spec.actions.groups and table.width == spec.action_size and all(map(are_flags, table.chunks()))
+        ):
+            raise ConfigError(
+                f"{table.path} must hold a 0 or a 1 for each of {spec.action_size} one-hot columns."
+            )
+    return bool(masks)
 
 
 def _episodes_per_trial(folder: TaskFolder) -> int | None:

@@ -14,11 +14,13 @@ from lightmeta.errors import ConfigError
 from lightmeta.spec import Spec
 
 DESCRIPTION = "dataset.json"
-DATASET_FORMAT = 1
+DATASET_FORMAT = 2
 REPLAYED = "replayed"
 
 Columns = dict[str, np.ndarray]
-"""Steps as agents see them, in float32: observation, action, reward, next_observation and terminated."""
+"""Steps as agents see them, in float32: observation, action, reward, next_observation and terminated.
+Logs with masks also have those of ``MASKS``."""
+MASKS = ("action_mask", "next_action_mask")
 
 
 @dataclass
@@ -48,6 +50,8 @@ class Known(NamedTuple):
     spec: Spec | None = None
     episode_steps: int | None = None
     action_bounds: Any = None
+    hide: Any = ()
+    flat: bool = False  # Whether its rows are known to be as agents see them.
 
 
 class Dataset(NamedTuple):

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from lightmeta.datasets.logs import Columns, Dataset, Known, Log, read_json, require_fit
+from lightmeta.datasets.logs import MASKS, Columns, Dataset, Known, Log, read_json, require_fit
 from lightmeta.envs.family import Task
 from lightmeta.envs.fields import spec_of_spaces
 from lightmeta.errors import ConfigError
-from lightmeta.spec import SPACES, Spec
+from lightmeta.spec import Spec
 
 PREFIX = "minari:"
 
@@ -46,17 +46,20 @@ def read_minari(folders: list[Path], known: Known) -> Dataset:
             raise ConfigError(f"{folder / 'metadata.json'} does not hold the observation and action spaces.")
         try:
             dataset = _minari().MinariDataset(folder)
-            own = spec_of_spaces(dataset.observation_space, dataset.action_space)
-            for name in SPACES:
-                if getattr(own, name) != getattr(spec := spec or own, name):
-                    raise ConfigError(
-                        f"It has {name} {getattr(own, name)}, but {getattr(spec, name)} is needed."
-                    )
-            logs += _logs(dataset, own, str(folder.parent))
+            own = spec_of_spaces(dataset.observation_space, dataset.action_space, known.hide)
+            if found := own.difference(spec := spec or own):
+                raise ConfigError("It has {} {}, but {} is needed.".format(*found))
+            logs += _logs(dataset, own.read_as(spec), str(folder.parent))
         except (ImportError, OSError, KeyError, ValueError, AssertionError) as error:
             raise ConfigError(f"{folder.parent} cannot be read. {error}") from None
     assert spec is not None
-    return Dataset(logs, dataclasses.replace(spec, episode_steps=require_fit(logs, known.episode_steps)))
+    masked = {MASKS[0] in log.read(np.zeros(1, int)) for log in logs}
+    if len(masked) > 1:
+        raise ConfigError(
+            f"Only some of the datasets in {folders[0].parent.parent} have an action_mask in their infos."
+        )
+    limit = require_fit(logs, known.episode_steps)
+    return Dataset(logs, dataclasses.replace(spec, episode_steps=limit, has_action_mask=masked.pop()))
 
 
 def _logs(dataset: Any, spec: Spec, name: str) -> Iterator[Log]:
@@ -91,6 +94,8 @@ def _read(columns: Columns, starts: np.ndarray, rows: np.ndarray) -> Columns:
         "observation": columns["observation"][places],
         "next_observation": columns["observation"][places + 1],
     }
+    if "mask" in columns:
+        seen |= dict(zip(MASKS, (columns["mask"][places], columns["mask"][places + 1]), strict=True))
     return {name: columns[name][rows] for name in ("action", "reward", "terminated")} | seen
 
 
@@ -110,6 +115,6 @@ def _columns(episode: Any, spec: Spec) -> Columns:
     for name, column in columns.items():
         if not np.isfinite(column).all():
             raise ConfigError(f"Episode {episode.id} has a NaN or infinite {name}.")
-    if spec.discrete and not columns["action"].any(1).all():
-        raise ConfigError(f"Episode {episode.id} has an action outside the dataset's action space.")
+    if spec.actions.groups and (mask := (episode.infos or {}).get("action_mask")) is not None:
+        columns["mask"] = spec.actions.encode_mask(mask, steps + 1).astype(np.float32)
     return columns

@@ -1,11 +1,12 @@
 """One task's folder of arrays, in BOReL's layouts or with a file of timeouts."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from lightmeta.datasets.logs import Known, episodes_from_ends, read_json
+from lightmeta.datasets.logs import MASKS, Known, episodes_from_ends, read_json
 from lightmeta.datasets.tables import Table, are_flags, exists, names_in
 from lightmeta.envs.family import Task, task_numbers
 from lightmeta.errors import ConfigError
@@ -25,11 +26,13 @@ class TaskFolder:
         episodes: ``[episodes, 2]``, each one's first row and its length.
         terminations: The file that says which episodes terminated.
         flags_goals: Whether that file has flags in mid-episode, where they can only mean "at the goal".
+        masks: The tables of ``MASKS``, if it has them.
         reward_values: The lowest three distinct rewards.
         tables: Every file that it has read.
     """
 
-    def __init__(self, path: Path, known: Known) -> None:
+    def __init__(self, path: Path, known: Known, sizes: Sequence[int] = ()) -> None:
+        """``sizes`` are the widths that an observation can have, if an env says so."""
         self.path, self.task = path, _task_of(path)
         self._source = _source(path)
         self.obs = Table(self._source / "obs.npy")
@@ -45,7 +48,8 @@ class TaskFolder:
             )
         self.terminations = self._table("terminations") if self._has("terminations") else terminals
         stops = self.terminations.flags()
-        self.size, ends = self._ends(known, stops)
+        self.masks = [*map(self._table, MASKS)] if any(map(self._has, MASKS)) else []
+        self.size, ends = self._ends(known, sizes, stops)
         self.episodes = episodes_from_ends(ends)
         self.flags_goals = bool((stops & ~ends)[:-1].any())
         self.longest = int(self.episodes[:, 1].max())
@@ -62,15 +66,16 @@ class TaskFolder:
         self.tables.append(table)
         return table
 
-    def _ends(self, known: Known, stops: np.ndarray) -> tuple[int, np.ndarray]:
+    def _ends(self, known: Known, sizes: Sequence[int], stops: np.ndarray) -> tuple[int, np.ndarray]:
         """The observation's size, and which rows end an episode."""
-        width, size = self.obs.width, known.spec and known.spec.observation_size
+        width = self.obs.width
         timeouts = next(filter(self._has, ["timeouts", "truncations"]), None)
         places = [width - 1 - BELIEF_COLUMNS, width - 1] if self.obs.time_major else [width - 1]
-        if size and size not in [*places, width]:
+        size = next((size for size in [width, *places] if size in sizes), None)
+        if sizes and not size:
             raise ConfigError(
-                f"{self.obs.path} has {width} columns, but the env's observations have {size}. "
-                "One more column can flag the end of an episode."
+                f"{self.obs.path} has {width} columns, but the env's observations have "
+                f"{' or '.join(map(str, sizes))}. One more column can flag the end of an episode."
             )
         places = [place for place in places if place > 0 and (place == size if size else not timeouts)]
         self.obs.columns([])

@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 import lightmeta
-from lightmeta.datasets.logs import DATASET_FORMAT, DESCRIPTION, REPLAYED, read_description
+from lightmeta.datasets.logs import DATASET_FORMAT, DESCRIPTION, MASKS, REPLAYED, read_description
 from lightmeta.envs.family import Task, task_numbers
 from lightmeta.errors import ConfigError
 from lightmeta.files import replacing
@@ -92,7 +92,7 @@ def _write_arrays(folder: Path, trials: Mapping[str, Tensor]) -> None:
         # In this layout "terminals" means "at the goal", so real terminations have a file of their own.
         "terminals": (steps("success") > 0).astype(np.uint8)[:, None],
         "terminations": steps("terminated").astype(np.uint8)[:, None],
-    }
+    } | {name: steps(name).astype(np.uint8) for name in MASKS if name in trials}
     for name, array in arrays.items():
         with replacing(folder / f"{name}.npy", binary=True) as file:
             np.save(file, array)

@@ -82,6 +82,8 @@ class BatchedFamily(TaskFamily):
 
 
 class BatchedSimulator(Simulator):
+    seed_limit = 2**63
+
     def __init__(self, family: BatchedFamily, num_envs: int, device: torch.device) -> None:
         self.family, self.device, self.task_size = family, device, family.spec().task_size
         # Its own generator, so that every agent meets the same starts whatever it draws itself.

@@ -46,7 +46,7 @@ class DerivedFamily(TaskFamily):
 
 class DerivedSimulator(Simulator):
     def __init__(self, base: Simulator) -> None:
-        self.base, self.resets_together = base, base.resets_together
+        self.base, self.resets_together, self.seed_limit = base, base.resets_together, base.seed_limit
 
     def reset(self, rows: np.ndarray) -> Tensor:
         return self.base.reset(rows)

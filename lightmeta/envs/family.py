@@ -25,6 +25,8 @@ Controller = Callable[[Tensor, Tensor, int], Tensor]
 # Where an episode is cut if the env declares no limit. It is far off, because a good policy can last far
 # longer than a random one, and it costs nothing until it is reached.
 EPISODE_CAP = 10_000
+# Many simulators take their seed as a C int.
+SEED_LIMIT = 2**31
 
 
 class Outcome(NamedTuple):
@@ -58,9 +60,11 @@ class Simulator(ABC):
     Attributes:
         resets_together: Whether ``reset`` restarts every row. It is then called only once all episodes are
             over, and until then the finished rows idle.
+        seed_limit: The seeds that ``start`` gets are below this, 2³¹.
     """
 
     resets_together = False
+    seed_limit = SEED_LIMIT
 
     @abstractmethod
     def start(self, tasks: Sequence[Task], seed: int) -> Tensor:

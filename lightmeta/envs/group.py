@@ -17,6 +17,7 @@ from lightmeta.spaces import Codec
 
 # How many steps show whether two copies of an env disturb each other.
 INDEPENDENCE_STEPS = 3
+_PLAIN = frozenset([float, int, bool, np.float64, np.float32, np.bool_])
 
 
 class Reading(NamedTuple):
@@ -89,8 +90,6 @@ def require_announced(info: Mapping[str, Any], actions: Codec) -> None:
 
 def _number(value: Any) -> float:
     """A scalar, or an array or a tensor of one element."""
-    if type(value) in (float, bool, int):
-        return value
     return (value if hasattr(value, "item") else np.array(value)).item()
 
 
@@ -189,18 +188,20 @@ class EnvGroup:
         """The results of every env, after ``call`` has given those of a step for each of ``rows``."""
         (codec, actions, masked), indices = self.reading, rows.nonzero()[0].tolist()
         numbers, observations = np.zeros((len(rows), 5), dtype=np.float32), []
+        signals: list[Any] = []
         with naming_crashes(lambda: f"{doing}, in the task {self.tasks[row]}"):
             for row in indices:
                 observation, reward, terminated, truncated, info = call(row)
                 observations.append(observation)
                 success = info.get("success", info.get("is_success", np.nan))
-                signals = reward, info.get("dense_reward", reward), success, terminated, truncated
-                numbers[row] = [_number(each) for each in signals]
+                signals += reward, info.get("dense_reward", reward), success, terminated, truncated
                 if masked:
-                    mask = None if numbers[row, 3] else mask_of(self.envs[row], info)
+                    mask = None if terminated else mask_of(self.envs[row], info)
                     self._masks[row] = actions.encode_mask(mask, 1)
                 elif "action_mask" in info:
                     require_announced(info, actions)
+            plain = [each if type(each) in _PLAIN else _number(each) for each in signals]
+            numbers[indices] = np.array(plain, dtype=np.float32).reshape(-1, 5)
         if indices:
             try:
                 self._observations[indices] = codec.encode_each(observations)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightmeta.envs.family import Outcome, Simulator, Task, TaskFamily, task_numbers
+from lightmeta.envs.family import SEED_LIMIT, Outcome, Simulator, Task, TaskFamily, task_numbers
 from lightmeta.envs.fields import Hide, action_codec, centred, spec_of_spaces
 from lightmeta.envs.group import (
     EnvGroup,
@@ -39,8 +39,6 @@ ENV_DEFAULTS = (
     "dynamics_vary",
     "has_dense_reward",
 )
-# Many simulators take their seed as a C int.
-SEED_LIMIT = 2**31
 
 
 class EnvFamily(TaskFamily):
@@ -92,7 +90,7 @@ class EnvFamily(TaskFamily):
     def _gentle_actions(self, mask: Any, rows: int) -> np.ndarray:
         """Flat actions in the middle of their range, with the first choices that the raw ``mask`` allows."""
         allowed = self.actions.encode_mask(mask if self.actions.groups else None, rows)
-        return np.float32(allowed * (np.arange(self.actions.size) >= self.actions.numbers))  # type: ignore[return-value]
+        return (allowed & (np.arange(self.actions.size) >= self.actions.numbers)).astype(np.float32)
 
     def spaces(self) -> Spec:
         return self._spaces
@@ -158,7 +156,7 @@ class GymFamily(EnvFamily):
         num_envs: int = 1,
         hide: Hide = (),
     ) -> None:
-        self.make, self.num_envs = make, num_envs
+        self.make, self.num_envs, self.parallel_envs = make, num_envs, max(self.parallel_envs, num_envs)
         self._local = EnvGroup(make)
         self._group = WorkerGroups(make, min(workers, num_envs)) if workers else self._local
         own = env = self.env

@@ -5,6 +5,7 @@ import difflib
 import inspect
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -45,7 +46,8 @@ class Parameterized(gymnasium.Wrapper):
     """Gives an env ``sample_task`` and ``set_task`` for ``parameters``, beside any tasks of its own.
 
     A name is a key of the env's own tasks, else a constructor argument, else an attribute. For an argument
-    the env is made anew, so that whatever the constructor derives from it follows.
+    the env is made anew, so that whatever the constructor derives from it follows. The same goes for an
+    attribute that the constructor reads, which then gets the task's value.
 
     Args:
         make: Creates the env from keyword arguments.
@@ -71,6 +73,25 @@ class Parameterized(gymnasium.Wrapper):
         self._own = set(own)
         self._attributes = [name for name in others if name not in self._arguments]
         self._defaults = self._read_attributes([*own, *arguments])
+        self._pinned: dict[str, Any] = {}
+        self._derived_from = self._read_by_constructor()
+
+    def _read_by_constructor(self) -> set[str]:
+        names = {
+            name
+            for name in self._attributes
+            if name.isidentifier() and _locate(self.env, name).owner is self.unwrapped
+        }
+        read: set[str] = set()
+
+        def note(name: str, value: Any) -> Any:
+            read.add(name)
+            return value
+
+        if names:
+            with _intercepting(type(self.unwrapped), names, note):
+                self._remake(self._given)
+        return read
 
     def _read_attributes(self, known: Collection[str] = ()) -> dict[str, Any]:
         return {name: copy.deepcopy(_locate(self.env, name, known).get()) for name in self._attributes}
@@ -81,6 +102,7 @@ class Parameterized(gymnasium.Wrapper):
             return
         earlier = {name: (place := _locate(self.env, name), place.get()) for name in self._attributes}
         self._remake(self._given)
+        self._defaults = self._read_attributes()
         for name, default in self._defaults.items():
             ours, (theirs, value) = _locate(self.env, name), earlier[name]
             if ours.owner is theirs.owner or (isinstance(default, np.ndarray) and ours.get() is value):
@@ -99,8 +121,12 @@ class Parameterized(gymnasium.Wrapper):
     def set_task(self, task: Task) -> None:
         """Apply ``task``. A parameter that it leaves out goes back to the env's own value."""
         given = self._required | {name: task[name] for name in self._arguments if name in task}
-        if given != self._given:
-            self._remake(given)
+        pinned = {name: np.asarray(task[name]).tolist() for name in self._derived_from & task.keys()}
+        if given != self._given or pinned != self._pinned:
+            self._pinned = pinned
+            with _intercepting(type(self.unwrapped), pinned, self._in_task) if pinned else nullcontext():
+                self._remake(given)
+            self._defaults = self._read_attributes()
         # All are restored first, because one name can be an entry of another, or be set by the env's task.
         for name, default in self._defaults.items():
             _locate(self.env, name).set(default)
@@ -111,6 +137,10 @@ class Parameterized(gymnasium.Wrapper):
             scales = self.parameters[name].scales
             _locate(self.env, name).set(np.multiply(own[name], task[name]) if scales else task[name])
         self._refresh(task)
+
+    def _in_task(self, name: str, own: Any) -> Any:
+        value = np.multiply(own, self._pinned[name]) if self.parameters[name].scales else self._pinned[name]
+        return np.broadcast_to(value, own.shape).astype(own.dtype) if isinstance(own, np.ndarray) else value
 
     def _refresh(self, task: Task) -> None:
         """Let every simulator on the way to an attribute follow it."""
@@ -137,7 +167,21 @@ class Parameterized(gymnasium.Wrapper):
         self.env, self._given = self.make(**given), given
         if (self.env.action_space, self.env.observation_space.shape) != spaces:
             raise ConfigError("It changes the env's spaces, which must be the same in every task.")
-        self._defaults = self._read_attributes()
+
+
+@contextmanager
+def _intercepting(cls: Any, names: Collection[str], replace: Callable[[str, Any], Any]) -> Iterator[None]:
+    """Inside, reading one of these attributes on an instance of ``cls`` gives ``replace(name, value)``."""
+    read, own = cls.__getattribute__, vars(cls).get("__getattribute__")
+    cls.__getattribute__ = lambda env, name: (
+        replace(name, read(env, name)) if name in names else read(env, name)
+    )
+    try:
+        yield
+    finally:
+        del cls.__getattribute__
+        if own:
+            cls.__getattribute__ = own
 
 
 class _Place(NamedTuple):

@@ -5,7 +5,6 @@ from collections.abc import Collection
 from typing import Any
 
 import numpy as np
-from gymnasium.envs.classic_control import CartPoleEnv
 
 from lightmeta.errors import ConfigError
 
@@ -19,11 +18,6 @@ def refresh(simulator: Any, changed: Collection[str]) -> None:
     mujoco = sys.modules.get("mujoco")
     if mujoco and isinstance(simulator, mujoco.MjModel):
         _refresh_mujoco(mujoco, simulator, changed)
-    elif isinstance(simulator, CartPoleEnv):
-        if {"masspole", "masscart"} & {*changed} and "total_mass" not in changed:
-            simulator.total_mass = simulator.masspole + simulator.masscart
-        if {"masspole", "length"} & {*changed} and "polemass_length" not in changed:
-            simulator.polemass_length = simulator.masspole * simulator.length
 
 
 def _refresh_mujoco(mujoco: Any, model: Any, changed: Collection[str]) -> None:

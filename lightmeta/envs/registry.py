@@ -3,6 +3,7 @@
 import difflib
 import importlib
 import inspect
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, cast
@@ -95,6 +96,13 @@ def _creator(env: Any, episode_steps: int | None) -> tuple[Any, Callable[..., An
             f"env must be a name, or a class or function that makes an env, but is a {type(env).__name__}."
         )
     return env, env
+
+
+def name_of(creator: Any) -> str | None:
+    """``module:name``, for a class or a function that another process could import."""
+    module, name = getattr(creator, "__module__", "__main__"), getattr(creator, "__qualname__", "")
+    importable = module != "__main__" and getattr(sys.modules.get(module), name, None) is creator
+    return f"{module}:{name}" if importable else None
 
 
 def _derives(creator: Any, base: type) -> bool:

@@ -8,10 +8,10 @@ import torch
 from gymnasium.vector import AutoresetMode
 from torch import Tensor
 
-from lightmeta.envs.family import Outcome, Simulator, Task, host_flags
+from lightmeta.envs.family import SEED_LIMIT, Outcome, Simulator, Task, host_flags
 from lightmeta.envs.fields import Hide
 from lightmeta.envs.group import attribute, mask_of, naming_crashes, require_announced
-from lightmeta.envs.gym import SEED_LIMIT, EnvFamily
+from lightmeta.envs.gym import EnvFamily
 from lightmeta.errors import ConfigError
 from lightmeta.spaces import Codec
 

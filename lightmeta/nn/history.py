@@ -108,9 +108,10 @@ class GRUEncoder(HistoryEncoder):
         embedded = torch.cat([layer(inputs[name]) for name, layer in self.embeddings.items()], -1).relu()
         return (self.joint(embedded).relu() if self.joint else embedded).float()
 
-    def forward(self, evidence: Evidence) -> Tensor:
+    def forward(self, evidence: Evidence, start: Tensor | None = None) -> Tensor:
+        """With ``start [trials, size]``, it goes on from that summary."""
         embedded = self.embed(evidence)
-        summaries = [embedded.new_zeros(len(embedded), 1, self.size)]
+        summaries = [embedded.new_zeros(len(embedded), 1, self.size) if start is None else start.unsqueeze(1)]
         for chunk in embedded.split(self.gradient_steps or embedded.shape[1], 1):
             summaries.append(run_gru(self.gru, chunk, summaries[-1][:, -1].detach()))
         return torch.cat(summaries, 1)

@@ -127,11 +127,12 @@ class Perception(nn.Module):
             spec.observation_size,
         )
 
-    def images(self, observation: Tensor, *, augment: bool = False) -> list[Tensor]:
+    def images(
+        self, observation: Tensor, normalizer: Normalizer | None = None, *, augment: bool = False
+    ) -> list[Tensor]:
         """The features ``[..., size]`` of each image in a raw ``observation [..., observation_size]``."""
-        return (
-            self._encoded(scale_pixels(observation[..., self.vector_size :]), augment) if self.fields else []
-        )
+        scaled = normalizer.pixels if normalizer else scale_pixels
+        return self._encoded(scaled(observation[..., self.vector_size :]), augment) if self.fields else []
 
     def _encoded(self, pixels: Tensor, augment: bool) -> list[Tensor]:
         features, parts = [], pixels.split([field.size for field in self.fields], -1)
@@ -160,7 +161,7 @@ class Perception(nn.Module):
         if not self.fields:
             return normalizer.observation(observation)
         numbers = normalizer.observation(observation[..., : self.vector_size])
-        return torch.cat([numbers, *self.images(observation, augment=augment)], -1)
+        return torch.cat([numbers, *self.images(observation, normalizer, augment=augment)], -1)
 
     def transitions(self, steps: Steps, normalizer: Normalizer) -> Transitions:
         """Raw steps for a learner whose only features are these. Images are augmented."""
@@ -175,7 +176,9 @@ class Perception(nn.Module):
         pair = steps.observation, steps.next_observation
         first, last = (observation[..., : self.vector_size] for observation in pair)
         numbers = normalizer.evidence(Experience(first, steps.action, steps.reward, last))
-        before, after = (torch.cat(self.images(observation, augment=augment), -1) for observation in pair)
+        before, after = (
+            torch.cat(self.images(observation, normalizer, augment=augment), -1) for observation in pair
+        )
         return numbers._replace(
             observation=torch.cat([numbers.observation, before], -1),
             next_observation=torch.cat([numbers.next_observation, after], -1),

@@ -10,6 +10,9 @@ from lightmeta.nn.moments import RunningMoments
 from lightmeta.nn.return_scale import ReturnScale
 from lightmeta.spec import Experience, Spec, Steps, Transitions
 
+# An image that is never brighter than this holds codes, or was taken in the dark.
+DIM = 63
+
 
 def scale_pixels(pixels: Tensor) -> Tensor:
     """From [0, 255] to [-1, 1]."""
@@ -34,12 +37,14 @@ class Evidence(NamedTuple):
 class Normalizer(nn.Module):
     """Turns raw steps into network inputs and learning rewards. What is switched off passes unchanged.
 
-    Pixels have no statistics, and always go to [-1, 1].
+    Pixels always go to [-1, 1]: from [0, 255] or, if an image has always been dim, from its own range.
 
     Args:
         inputs: Standardise what networks read: observations, their changes, rewards as evidence, and tasks.
         returns: Divide the rewards that values learn from by the spread of the discounted return.
     """
+
+    brightest: Tensor
 
     def __init__(self, spec: Spec, *, inputs: bool, returns: bool, discount: float) -> None:
         super().__init__()
@@ -49,6 +54,9 @@ class Normalizer(nn.Module):
         self.rewards = RunningMoments(1, rare_events=True) if inputs else None
         self.tasks = RunningMoments(spec.task_size) if inputs else None
         self.returns = ReturnScale(discount, spec.episode_steps) if returns else None
+        self.image_sizes = [field.size for field in spec.image_fields]
+        if self.image_sizes:
+            self.register_buffer("brightest", torch.zeros(sum(self.image_sizes)))
 
     def update(
         self,
@@ -67,8 +75,30 @@ class Normalizer(nn.Module):
             self.changes.update(after - before, sum_over_devices)
             self.rewards.update(trials.reward[valid].unsqueeze(-1), sum_over_devices)
             self.tasks.update(trials.task[:, 0][valid[:, 0]], sum_over_devices)
+        if inputs and self.image_sizes:
+            self._follow_brightness(trials, sum_over_devices)
         if self.returns:
             self.returns.take_in(trials, sum_over_devices)
+
+    def _follow_brightness(self, trials: Steps, sum_over_devices: Callable[[Tensor], Tensor]) -> None:
+        pair = (
+            each[..., self.vector_size :].amax((0, 1))
+            for each in (trials.observation, trials.next_observation)
+        )
+        images = torch.maximum(*pair).split(self.image_sizes)
+        for image, brightest in zip(images, self.brightest.split(self.image_sizes), strict=True):
+            # The maximum over the devices, as the number of levels that any of them reached.
+            reached = sum_over_devices((image.max() > torch.arange(255, device=image.device)).float())
+            brightest.copy_(brightest.maximum((reached > 0).sum()))
+
+    @property
+    def pixel_unit(self) -> Tensor:
+        """Half the range of each pixel."""
+        return self.brightest.where((self.brightest > 0) & (self.brightest <= DIM), 255.0) / 2
+
+    def pixels(self, pixels: Tensor) -> Tensor:
+        """The images at the end of a raw observation, as a network should read them."""
+        return pixels / self.pixel_unit - 1 if self.image_sizes else pixels
 
     def _scaled(
         self, values: Tensor, moments: RunningMoments | None, pixels: Callable[[Tensor], Tensor]
@@ -80,7 +110,7 @@ class Normalizer(nn.Module):
 
     def observation(self, observation: Tensor) -> Tensor:
         """``[..., observation_size]``, or its part before the pixels, as a network should read it."""
-        return self._scaled(observation, self.observations, scale_pixels)
+        return self._scaled(observation, self.observations, self.pixels)
 
     def reward_input(self, reward: Tensor) -> Tensor:
         """``reward [...]`` as evidence about the task, ``[..., 1]``."""
@@ -98,7 +128,7 @@ class Normalizer(nn.Module):
             action=steps.action.clamp(-1, 1),
             reward=self.reward_input(steps.reward),
             next_observation=self.observation(steps.next_observation),
-            change=self._scaled(change, self.changes, lambda pixels: pixels / 127.5),
+            change=self._scaled(change, self.changes, lambda pixels: pixels / self.pixel_unit),
         )
 
     def transitions(self, steps: Steps) -> Transitions:

@@ -16,7 +16,7 @@ from lightmeta.functional.two_hot import symlog_bins
 from lightmeta.nn.images import ConvDecoder, ImageEncoder, Perception
 from lightmeta.nn.latents import CategoricalLatent, Latent
 from lightmeta.nn.layers import normalized_mlp
-from lightmeta.nn.normalizer import Normalizer, scale_pixels
+from lightmeta.nn.normalizer import Normalizer
 from lightmeta.nn.part import Part
 from lightmeta.nn.rssm import LatentDynamics
 from lightmeta.spec import Spec, Steps
@@ -166,7 +166,10 @@ class WorldModel(Part):
 
     def _inputs(self, observation: Tensor, clock: Tensor, reward: Tensor, normalizer: Normalizer) -> Tensor:
         rewards = [symlog(normalizer.reward_input(reward))] if self.reads_reward else []
-        seen = [self._numbers(observation, clock, normalizer), *self.perception.images(observation)]
+        seen = [
+            self._numbers(observation, clock, normalizer),
+            *self.perception.images(observation, normalizer),
+        ]
         return torch.cat([*seen, *rewards], -1)
 
     def embed(self, observation: Tensor, clock: Tensor, reward: Tensor, normalizer: Normalizer) -> Tensor:
@@ -196,9 +199,8 @@ class WorldModel(Part):
     def observation(self, state: Tensor, normalizer: Normalizer) -> Tensor:
         """The raw, flat observation that ``state`` stands for."""
         vector, pixels = self._decode(state)[..., self.clock_size :].tensor_split([self.spec.vector_size], -1)
-        return torch.cat(
-            [normalizer.raw_observation(symexp(vector)), (127.5 * (pixels + 1)).clamp(0, 255)], -1
-        )
+        pixels = (normalizer.pixel_unit * (pixels + 1)).clamp(0, 255) if self.spec.image_fields else pixels
+        return torch.cat([normalizer.raw_observation(symexp(vector)), pixels], -1)
 
     def open_loop(self, arrivals: Arrivals, normalizer: Normalizer, seen: int) -> Tensor:
         """The likeliest states ``[batch, time - seen]`` after ``seen`` arrivals, given only the actions."""
@@ -214,7 +216,7 @@ class WorldModel(Part):
         inputs = self._inputs(arrivals.observation, arrivals.clock, arrivals.reward, normalizer)
         states, posteriors = self.dynamics(arrivals.action, self.encoder(inputs))
         numbers = self._numbers(arrivals.observation, arrivals.clock, normalizer)
-        pixels = scale_pixels(arrivals.observation[..., self.spec.vector_size :])
+        pixels = normalizer.pixels(arrivals.observation[..., self.spec.vector_size :])
         errors = (self._decode(states) - torch.cat([numbers, pixels], -1)).square()
         # A quarter, because the recipe measures pixels on [0, 1].
         error = errors[..., : numbers.shape[-1]].sum(-1) + errors[..., numbers.shape[-1] :].sum(-1) / 4

@@ -44,7 +44,7 @@ def draw(method: Method, data: TaskDataModule, mark_training_tasks: bool) -> Fig
         means = agent.belief(relive(agent, sample.trials)[-1])["mean"]
         yield "latent_space", pictures.latent_space(array(means), array(sample.trials.task[:, 0]))
     if isinstance(method, ActorCriticMethod):
-        yield from _return_distribution(method, sample.shown)
+        yield from _return_distribution(method, sample)
     if isinstance(method, ModelBasedMethod):
         yield from _open_loop(method, sample.shown)
     if isinstance(method, TDM):
@@ -67,12 +67,13 @@ def _return_by_task(method: Method, data: TaskDataModule, mark_training_tasks: b
         yield "return_by_task", figure
 
 
-def _return_distribution(method: ActorCriticMethod, trials: Steps) -> Figures:
+def _return_distribution(method: ActorCriticMethod, sample: Sample) -> Figures:
     agent, critic = method.agent(), method.critic
     if not (isinstance(critic, QuantileCritic) and isinstance(agent, PolicyAgent)):
         return
     if isinstance(method, RecurrentSAC):
         return  # Its critic reads a memory that the agent does not have.
+    trials = sample.shown
     moments = zip(relive(agent, trials), trials.observation.unbind(1), strict=False)
     features = torch.stack([agent.features(state, observation) for state, observation in moments], 1)
     values, widths = critic(features, trials.action.unsqueeze(-2))

@@ -1,10 +1,12 @@
 """The test trials that pictures are drawn from."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from tensordict import TensorDict
 from torch import Tensor
 
 from lightmeta.agents import Agent, Experience, State
@@ -22,30 +24,41 @@ SHOWN_TRIALS = 4
 
 
 class Sample:
-    """One batch of test trials.
-
-    Attributes:
-        trials: All of them, ``[trials, time]``.
-        shown: A few with unlike tasks, chosen without a look at how the agent did.
-        paths: Those on their scenes, if the family has any.
-    """
+    """One batch of test trials. It is played only if a picture asks for it."""
 
     def __init__(self, method: Method, data: TaskDataModule) -> None:
-        batch = data.evaluation_trials(method.agent(), "test", device=method.device)
-        self.trials = Steps.from_trials(batch)
-        keys = (
-            self.trials.task[:, 0]
-            if data.spec.has_tasks and data.spec.task_size
-            else self.trials.reward[:, :1]
-        )
+        self.method, self.data = method, data
+
+    @cached_property
+    def _batch(self) -> TensorDict:
+        return self.data.evaluation_trials(self.method.agent(), "test", device=self.method.device)
+
+    @cached_property
+    def trials(self) -> Steps:
+        """All of them, ``[trials, time]``."""
+        return Steps.from_trials(self._batch)
+
+    @cached_property
+    def _rows(self) -> list[int]:
+        spec, trials = self.data.spec, self.trials
+        keys = trials.task[:, 0] if spec.has_tasks and spec.task_size else trials.reward[:, :1]
         _, distinct = np.unique(array(keys), axis=0, return_index=True)
         count = min(SHOWN_TRIALS, len(distinct))
-        rows = distinct[((np.arange(count) + 0.5) * len(distinct) / count).astype(int)].tolist()
-        self.shown = self.trials[rows]
-        scenes = [data.family.scene(data.tasks["test"][index]) for index in batch["task_id"][rows, 0]]
-        self.paths = [
-            Trial(scene, *_path(self.shown[row], data.family)) for row, scene in enumerate(scenes) if scene
-        ]
+        return distinct[((np.arange(count) + 0.5) * len(distinct) / count).astype(int)].tolist()
+
+    @cached_property
+    def shown(self) -> Steps:
+        """A few with unlike tasks, chosen without a look at how the agent did."""
+        return self.trials[self._rows]
+
+    @cached_property
+    def paths(self) -> list[Trial]:
+        """Those on their scenes, if the family has any."""
+        family, tasks = self.data.family, self.data.tasks["test"]
+        if family.scene(tasks[0]) is None:
+            return []
+        scenes = [family.scene(tasks[index]) for index in self._batch["task_id"][self._rows, 0]]
+        return [Trial(scene, *_path(self.shown[row], family)) for row, scene in enumerate(scenes) if scene]
 
 
 def array(values: Any) -> np.ndarray:
