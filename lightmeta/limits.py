@@ -23,11 +23,11 @@ _NAMES = {
     """,
     1_000_000: """
         context_size context_trials tasks_per_batch steps_per_task belief_samples step_samples cql_samples
-        belief_reward_samples likelihood_samples candidates elites iterations gradient_steps epochs
+        belief_reward_samples likelihood_samples elites iterations gradient_steps epochs
         vae_updates window_steps learned_steps explorer_steps max_steps_left imagined_starts encoded_trials
         encoded_episodes weighted_frames labelled_trials states_per_trial
     """,
-    10_000_000: "batch_size vae_batch_size",
+    10_000_000: "batch_size vae_batch_size candidates",
 }
 MODEL_SIZES = {name: most for most, names in _NAMES.items() for name in names.split()}
 

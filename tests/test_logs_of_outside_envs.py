@@ -7,6 +7,7 @@ import minari
 import numpy as np
 import pytest
 import torch
+from minari.data_collector import EpisodeBuffer
 
 import lightmeta
 from lightmeta import ConfigError, OfflineDataModule
@@ -61,13 +62,14 @@ def test_logged_masks_reach_replay():
     assert steps.next_action_mask.unique(dim=0).tolist() == [[0, 1, 0], [1, 1, 1]]
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning:minari")
 def test_minari_keeps_masks_in_its_infos(monkeypatch, tmp_path):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
-    env = minari.DataCollector(Doors(), record_infos=True)
-    (_, info), over = env.reset(seed=0), False
-    while not over:
-        _, _, over, _, info = env.step(int(info["action_mask"].argmax()))
-    env.create_dataset("doors-v0")
+    steps = {"rewards": [1, 1], "terminations": [False, True], "truncations": [False, False]}
+    infos = {"action_mask": np.eye(3, dtype=np.int8)}
+    episode = EpisodeBuffer(observations=np.zeros((3, 1), np.float32), actions=[0, 1], infos=infos, **steps)
+    spaces = {"observation_space": Doors.observation_space, "action_space": Doors.action_space}
+    minari.create_dataset_from_buffers("doors-v0", [episode], **spaces)
     trial = first_trial(OfflineDataModule("minari:doors-v0"))
     assert torch.equal(trial["action"], trial["action_mask"])
     assert torch.equal(trial["next_action_mask"][0], trial["action_mask"][1])

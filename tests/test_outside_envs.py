@@ -262,7 +262,12 @@ def test_rl2_learns_a_long_trial_in_windows_with_the_features_that_it_acted_on()
     data = small_data(Lasting, env_kwargs={"steps": [3, 22]}, episode_steps=None)
     model, ratios = lightmeta.RL2(data.spec, batch_size=10, window_steps=5, learning_rate=1e-12), []
     model.actor.network[-1].weight.data.normal_()
-    model.actor_loss = lambda batch, log_prob: ratios.append((log_prob - batch.log_prob) * batch.valid) or 0
+
+    def actor_loss(batch, log_prob):
+        ratios.append((log_prob - batch.log_prob) * batch.valid)
+        return log_prob.mean()
+
+    model.actor_loss = actor_loss
     fit(model, data, 1)
     held = model.rollout
     assert held["valid"].shape[1] == 5 and held["valid"].sum() == model.env_steps > 22

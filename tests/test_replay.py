@@ -3,7 +3,7 @@ import torch
 
 from lightmeta import ConfigError
 from lightmeta.replay import Replay, WorkingSet
-from support import small_data, steps_of
+from support import make, same_weights, small_data, steps_of, trainer
 
 SPEC = small_data("toys:Constant", episode_steps=6).spec
 CPU = torch.device("cpu")
@@ -79,3 +79,16 @@ def test_windows_stay_inside_one_trial_and_reach_both_ends():
     assert torch.equal(windows.valid.sum(1), (1 + windows.reward[:, 0] % 6).clamp(max=3))
     assert torch.equal(windows.observation[..., 0].diff(), windows.valid[:, 1:])
     assert windows.observation[windows.reward[:, 0] == 28, 0].unique().tolist() == [0, 1, 2]
+
+
+def test_a_short_run_reserves_only_what_it_fills_and_may_go_on():
+    def run(*budgets):
+        model, data = make("sac", replay_capacity=10**9)
+        for index, budget in enumerate(budgets):
+            fitted = trainer(budget, limit_val_batches=0)
+            fitted.fit(model, data, ckpt_path="short.ckpt" if index else None)
+            fitted.save_checkpoint("short.ckpt")
+            assert model.env_steps <= model.replay.reserved < 2 * budget
+        return model
+
+    assert same_weights(run(60, 200), run(200))

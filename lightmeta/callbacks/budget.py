@@ -18,6 +18,7 @@ class StepBudget(Callback):
         self.total_steps = total_steps
 
     def on_fit_start(self, trainer: Trainer, method: Any) -> None:
+        method.step_budget = self.total_steps
         self._stop_if_spent(trainer, method)
 
     def on_train_batch_end(self, trainer: Trainer, method: Any, *_: Any) -> None:

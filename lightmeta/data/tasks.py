@@ -19,6 +19,7 @@ from lightmeta.data.cuts import Cuts
 from lightmeta.data.splits import SPLITS, Splits, SplitSettings
 from lightmeta.envs.family import Task, task_numbers
 from lightmeta.envs.registry import make_family, name_of
+from lightmeta.errors import ConfigError
 from lightmeta.recipe import Rebuildable, Recipe
 from lightmeta.spec import Spec
 from lightmeta.training.randomness import draw_seed, separate_streams
@@ -102,7 +103,8 @@ class TaskDataModule(Rebuildable, LightningDataModule):
         check_sizes(num_envs, episode_steps, episodes_per_trial)
         checks.at_most(MOST_TRIALS, val_trials=val_trials, test_trials=test_trials)
         checks.at_most(MOST_WORKERS, workers=workers)
-        checks.instance_of(list, hide=hide)
+        if not isinstance(hide or [], list | tuple):
+            raise ConfigError(f"hide must be a list, as in [{hide}].")
         self.env, self.task_seed = env, task_seed
         self.num_envs, self.batches_per_epoch = num_envs, batches_per_epoch
         settings = SplitSettings(

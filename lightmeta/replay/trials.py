@@ -13,6 +13,7 @@ from lightmeta.functional import episode_clock
 from lightmeta.replay.sizes import covering
 from lightmeta.spec import Spec, Steps
 
+MOST_CAPACITY = 10**10
 _BEYOND = 2**62
 _OBSERVATIONS = ("observation", "next_observation")
 _MASKS = ("action_mask", "next_action_mask")
@@ -39,13 +40,23 @@ class Replay:
     Args:
         capacity: The most steps that it holds.
         sharers: How many replays of this size share the machine's main memory.
+        expected: How many steps the run will bring, if that is known. It reserves more only when they come.
 
     Attributes:
+        reserved: The steps that it has memory for.
         trial_steps: The length of a sampled trial, which is enough for the longest that is held.
         episode_steps: The same for an episode.
     """
 
-    def __init__(self, spec: Spec, capacity: int, device: torch.device, *, sharers: int = 1) -> None:
+    def __init__(
+        self,
+        spec: Spec,
+        capacity: int,
+        device: torch.device,
+        *,
+        sharers: int = 1,
+        expected: int | None = None,
+    ) -> None:
         self.capacity, self.trial_steps, self.episode_steps = capacity, 0, 0
         self._limits = spec.trial_steps, spec.episode_steps
         self._require_room(1 if spec.open_ended else spec.trial_steps)
@@ -59,19 +70,31 @@ class Replay:
         # Each row ends with how many steps of its episode come before it, and how many after.
         width = sum(self._vectors.values()) + len(self._scalars) + 2
         pixels = spec.observation_size - spec.vector_size
-        _require_memory(capacity * (4 * width + 2 * pixels + 3 * 8), device, sharers)
-        self._rows = torch.empty(capacity, width, device=device)
-        self._pixels = torch.empty(capacity, 2, pixels, dtype=torch.uint8, device=device)
+        self._rows, self._sharers = torch.empty(0, width, device=device), sharers
+        self._pixels = torch.empty(0, 2, pixels, dtype=torch.uint8, device=device)
         self._written = 0
         # One row for each live trial, oldest first: where it starts in the stream, its length, its task.
         self._trials = np.zeros((0, 3), dtype=np.int64)
-
-        self._steps_before = torch.full((capacity + 1,), _BEYOND, device=device)
-        self._row_offset = torch.empty(capacity, dtype=torch.long, device=device)
-        self._first_of_task = torch.empty(capacity + 1, dtype=torch.long, device=device)
         self._counts = torch.zeros(3, dtype=torch.long, device=device)
         self._step_count, self._trial_count, self._task_count = self._counts
-        self._indexed = 0
+        self._reserve(capacity if capacity > MOST_CAPACITY else min(capacity, expected or capacity))
+
+    def _reserve(self, steps: int) -> None:
+        """Make room for ``steps``. The index must be rebuilt after it."""
+        device, held = self._rows.device, min(self._written, len(self._rows))
+        _require_memory(
+            steps * (4 * self._rows.shape[1] + 2 * self._pixels.shape[2] + 3 * 8), device, self._sharers
+        )
+        rows, pixels = (ring.new_empty(steps, *ring.shape[1:]) for ring in (self._rows, self._pixels))
+        rows[:held], pixels[:held] = self._rows[:held], self._pixels[:held]
+        self._rows, self._pixels, self.reserved, self._indexed = rows, pixels, steps, 0
+        self._steps_before = torch.full((steps + 1,), _BEYOND, device=device)
+        self._row_offset = torch.empty(steps, dtype=torch.long, device=device)
+        self._first_of_task = torch.empty(steps + 1, dtype=torch.long, device=device)
+
+    def _make_room(self, written: int) -> None:
+        if (need := min(written, self.capacity)) > self.reserved:
+            self._reserve(min(covering(self.reserved, need), self.capacity))
 
     def _require_room(self, steps: int) -> None:
         if self.capacity < steps:
@@ -95,6 +118,7 @@ class Replay:
         rows = torch.cat([column[valid] for column in columns], -1)
         starts = self._written + lengths.cumsum() - lengths
         ids = task_ids.cpu().numpy()
+        self._make_room(self._written + len(rows))
         self._written += len(rows)
 
         rows = rows[-self.capacity :]
@@ -253,6 +277,7 @@ class Replay:
             raise ConfigError(
                 f"replay_capacity differs from the checkpoint's, which holds {len(rows)} steps."
             )
+        self._make_room(written)
         self._rows[: len(rows)], self._pixels[: len(rows)] = rows, state["pixels"]
         self._written, self._trials = written, state["trials"].cpu().numpy()
         self.trial_steps, self.episode_steps = state["widths"]
