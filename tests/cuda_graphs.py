@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from lightmeta.methods import base
+from lightmeta.training import updater
 from lightmeta.training.capture import GraphedUpdate
 
 # Reads on the host, constants sent from it, and results whose shape depends on values.
@@ -81,4 +81,4 @@ def capture_on_cpu(patch):
     patch(torch.cuda, "stream", contextlib.nullcontext)
     for name in ("Stream", "synchronize", "graph_pool_handle"):
         patch(torch.cuda, name, lambda *_: None)
-    patch(base, "captured", GraphedUpdate)
+    patch(updater, "captured", GraphedUpdate)

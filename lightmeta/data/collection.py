@@ -75,7 +75,7 @@ class TrialCollector:
         """
         self.env.prepare(tasks, seed)
         self._driver.begin(agent, deterministic=deterministic, capture=capture and self.device.type == "cpu")
-        with torch.inference_mode():
+        with torch.no_grad():
             rollout = self._collector.rollout()
         # The Collector returns its whole buffer, whose end is stale if every trial finished early.
         rollout = rollout[:, : len(self.env.flags)]

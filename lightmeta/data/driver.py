@@ -8,8 +8,8 @@ from torch import Tensor
 from lightmeta.agents import Agent, Experience, State
 from lightmeta.agents.base import select_rows
 from lightmeta.envs.trials import TrialEnv
-from lightmeta.training.capture import frozen_settings
 from lightmeta.training.recording import Recording
+from lightmeta.training.staleness import frozen_settings
 
 
 class Driver:

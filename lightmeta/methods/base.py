@@ -1,13 +1,10 @@
 """The base of every method."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import torch
-from lightning.pytorch.strategies import DDPStrategy
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from tensordict import TensorDict
 from torch import Tensor
 
@@ -17,25 +14,22 @@ from lightmeta.errors import ConfigError, TrainingError
 from lightmeta.nn import Normalizer, Part
 from lightmeta.replay import Replay
 from lightmeta.spec import Spec, Steps
-from lightmeta.training.capture import Result, Update, captured, frozen_settings, is_unchanged_library_code
-from lightmeta.training.compiling import compiled
+from lightmeta.training import internals
+from lightmeta.training.capture import prevent_capture
 from lightmeta.training.evaluated import EvaluatedModule
-from lightmeta.training.optimization import (
-    decay_rates,
-    make_adam,
-    prepare_for_device,
-    require_precision,
-    step_optimizers,
-)
-from lightmeta.training.ranks import Ranks
+from lightmeta.training.hooks import keep_own_hooks
+from lightmeta.training.loggers import count_env_steps, log_settings, restore_loggers
+from lightmeta.training.optimization import make_adam
+from lightmeta.training.refusals import require_supported, require_updates_left
+from lightmeta.training.schedules import decay_rates
+from lightmeta.training.staleness import is_library_code
+from lightmeta.training.stock_callbacks import save_by_time, updates_before_next_limit
+from lightmeta.training.updater import Updater
 
 Metrics = Mapping[str, Tensor]
 
 # Bounds a training step, so that progress, signals and Lightning's limits are served promptly.
 MAX_UPDATES_PER_STEP = 32
-
-# Lightning calls these inside an update, so a replay would skip them.
-GRADIENT_HOOKS = ("on_before_backward", "on_after_backward")
 
 
 class Method(EvaluatedModule):
@@ -54,8 +48,8 @@ class Method(EvaluatedModule):
         normalize_observations: Standardise what the networks read, by running statistics.
         normalize_returns: Divide rewards by the running spread of the discounted return.
         capture: Whether to record each update's kernels once and replay them; on a GPU, as a CUDA graph.
-            Python's branches and numbers then freeze. So by default it is on only if no code of yours
-            would run inside the update: no subclass, part or hook.
+            Its Python then runs once. So by default it is on only if no code of yours would run inside the
+            update: no subclass, part or hook. An update that cannot be captured runs eagerly.
         compile_losses: Compile all of each update but its gradient step, with ``torch.compile``. The first
             update then takes a minute or more.
 
@@ -96,10 +90,12 @@ class Method(EvaluatedModule):
         self.normalizer = Normalizer(
             spec, inputs=normalize_observations, returns=normalize_returns, discount=discount
         )
-        self._runners: dict[str, Update] = {}
-        self._captures = False
-        self._frozen: list[object] = []
-        self._trained: list[Tensor] = []
+        self._updater = Updater(self)
+        self._stores_device: torch.device | None = None
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        keep_own_hooks(cls, Method)
 
     def agent(self) -> Agent:
         """What acts, sharing this module's weights."""
@@ -157,16 +153,19 @@ class Method(EvaluatedModule):
     @torch.compiler.disable
     def minimize(self, loss: Tensor | Metrics) -> None:
         """One optimizer step on a loss or the sum of named ones, with gradients averaged over devices."""
-        self.manual_backward(loss if isinstance(loss, Tensor) else torch.stack(list(loss.values())).sum())
-        scaler = getattr(self.trainer.precision_plugin, "scaler", None)
-        step_optimizers(self.trainer.optimizers, scaler, self.max_grad_norm)
+        total = loss if isinstance(loss, Tensor) else torch.stack(list(loss.values())).sum()
+        self.manual_backward(total)
+        self._updater.step(total, self.max_grad_norm)
 
     @torch.compiler.disable
     def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        """Lightning's ``manual_backward``, followed by the average over devices."""
-        super().manual_backward(loss, *args, **kwargs)
-        # Before unscaling, so that an fp16 overflow on one rank makes every rank skip the step.
-        self._ranks.average_gradients(self._trained)
+        """Lightning's ``manual_backward``, with the average over devices before ``on_after_backward``."""
+        self._updater.backward(loss, *args, **kwargs)
+
+    def log(self, *args: Any, **kwargs: Any) -> None:
+        """Lightning's ``log``. An update that calls it runs eagerly, so return its metrics instead."""
+        prevent_capture("it calls self.log")
+        super().log(*args, **kwargs)
 
     def configure_optimizers(self) -> Any:
         parts = [(path, part) for path, part in self.named_modules() if isinstance(part, Part)]
@@ -176,6 +175,16 @@ class Method(EvaluatedModule):
         return make_adam(self, self.learning_rate, rates | self.learning_rates())
 
     @property
+    def global_step(self) -> int:
+        prevent_capture("it reads global_step")
+        return super().global_step
+
+    @property
+    def current_epoch(self) -> int:
+        prevent_capture("it reads current_epoch")
+        return super().current_epoch
+
+    @property
     def wants_trials(self) -> bool:
         """Whether every due update is made, so that the next batch should hold fresh trials."""
         return not self._progress.backlog
@@ -183,83 +192,81 @@ class Method(EvaluatedModule):
     @property
     def captures_updates(self) -> bool:
         """Whether the current fit replays its updates' kernels."""
-        return self._captures
-
-    def _can_capture(self) -> bool:
-        # The fp16 scaler and anomaly detection read values, and a CPU's compiled kernels cannot be recorded.
-        if getattr(self.trainer.precision_plugin, "scaler", None) or torch.is_anomaly_enabled():
-            return False
-        if self.device.type not in (("cuda",) if self.compile_losses else ("cuda", "cpu")):
-            return False
-        callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
-        watched = any(is_overridden(hook, callback) for callback in callbacks for hook in GRADIENT_HOOKS)
-        return self.allows_capture and bool(self.capture or not watched)
+        return self._updater.captures
 
     @property
     def allows_capture(self) -> bool:
         """The ``capture`` setting, with its default worked out."""
         if self.capture is not None:
             return self.capture
-        return all(map(is_unchanged_library_code, self.modules()))
+        return is_library_code(self)
+
+    def configure_callbacks(self) -> Any:
+        # The first hook. Lightning's own checks come next, and would advise automatic optimization.
+        require_supported(self.trainer)
+        return []
 
     def setup(self, stage: str) -> None:
-        require_precision(self.trainer.precision)
+        require_supported(self.trainer)
+        count_env_steps(self.trainer, lambda: self.env_steps or self._loaded_steps)
+
+    def teardown(self, stage: str) -> None:
+        restore_loggers(self.trainer)
+
+    def on_fit_start(self) -> None:
+        log_settings(self.trainer)
 
     def on_train_start(self) -> None:
-        strategy = self.trainer.strategy
-        if isinstance(strategy, DDPStrategy):
-            # The wrapper has copied rank 0's weights to the others. Its reducer expects one backward
-            # pass through every weight in each step, so from here on manual_backward does the averaging.
-            strategy.model = self
-        self._ranks = Ranks(self.trainer.world_size, self.global_rank)
-        self._trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        if not self._stores():
-            self.create_stores()
-        self._captures = self._can_capture()
-        prepare_for_device(self.trainer.optimizers, self.device, captured=self.captures_updates)
+        require_updates_left(self.trainer, self.updates)
+        self._ranks = self._updater.start()
+        self._place_stores()
+        self._means.clear()
         self._start_or_resume()
+
+    def _place_stores(self) -> None:
+        """Create the stores, or move those of an earlier fit to this one's device."""
+        if self._stores_device == self.device:
+            return
+        earlier = self._stores()
+        self.create_stores()
+        for name, store in earlier.items():
+            if self._stores_device is None:
+                setattr(self, name, store)
+            elif (moved := getattr(self, name)) is not store:
+                moved.load_state_dict(store.state_dict())
+        self._stores_device = self.device
 
     def on_train_end(self) -> None:
         self._stopwatch.stop()
-        self._runners.clear()
-        self._captures = False
+        self._updater.stop()
 
     def training_step(self, trials: TensorDict, batch_idx: int) -> None:
         with self._stopwatch.timing("updating"):
             if len(trials):
                 self._receive(trials)
-            if self.captures_updates:
-                self._drop_stale_captures()
-            self._make_due_updates()
+            if not self.wants_trials:
+                self._make_due_updates()
             # This waits for a GPU to finish, so the time is the device's too.
             self._require_finite()
+            self._updater.finish_training_step()
+        self._offer_to_callbacks(self._means.means())
 
-    def _drop_stale_captures(self) -> None:
-        settings = frozen_settings(self, self.trainer.optimizers)
-        # A store's public numbers are the sizes of what it hands out, which follow the episodes.
-        tables = [vars(store).items() for store in self._stores().values()]
-        settings += [v for table in tables for name, v in table if isinstance(v, int) and name[0] != "_"]
-        # On every rank or on none, because a capture's all-reduce has another size.
-        if self._ranks.any(settings != self._frozen, self.device):
-            self._frozen, self._runners = settings, {}
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        save_by_time(self.trainer, outputs, batch, batch_idx)
 
     def _make_due_updates(self) -> None:
-        allowed = MAX_UPDATES_PER_STEP
-        if self.trainer.max_steps >= 0:
-            allowed = min(allowed, self.trainer.max_steps - self.updates)
-        backlog = self._progress.backlog
-        while backlog and allowed > 0:
-            name = next(iter(backlog))
-            self._means.add(*self._runner(name)())
-            self._progress.updates += 1
-            allowed -= 1
-            backlog[name] -= 1
-            if not backlog[name]:
-                del backlog[name]
-        # Lightning counts each wrapped optimizer's step, and none inside a graph.
-        self.trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = (
-            self.updates
-        )
+        allowed = updates_before_next_limit(self.trainer, MAX_UPDATES_PER_STEP)
+        progress, backlog = self._progress, self._progress.backlog
+        with self._updater.updating(self._stores().values()):
+            while backlog and allowed > 0:
+                name = next(iter(backlog))
+                self._means.add(*self._updater.run(name))
+                progress.updates += 1
+                allowed -= 1
+                backlog[name] -= 1
+                if not backlog[name]:
+                    del backlog[name]
+                self._updater.count(progress.updates)
 
     @torch.no_grad()
     def _receive(self, trials: TensorDict) -> None:
@@ -277,17 +284,10 @@ class Method(EvaluatedModule):
         plan = self.plan_updates(new_steps, new_trials)
         self._progress.backlog = {name: count for name, count in plan.items() if count > 0}
 
-    def _runner(self, name: str) -> Update:
-        if name not in self._runners:
-            update = getattr(self, name)
-            runner = partial(_run_and_stack, compiled(update) if self.compile_losses else update, self.device)
-            self._runners[name] = captured(runner, self.device) if self.captures_updates else runner
-        return self._runners[name]
-
     @torch.no_grad()
     def _require_finite(self) -> None:
         """Stop every rank at once, before broken weights can reach a checkpoint."""
-        total = torch.stack(torch._foreach_norm(self._trained)).sum() + 0 * self._means.checksum()
+        total = internals.norms(self._updater.weights.tensors).sum() + 0 * self._means.checksum()
         if not self._ranks.sum(total).isfinite():
             broken = [name for name, mean in self._means.means().items() if not math.isfinite(mean)]
             raise TrainingError(
@@ -296,7 +296,7 @@ class Method(EvaluatedModule):
             )
 
     def on_train_epoch_end(self) -> None:
-        if not self._ranks.agree_on(self._trained):
+        if not self._ranks.agree_on(self._updater.weights.tensors):
             raise TrainingError(
                 "The devices' weights have drifted apart. Use self.minimize(loss) or "
                 "self.manual_backward(loss), never loss.backward()."
@@ -304,8 +304,4 @@ class Method(EvaluatedModule):
         super().on_train_epoch_end()
 
 
-def _run_and_stack(update: Callable[[], Metrics | None], device: torch.device) -> Result:
-    metrics = update() or {}
-    with torch.no_grad():
-        values: Sequence[Tensor] = [value.mean() if value.ndim else value for value in metrics.values()]
-        return tuple(metrics), torch.stack(list(values)).float() if values else torch.zeros(0, device=device)
+keep_own_hooks(Method, Method)

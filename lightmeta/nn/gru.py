@@ -1,5 +1,7 @@
 """A GRU over whole sequences, with passes that suit a CPU."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -30,10 +32,22 @@ def run_gru(gru: nn.GRU, inputs: Tensor, start: Tensor) -> Tensor:
     # Rounding would add up over the steps, and the acting agent runs in float32.
     with torch.autocast(inputs.device.type, enabled=False):
         if inputs.is_cuda:
-            return gru(inputs, start.unsqueeze(0).contiguous())[0]
+            with _without_tf32():
+                return gru(inputs, start.unsqueeze(0).contiguous())[0]
         return _Recurrence.apply(inputs.transpose(0, 1).contiguous(), start, *gru.parameters()).transpose(
             0, 1
         )
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """By default cuDNN rounds a GRU's products to TF32, which ``step_gru`` does not."""
+    settings = torch.backends.cudnn.rnn  # type: ignore[attr-defined]
+    before, settings.fp32_precision = settings.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        settings.fp32_precision = before
 
 
 class _Recurrence(torch.autograd.Function):

@@ -1,119 +1,203 @@
 """Replaying an update's kernels, from the same code that runs it eagerly."""
 
-import inspect
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from functools import partial
+from functools import cache, partial
+from typing import Any, Protocol, TypeVar
 
 import torch
-from torch import Tensor, nn
-from torch.optim import Optimizer
-from torchmetrics import Metric
-
-from lightmeta.training.recording import Recording
+from torch import Tensor
 
 # The names of an update's metrics, and their values.
 Result = tuple[tuple[str, ...], Tensor]
 Update = Callable[[], Result]
 Action = Callable[[Tensor], object]
+# Given this rank's reason for not capturing, if it has one, gives that of any rank.
+Agreement = Callable[[str | None], str | None]
+Value = TypeVar("Value")
 
 # Eager runs that come first, so that optimizer state and library workspaces exist before the capture.
 WARMUP_UPDATES = 3
 
-_interrupt: ContextVar[Callable[[Action, Tensor], None] | None] = ContextVar("interrupt", default=None)
+
+class _Capture(Protocol):
+    def interrupt(self, action: Action, values: Tensor) -> None: ...
+    def aside(self, work: Callable[[], Value]) -> Value | None: ...
+    def give_up(self, reason: str) -> None: ...
 
 
-def captured(update: Update, device: torch.device) -> Update:
-    """Calls ``update`` a few times, and then replays its kernels. Each call overwrites the last result."""
-    return GraphedUpdate(update, device) if device.type == "cuda" else RecordedUpdate(update)
+_capture: ContextVar[_Capture | None] = ContextVar("capture", default=None)
+
+
+def is_capturing() -> bool:
+    return _capture.get() is not None
 
 
 def outside_graph(action: Action, values: Tensor) -> None:
     """Call ``action(values)`` now or, during a capture, at this point of every replay."""
-    if (interrupt := _interrupt.get()) is None:
+    if (capture := _capture.get()) is None:
         action(values)
     else:
-        interrupt(action, values)
+        capture.interrupt(action, values)
 
 
-def is_unchanged_library_code(module: nn.Module) -> bool:
-    """Whether ``module`` is of our classes or torch's, with no hook and no replaced function."""
-    ours = type(module).__module__.partition(".")[0] in ("lightmeta", "torch")
-    hooked = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks
-    # torchmetrics wraps a metric's functions in this way.
-    replaced = not isinstance(module, Metric) and any(
-        inspect.isfunction(getattr(type(module), name, None)) for name in vars(module)
-    )
-    return ours and not (hooked or replaced)
+def aside(work: Callable[[], Value]) -> Value | None:
+    """Do ``work`` now and in no replay. A capture that executes nothing gives ``None`` instead."""
+    return work() if (capture := _capture.get()) is None else capture.aside(work)
 
 
-def frozen_settings(model: nn.Module, optimizers: Iterable[Optimizer]) -> list[object]:
-    """The plain values that a capture of ``model`` freezes. Once they change, it is out of date."""
-    tables = [*map(vars, model.modules()), *(group for each in optimizers for group in each.param_groups)]
-    plain = (int, float, str)
-    values: list[object] = [value for table in tables for value in table.values() if isinstance(value, plain)]
-    return values + [parameter.requires_grad for parameter in model.parameters()]
+def prevent_capture(reason: str) -> None:
+    """Make the update that is being captured, if there is one, run eagerly."""
+    if not torch.compiler.is_compiling() and (capture := _capture.get()) is not None:
+        capture.give_up(reason)
 
 
-def is_capturing() -> bool:
-    return _interrupt.get() is not None
+def first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0].rstrip(".") or type(error).__name__
 
 
 @contextmanager
-def _capturing(interrupt: Callable[[Action, Tensor], None]) -> Iterator[None]:
-    token = _interrupt.set(interrupt)
+def _capturing(capture: _Capture) -> Iterator[None]:
+    token = _capture.set(capture)
     try:
         yield
-    except RuntimeError as error:
-        error.add_note("This happened while capturing the update. Set capture=False to run it eagerly.")
-        raise
     finally:
-        _interrupt.reset(token)
+        _capture.reset(token)
 
 
-class RecordedUpdate:
-    """An update on a CPU. Its replays run the same kernels, and so give the same bits."""
+class CapturedUpdate:
+    """Calls ``update`` a few times, and then replays its kernels. Each call overwrites the last result.
 
-    def __init__(self, update: Update) -> None:
-        self._update, self._eager_runs = update, 0
-        self._recording: Recording | None = None
-        self._result: Result
+    Every call makes exactly one update, also one in which the capture fails.
+
+    Attributes:
+        failure: Why it cannot be captured. Every rank learns that in the same call.
+        replays: Whether the update's Python has run for the last time.
+    """
+
+    def __init__(self, update: Update, weights: Sequence[Tensor], agree: Agreement) -> None:
+        self._update, self._weights, self._agree = update, weights, agree
+        self.eager_runs = 0
+        self.failure: str | None = None
+        self.replays = False
 
     def __call__(self) -> Result:
-        if self._recording is not None:
-            self._recording.replay()
-            return self._result
-        if self._eager_runs < WARMUP_UPDATES:
-            self._eager_runs += 1
-            return self._update()
+        if self.replays:
+            return self._replay()
+        if self.eager_runs < WARMUP_UPDATES or self.failure:
+            self.eager_runs += 1
+            return self._warm_up()
+        return self._capture()
+
+    def _warm_up(self) -> Result:
+        return self._update()
+
+    def _capture(self) -> Result:
+        raise NotImplementedError
+
+    def _replay(self) -> Result:
+        raise NotImplementedError
+
+
+def captured(
+    update: Update, weights: Sequence[Tensor], agree: Agreement, device: torch.device
+) -> CapturedUpdate:
+    if device.type == "cuda":
+        return GraphedUpdate(update, weights, agree, device)
+    return RecordedUpdate(update, weights, agree)
+
+
+@cache
+def recorder_fault() -> str | None:
+    """Why the CPU's recorder, which rests on torch's private names, is of no use with this torch."""
+    try:
+        from lightmeta.training.recording import check_against_eager
+
+        check_against_eager()
+    except Exception as error:
+        return f"the recorder does not work with torch {torch.__version__} ({first_line(error)})"
+    return None
+
+
+class RecordedUpdate(CapturedUpdate):
+    """An update on a CPU. Its replays run the same kernels, and so give the same bits."""
+
+    _recording: Any = None
+
+    def _capture(self) -> Result:
+        return self._record() if self._recording is None else self._first_replay()
+
+    def _record(self) -> Result:
+        from lightmeta.training.recording import Recording
+
         recording = Recording()
-        with _capturing(recording.interrupt), recording:
+        with _capturing(recording), recording:
             names, values = self._update()
-        self._recording, self._result = recording, (names, recording.twin(values))
+        self.failure = self._agree(recording.failure)
+        if not self.failure:
+            self._recording, self._result = recording, (names, recording.twin(values))
         return names, values
 
+    def _first_replay(self) -> Result:
+        undo, failure = self._recording.snapshot(), None
+        try:
+            self._recording.replay()
+        except Exception as error:
+            failure = first_line(error)
+        self.failure = self._agree(failure)
+        if self.failure:
+            undo()
+            return self._update()
+        self.replays = True
+        return self._result
 
-class GraphedUpdate:
+    def _replay(self) -> Result:
+        self._recording.replay()
+        return self._result
+
+
+class GraphedUpdate(CapturedUpdate):
     """An update as CUDA graphs.
 
     Collectives are never captured. At each one the graph ends and another begins in the same memory
     pool, so an update on several GPUs replays as graph, all-reduce, graph.
     """
 
-    def __init__(self, update: Update, device: torch.device) -> None:
-        self._update, self._device = update, device
-        self._stream = torch.cuda.Stream(device)
-        self._eager_runs = 0
+    def __init__(
+        self, update: Update, weights: Sequence[Tensor], agree: Agreement, device: torch.device
+    ) -> None:
+        super().__init__(update, weights, agree)
+        self._device, self._stream = device, torch.cuda.Stream(device)
         self._pieces: list[Callable[[], object]] = []
 
-    def __call__(self) -> Result:
-        if self._eager_runs < WARMUP_UPDATES:
-            self._eager_runs += 1
-            return self._on_side_stream(self._update)
-        if not self._pieces:
-            self._result = self._on_side_stream(self._capture)
-        # Capturing executes nothing, so the call that captures replays too.
+    def _warm_up(self) -> Result:
+        return self._on_side_stream(self._update)
+
+    def _capture(self) -> Result:
+        gradients = [weight.grad for weight in self._weights]
+        generators = [each for each in torch.cuda.default_generators if each.device == self._device]
+        streams = [(each, each.clone_state()) for each in generators]
+        # The memory of dropped graphs is released only outside a capture.
+        torch.cuda.empty_cache()
+        try:
+            self._result = self._on_side_stream(self._capture_pieces)
+        except Exception as error:
+            self.give_up(first_line(error))
+        self.failure = self._agree(self.failure)
+        # Capturing executes nothing, so the update is still to be made.
+        if not self.failure:
+            self.replays = True
+            return self._replay()
+        self._pieces.clear()
+        for weight, gradient in zip(self._weights, gradients, strict=True):
+            weight.grad = gradient
+        # A capture that breaks off can leave the generator waiting for its end.
+        for generator, state in streams:
+            generator.graphsafe_set_state(state)
+        return self._update()
+
+    def _replay(self) -> Result:
         for piece in self._pieces:
             piece()
         return self._result
@@ -125,19 +209,30 @@ class GraphedUpdate:
         torch.cuda.synchronize(self._device)
         return result
 
-    def _capture(self) -> Result:
+    def _capture_pieces(self) -> Result:
         self._pool = torch.cuda.graph_pool_handle()
         self._begin()
         try:
-            with _capturing(self._interrupt):
-                return self._update()
-        finally:
-            self._end()
+            with _capturing(self):
+                result = self._update()
+        except BaseException:
+            # Ending a broken capture raises too, and would hide the cause.
+            with suppress(RuntimeError):
+                self._end()
+            raise
+        self._end()
+        return result
 
-    def _interrupt(self, action: Action, values: Tensor) -> None:
+    def interrupt(self, action: Action, values: Tensor) -> None:
         self._end()
         self._pieces.append(partial(action, values))
         self._begin()
+
+    def aside(self, work: Callable[[], Value]) -> None:
+        return None
+
+    def give_up(self, reason: str) -> None:
+        self.failure = self.failure or reason
 
     def _begin(self) -> None:
         self._graph = torch.cuda.CUDAGraph()

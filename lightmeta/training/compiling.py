@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import torch
-from torch._dynamo.exc import BackendCompilerFailed
 
 from lightmeta.errors import TrainingError
+from lightmeta.training import internals
 
 Result = TypeVar("Result")
 
@@ -18,7 +18,7 @@ def compiled(update: Callable[[], Result]) -> Callable[[], Result]:
     def run() -> Result:
         try:
             return fused()
-        except BackendCompilerFailed as error:
+        except internals.compiler_failure() as error:
             cause = str(error.inner_exception).partition("\n")[0]
             raise TrainingError(f"compile_losses is on, but compiling failed. {cause}") from error
 

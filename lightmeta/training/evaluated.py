@@ -1,17 +1,22 @@
 """The part of every method that scores held-out trials and writes to the loggers."""
 
 from collections.abc import Mapping
+from statistics import fmean
 from typing import Any
 
+import torch
+from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from tensordict import TensorDict
 from torch import Tensor
 
 from lightmeta.spec import Spec, Steps
+from lightmeta.training import internals
 from lightmeta.training.randomness import separate_streams
 from lightmeta.training.ranks import Ranks
-from lightmeta.training.resumable import ResumableModule
+from lightmeta.training.resumable import Progress, ResumableModule
 from lightmeta.training.scores import RunningMeans, Scores, TrialScores
+from lightmeta.training.stopwatch import Stopwatch
 
 
 class EvaluatedModule(ResumableModule):
@@ -63,6 +68,8 @@ class EvaluatedModule(ResumableModule):
         self._finish_evaluation("test")
 
     def _finish_evaluation(self, split: str) -> None:
+        if not self._trial_scores.update_called:
+            return  # A subclass has its own evaluation.
         scores, losses = self._trial_scores.scores(), self._mean_losses()
         self._trial_scores.reset()
         if self.trainer.sanity_checking:
@@ -84,8 +91,18 @@ class EvaluatedModule(ResumableModule):
         return {"loss": sum(means.values()), **means} if means else {}
 
     def on_train_epoch_end(self) -> None:
-        self._write_to_loggers({f"train/{name}": mean for name, mean in self._means.means().items()})
+        shared = self._ranks.share(self._means.means())
+        means = {name: fmean(rank[name] for rank in shared if name in rank) for name in shared[0]}
+        self._write_to_loggers(self._offer_to_callbacks(means))
         self._means.clear()
+
+    def _offer_to_callbacks(self, means: dict[str, float]) -> dict[str, float]:
+        """Let callbacks monitor training's ``means``, under the names that this returns."""
+        named = {f"train/{name}": mean for name, mean in means.items()}
+        # self.log would take a third of a millisecond for each.
+        values = torch.tensor(list(named.values()), device=self.device)
+        self.trainer.callback_metrics.update(zip(named, values.unbind(), strict=True))
+        return named
 
     def _write_to_loggers(self, values: dict[str, Any]) -> None:
         # Not through self.log, whose step counts batches and passes through float32.
@@ -93,3 +110,23 @@ class EvaluatedModule(ResumableModule):
         for logger in self.trainer.loggers:
             logger.log_metrics({**counters, **values}, step=self.env_steps)
             logger.save()
+
+    def _pack_results(self) -> dict[str, Any]:
+        return {
+            "counters": (self.env_steps, self.updates),
+            "seconds": self.seconds_by_phase,
+            "scores": {split: tuple(scores) for split, scores in self.scores.items()},
+            "losses": self.losses,
+        }
+
+    def _unpack_results(self, trainer: Trainer, results: dict[str, Any]) -> None:
+        self.trainer = trainer
+        if trainer.state.fn == TrainerFn.FITTING:
+            # The updates that were still due need the workers' stores, which have ended with them.
+            self._progress, self._stopwatch = Progress(*results["counters"]), Stopwatch(results["seconds"])
+            internals.set_global_step(trainer, self.updates)
+        self.scores = {split: Scores(*columns) for split, columns in results["scores"].items()}
+        self.losses = results["losses"]
+
+
+internals.return_from_workers(EvaluatedModule, EvaluatedModule._pack_results, EvaluatedModule._unpack_results)

@@ -1,16 +1,12 @@
-"""Adam with a rate for each network, and one gradient step in any precision."""
+"""Adam with a rate for each network, and the weights that it trains."""
 
 from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
-from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from lightmeta.errors import ConfigError
-
-# Where a decaying rate ends, as a share of its peak. Above 0, so that an extended run still learns.
-FINAL_RATE = 0.05
 
 
 def require_precision(precision: str) -> None:
@@ -37,44 +33,60 @@ def make_adam(model: nn.Module, rate: float, special_rates: Mapping[str, float |
 
 def prepare_for_device(optimizers: Iterable[Optimizer], device: torch.device, *, captured: bool) -> None:
     """Set what depends on the device. It travels in a checkpoint, which may come from another kind."""
-    for optimizer in optimizers:
-        for group in optimizer.param_groups:
-            if "capturable" in group:
-                group["capturable"] = captured
-            if "peak_lr" in group:
-                # A float would be frozen into the graph, where no schedule could reach it.
-                rate = float(group["lr"])
-                group["lr"] = torch.tensor(rate, device=device) if captured else rate
+    for group in (group for optimizer in optimizers for group in optimizer.param_groups):
+        if "capturable" in group:
+            group["capturable"] = captured and device.type == "cuda"
 
 
-def decay_rates(optimizers: Iterable[Optimizer], progress: float) -> None:
-    """Set each rate on a line from its peak, at ``progress`` 0, to its floor, from 1 on."""
-    share = 1 - (1 - FINAL_RATE) * min(progress, 1)
-    for optimizer in optimizers:
-        for group in optimizer.param_groups:
-            if isinstance(group["lr"], Tensor):
-                group["lr"].fill_(share * group.setdefault("peak_lr", float(group["lr"])))
-            else:
-                group["lr"] = share * group.setdefault("peak_lr", group["lr"])
+def clip_each_group(optimizer: Optimizer, max_norm: float) -> None:
+    for group in optimizer.param_groups:
+        if weights := [weight for weight in group["params"] if weight.grad is not None]:
+            nn.utils.clip_grad_norm_(weights, max_norm, foreach=True)
 
 
-def step_optimizers(
-    optimizers: Iterable[Optimizer], scaler: GradScaler | None, max_norm: float | None
-) -> None:
-    """Step the weights that have gradients, clipping each group on its own, and clear the gradients."""
-    for optimizer in optimizers:
-        groups = [[p for p in group["params"] if p.grad is not None] for group in optimizer.param_groups]
-        if not any(groups):
-            continue
-        if scaler is not None:
-            scaler.unscale_(optimizer)
-        if max_norm is not None:
-            for parameters in filter(None, groups):
-                nn.utils.clip_grad_norm_(parameters, max_norm, foreach=True)
-        if scaler is None:
-            optimizer.step()
-        else:
-            scaler.step(optimizer)
-        optimizer.zero_grad()
-    if scaler is not None:
-        scaler.update()
+class TrainedWeights:
+    """The weights that learn, followed through a callback's changes.
+
+    Attributes:
+        tensors: Those that take gradients.
+    """
+
+    def __init__(self) -> None:
+        self.tensors: list[Tensor] = []
+        self._named: dict[str, nn.Parameter] = {}
+        self._forgotten: dict[str, Tensor] = {}
+
+    def follow(self, model: nn.Module, optimizers: Iterable[Optimizer]) -> None:
+        """Give each replaced weight's place in its optimizer to the new one of the same name."""
+        named = dict(model.named_parameters())
+        present, trained = set(named.values()), set(self.tensors)
+        places = {
+            weight: (optimizer, group["params"], index)
+            for optimizer in optimizers
+            for group in optimizer.param_groups
+            for index, weight in enumerate(group["params"])
+        }
+        self._forgotten = {name: weight for name, weight in self._forgotten.items() if weight not in places}
+        for name, weight in named.items():
+            if not self._named or weight in places or weight in trained:
+                continue
+            if (old := self._named.get(name)) in places and old not in present:
+                optimizer, weights, index = places[old]
+                weights[index] = weight
+                optimizer.state.pop(old, None)
+            # A constant beside weights that learn, such as a fixed spread, is thawed only in passing.
+            elif weight.requires_grad and places.keys().isdisjoint(_owner(model, name).parameters()):
+                self._forgotten[name] = weight
+        self._named, self.tensors = named, [weight for weight in named.values() if weight.requires_grad]
+
+    def require_optimized(self) -> None:
+        for name, weight in self._forgotten.items():
+            if weight.grad is not None:
+                raise ConfigError(
+                    f"{name} was added or unfrozen during training, but is in no optimizer and so cannot "
+                    "learn. Call add_param_group, or use BaseFinetuning.unfreeze_and_add_param_group."
+                )
+
+
+def _owner(model: nn.Module, name: str) -> nn.Module:
+    return model.get_submodule(name.rpartition(".")[0])

@@ -14,10 +14,14 @@ def draw_seed() -> int:
     return int(torch.randint(2**31, ()))
 
 
-def seed_streams(seed: int) -> None:
+def seed_streams(seed: int, device: torch.device) -> None:
+    """Seed the streams that ``get_streams`` saves. ``torch.manual_seed`` would also reach every other GPU."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
-    torch.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda.manual_seed(seed)
 
 
 def get_streams(device: torch.device) -> dict[str, Any]:
@@ -45,7 +49,7 @@ def set_streams(streams: dict[str, Any], device: torch.device) -> None:
 def separate_streams(seed: int, device: torch.device) -> Iterator[None]:
     """Run on streams seeded with ``seed``, and leave the surrounding ones untouched."""
     streams = get_streams(device)
-    seed_streams(seed)
+    seed_streams(seed, device)
     try:
         yield
     finally:

@@ -1,13 +1,20 @@
 """Keeping several processes in agreement."""
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightmeta.training.capture import is_capturing, outside_graph
+from lightmeta.training.capture import aside, is_capturing, outside_graph
+
+
+@lru_cache(maxsize=1)
+def _host_group(world: object) -> Any:
+    """All ranks of ``world``, joined through main memory. NCCL would stage every replay on rank 0's GPU."""
+    return dist.new_group(backend="gloo")
 
 
 class Ranks:
@@ -37,7 +44,9 @@ class Ranks:
         if self.count == 1:
             return [value]
         values = [None] * self.count
-        dist.gather_object(value, values if self.index == 0 else None, dst=0)
+        dist.gather_object(
+            value, values if self.index == 0 else None, dst=0, group=_host_group(dist.group.WORLD)
+        )
         return values
 
     def share(self, value: Any) -> list[Any]:
@@ -47,18 +56,21 @@ class Ranks:
             dist.all_gather_object(values, value)
         return values
 
+    def first(self, reason: str | None) -> str | None:
+        """The first ``reason`` that any rank has."""
+        return next(filter(None, self.share(reason)), None)
+
     def average_gradients(self, parameters: Sequence[Tensor]) -> None:
         """Give every rank the mean gradient, with one all-reduce."""
         if self.count == 1:
             return
         # A captured update takes the same branches on every rank, and cannot read flags back.
-        static = is_capturing()
+        present = [parameter.grad is not None for parameter in parameters]
+        static = is_capturing() and all(each == present for each in aside(partial(self.share, present)) or ())
         if static:
             parameters = [parameter for parameter in parameters if parameter.grad is not None]
         parts = [(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in parameters]
-        flags = (
-            parts[0].new_zeros(0) if static else parts[0].new_tensor([p.grad is not None for p in parameters])
-        )
+        flags = parts[0].new_zeros(0) if static else parts[0].new_tensor(present)
         flat = self.sum(torch.cat([*parts, flags])).div_(self.count)
         *means, flags = flat.split([*map(len, parts), len(flags)])
         used = [True] * len(parameters) if static else flags.bool().tolist()

@@ -13,6 +13,8 @@ from lightmeta.checkpoint import FORMAT_VERSION, KEY, check_format, read_checkpo
 from lightmeta.errors import CheckpointError
 from lightmeta.recipe import Rebuildable, Recipe, import_class, rebuild
 from lightmeta.spec import Spec
+from lightmeta.training.capture import prevent_capture
+from lightmeta.training.internals import attached_trainer
 from lightmeta.training.randomness import draw_seed, get_streams, seed_streams, set_streams
 from lightmeta.training.ranks import Ranks
 from lightmeta.training.stopwatch import Stopwatch
@@ -45,6 +47,7 @@ class ResumableModule(Rebuildable, LightningModule):
         super().__init__()
         self.spec = spec
         self._progress = Progress()
+        self._loaded_steps = 0
         self._ranks = Ranks()
         self._restored: list[dict[str, Any]] | None = None
         self._stopwatch = Stopwatch()
@@ -52,11 +55,13 @@ class ResumableModule(Rebuildable, LightningModule):
     @property
     def env_steps(self) -> int:
         """The environment steps taken for training, summed over the devices."""
+        prevent_capture("it reads env_steps")
         return self._progress.env_steps
 
     @property
     def updates(self) -> int:
         """The updates made so far. The Trainer's ``global_step`` equals it."""
+        prevent_capture("it reads updates")
         return self._progress.updates
 
     @property
@@ -91,7 +96,7 @@ class ResumableModule(Rebuildable, LightningModule):
             "progress": asdict(self._progress),
             "seconds": self.seconds_by_phase,
         }
-        if "optimizer_states" in checkpoint:
+        if checkpoint.get("optimizer_states"):
             stores = {name: store.state_dict() for name, store in self._stores().items()}
             mine = {"streams": get_streams(self.device), "stores": stores}
             # Until training starts again, the loaded state is still the latest.
@@ -99,7 +104,8 @@ class ResumableModule(Rebuildable, LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         check_format(checkpoint, "The checkpoint")
-        if self._trainer is None or self.trainer.state.fn != TrainerFn.FITTING:
+        self._loaded_steps = checkpoint[KEY]["progress"]["env_steps"]
+        if attached_trainer(self) is None or self.trainer.state.fn != TrainerFn.FITTING:
             return
         entry = checkpoint[KEY]
         if "ranks" not in entry:
@@ -115,7 +121,7 @@ class ResumableModule(Rebuildable, LightningModule):
     def _start_or_resume(self) -> None:
         if self._restored is None:
             # Seeding gives every rank the same stream, and they would collect the same trials.
-            seed_streams(draw_seed() + self._ranks.index)
+            seed_streams(draw_seed() + self._ranks.index, self.device)
         else:
             mine, self._restored = self._restored[self._ranks.index], None
             for name, store in self._stores().items():

@@ -1,0 +1,128 @@
+"""What a capture freezes. Once any of it changes, the capture is out of date."""
+
+import dataclasses
+import inspect
+from argparse import Namespace
+from collections.abc import Collection, Iterable
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torchmetrics import Metric
+
+from lightmeta.training import internals
+
+_PLAIN = frozenset({bool, int, float, str, bytes, type(None)})
+# A method's own records, which change all the time and which no update reads.
+_RECORDS = frozenset({"scores", "losses", "_batch_losses", "_progress", "_hook_calls", "_current_fx_name"})
+_NOT_SETTINGS = frozenset({"params", "peak_lr", "decay_share"})
+# Bounds the search in containers that hold themselves.
+_DEPTH = 6
+
+
+class _Same:
+    """Equal only for the same object, which it keeps alive so that no other can take its address."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.value is self.value
+
+
+def frozen_settings(model: nn.Module, stores: Iterable[object] = ()) -> list[object]:
+    """The modules with their modes and hooks, the values of their settings, and where their tensors lie."""
+    found: list[object] = [_Same(hook) for hook in internals.global_hooks()]
+    for module in model.modules():
+        if not isinstance(module, Metric):
+            found.append(type(module))
+            table = vars(module)
+            _describe(
+                [table[n] for n in table if n not in _RECORDS] if module is model else table.values(), found
+            )
+    for store in stores:
+        # Its public values are the sizes of what it hands out. Its private counters are read on the host.
+        table = getattr(store, "__dict__", {})
+        _describe([value for name, value in table.items() if name[0] != "_" or _holds_tensors(value)], found)
+    return found
+
+
+def frozen_groups(optimizers: Iterable[Optimizer]) -> list[object]:
+    """The optimizers' weights and settings."""
+    found: list[object] = []
+    for group in (group for optimizer in optimizers for group in optimizer.param_groups):
+        found += map(id, group["params"])
+        _describe([value for name, value in group.items() if name not in _NOT_SETTINGS], found)
+    return found
+
+
+def frozen_state(optimizers: Iterable[Optimizer]) -> list[object]:
+    """The optimizers' hooks, and where their moments lie."""
+    found: list[object] = []
+    for optimizer in optimizers:
+        _describe([optimizer, *internals.optimizer_hooks(optimizer)], found)
+        _describe([value for state in optimizer.state.values() for value in state.values()], found)
+    return found
+
+
+def _holds_tensors(value: object) -> bool:
+    parts = (
+        value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+    )
+    return isinstance(next(iter(parts), None), Tensor)
+
+
+def _describe(values: Collection[Any], found: list[object], depth: int = _DEPTH) -> None:
+    for value in values:
+        if type(value) in _PLAIN:
+            found.append(value)
+        elif isinstance(value, dict):
+            if value and depth:
+                found.append(tuple(map(hash, value)))
+                _describe(value.values(), found, depth - 1)
+        elif isinstance(value, list | tuple | set | frozenset):
+            found.append(len(value))
+            if value and depth:
+                _describe(value, found, depth - 1)
+        elif isinstance(value, Tensor):
+            found.append((value.data_ptr(), value.shape, value.stride(), value.dtype, value.requires_grad))
+            if value.requires_grad and value.is_leaf:
+                gradient = None if value.grad is None else value.grad.data_ptr()
+                found += [id(value), gradient, *map(_Same, internals.weight_hooks(value))]
+        elif isinstance(value, np.ndarray | np.generic):
+            found.append((value.shape, value.tobytes()))
+        elif depth and (
+            isinstance(value, SimpleNamespace | Namespace) or dataclasses.is_dataclass(type(value))
+        ):
+            _describe(getattr(value, "__dict__", {}).values(), found, depth - 1)
+        else:
+            found.append(_Same(value))
+
+
+def is_library_code(
+    model: nn.Module, optimizers: Iterable[Optimizer] = (), stores: Iterable[object] = ()
+) -> bool:
+    """Whether all is of our classes or torch's, with no hook and no replaced function."""
+    return (
+        all(map(_is_unchanged, model.modules()))
+        and not any(map(internals.weight_hooks, model.parameters()))
+        and all(_is_ours(each) and not internals.optimizer_hooks(each) for each in optimizers)
+        and all(map(_is_ours, stores))
+        and not internals.global_hooks()
+    )
+
+
+def _is_ours(value: object) -> bool:
+    return type(value).__module__.partition(".")[0] in ("lightmeta", "torch")
+
+
+def _is_unchanged(module: nn.Module) -> bool:
+    # torchmetrics wraps a metric's functions in this way.
+    replaced = not isinstance(module, Metric) and any(
+        inspect.isfunction(getattr(type(module), name, None)) for name in vars(module)
+    )
+    return _is_ours(module) and not (replaced or internals.module_hooks(module))
