@@ -1,6 +1,7 @@
 """Trains with a stock Trainer on two processes. Each rank saves what it ends with."""
 
 import sys
+import warnings
 
 import lightning
 import torch
@@ -46,6 +47,27 @@ class Drifting(lightmeta.SAC):
         self.trainer.optimizers[0].step()
 
 
+class Branching(lightmeta.SAC):
+    """Reads on the host, and on one rank only. That rank then has no gradient for the temperature."""
+
+    def minimize(self, loss):
+        if self.global_rank and loss["temperature_loss"].isfinite():
+            loss = {name: each for name, each in loss.items() if name != "temperature_loss"}
+        super().minimize(loss)
+
+
+class Gradients(lightning.Callback):
+    def on_after_backward(self, trainer, model):
+        self.seen = [weight.grad.clone() for weight in model.critic.parameters()]
+
+
+class Widening(lightning.Callback):
+    """Makes the captures of one rank stale."""
+
+    def on_train_batch_end(self, trainer, model, *_):
+        model.replay.width = model.updates // 10 * model.global_rank
+
+
 for case in CASES if THOROUGH else ["pearl", "varibad", "tdm-distilled", "skew-fit", "clustering"]:
     if THOROUGH or case == "pearl":
         run(f"{case} bf16", *make(case), precision="bf16-mixed")
@@ -56,6 +78,13 @@ data = small_data("toys:Wide")
 run("overridden loss", documented.FreeBitsPEARL(data.spec, **REPLAY), data)
 data = small_data("toys:Peak", num_envs=16)
 run("new method", documented.DDPG(data.spec, warmup_steps=200, batch_size=64), data, 600)
+
+run("stale on one rank", *make("sac"), callbacks=[Widening()])
+run("watched", *make("sac"), 60, callbacks=[gradients := Gradients()])
+results["watched"]["gradients"] = gradients.seen
+with warnings.catch_warnings(record=True) as caught:
+    run("failed on one rank", Branching(data.spec, capture=True, **REPLAY), data, 100)
+results["failed on one rank"]["said"] = sum("eagerly" in str(each.message) for each in caught)
 
 try:
     run("drift", Drifting(data.spec, warmup_steps=0), data)

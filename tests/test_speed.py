@@ -16,6 +16,7 @@ from documented import DOCS
 from lightmeta.catalog import FAMILIES
 from lightmeta.cli import main
 from lightmeta.training.stopwatch import Stopwatch
+from lightmeta.training.updater import Updater
 from support import CASES, TINY, fit, make, result, small_data
 
 BATCHED = [name for name, entry in FAMILIES.items() if not entry.extra]
@@ -121,19 +122,30 @@ def compiled_and_eager(case, **settings):
 )
 def test_every_loss_compiles_once(case, monkeypatch):
     """The graphs run eagerly here, so that this needs no C++ compiler."""
-    graphs, compile = [], torch.compile
+    calls, compiled_in, read, weights = Counter(), [], set(), {}
+    compile, run = torch.compile, Updater.run
+
+    def counted(updater, name):
+        if updater._method.compile_losses:
+            calls[name], calls["latest"] = calls[name] + 1, calls[name] + 1
+            weights.update(updater._method.named_parameters())
+        return run(updater, name)
 
     def backend(graph, inputs):
-        graphs.append(graph)
+        compiled_in.append(calls["latest"])
+        read.update(id(each) for each in inputs)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
+    monkeypatch.setattr(Updater, "run", counted)
     monkeypatch.setattr(
         torch, "compile", lambda update, **options: compile(update, backend=backend, **options)
     )
     assert_close(*compiled_and_eager(case), atol=1e-4, rtol=1e-4)
-    assert 1 <= len(graphs) <= 16
-    # Clustering's whole update has only 48 nodes.
-    assert sum(len(graph.graph.nodes) for graph in graphs) > (40 if case == "clustering" else 50)
+    # Each kind of update ran again, and compiled only in its first call.
+    assert set(compiled_in) == {1} and min(calls.values()) > 1 and len(compiled_in) <= 16
+    # No network was left to Python, but for the loop of a GRU over time.
+    left = [name for name, weight in weights.items() if weight.requires_grad and id(weight) not in read]
+    assert [name for name in left if not name.endswith("_l0")] == []
 
 
 @pytest.mark.slow

@@ -1,3 +1,4 @@
+import json
 from contextlib import chdir
 from pathlib import Path
 
@@ -5,6 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+import lightmeta
 from support import CASES, python
 
 # One worker runs them all, because they share one training script.
@@ -56,3 +58,21 @@ def test_an_update_can_be_captured_in_pieces(ranks):
 
 def test_skipping_the_gradient_average_is_noticed(ranks):
     assert "drifted apart" in ranks[0]["drift"]
+
+
+def test_on_after_backward_sees_the_averaged_gradients(ranks):
+    assert_close(*(rank["watched"]["gradients"] for rank in ranks), rtol=0, atol=0)
+
+
+def test_a_capture_that_fails_on_one_rank_is_reported_once(ranks):
+    assert [rank["failed on one rank"]["said"] for rank in ranks] == [1, 0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["ddp_fork", "ddp_spawn"])
+def test_the_caller_gets_the_workers_counters_and_scores(strategy):
+    python(Path(__file__).with_name("on_workers.py"), strategy)
+    caller = json.loads(Path("caller.json").read_text())
+    assert caller["env_steps"] >= 60 and caller["updates"] == caller["global_step"] >= 6
+    assert caller["splits"] == ["val", "test"] and caller["return"] == pytest.approx(caller["reported"])
+    assert lightmeta.load("agent.ckpt")

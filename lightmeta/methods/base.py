@@ -5,8 +5,11 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 import torch
+from lightning.pytorch.plugins import Precision
+from lightning.pytorch.utilities import GradClipAlgorithmType
 from tensordict import TensorDict
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lightmeta import checks
 from lightmeta.agents import Agent
@@ -161,6 +164,17 @@ class Method(EvaluatedModule):
     def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         """Lightning's ``manual_backward``, with the average over devices before ``on_after_backward``."""
         self._updater.backward(loss, *args, **kwargs)
+
+    def clip_gradients(
+        self,
+        optimizer: Optimizer,
+        gradient_clip_val: float | None = None,
+        gradient_clip_algorithm: str | None = None,
+    ) -> None:
+        """Lightning's ``clip_gradients``, for ``configure_gradient_clipping``, where they are unscaled."""
+        # The mixed-precision plugin would refuse a fused optimizer.
+        algorithm = GradClipAlgorithmType((gradient_clip_algorithm or "norm").lower())
+        Precision().clip_gradients(optimizer, gradient_clip_val or 0.0, algorithm)
 
     def log(self, *args: Any, **kwargs: Any) -> None:
         """Lightning's ``log``. An update that calls it runs eagerly, so return its metrics instead."""

@@ -28,8 +28,8 @@ _PLAIN_DDP = "A method averages its gradients itself, so use strategy='ddp' with
 
 def require_supported(trainer: Trainer) -> None:
     """Refuse what can be seen before the optimizers exist."""
-    require_precision(trainer.precision)
     _require_strategy(trainer)
+    require_precision(trainer.precision)
     if internals.is_compiled_whole(trainer.lightning_module):
         raise ConfigError("A method cannot be compiled as a whole. Set compile_losses=True instead.")
     if trainer.state.fn == TrainerFn.PREDICTING:
