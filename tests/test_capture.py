@@ -300,7 +300,13 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize(
+    "change",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (name not in ("weights", "module", "hook")))
+        for name in CHANGES
+    ],
+)
 def test_whatever_a_callback_replaces_reaches_the_captured_update(change):
     class Changer(lightning.Callback):
         after = None
@@ -348,6 +354,7 @@ def test_a_capture_is_stale_unless_a_change_is_one_of_a_tensors_values(change, s
     assert (frozen_settings(model, [store]) != before) == stale
 
 
+@pytest.mark.slow
 def test_a_rate_that_a_callback_anneals_needs_no_new_capture(python_runs):
     def anneal(trainer, model, *_):
         trainer.optimizers[0].param_groups[0]["lr"] *= 0.9

@@ -21,6 +21,8 @@ from lightmeta.training.hooks import OWN_HOOKS
 from lightmeta.training.refusals import require_supported
 from support import Rows, SaveAt, fit, same_weights, small_data, table, trainer
 
+slow = partial(pytest.param, marks=pytest.mark.slow)
+
 
 def tiny(kind=SAC, **settings):
     """Each batch of 16 steps earns 8 updates, and an epoch has two batches."""
@@ -81,7 +83,7 @@ def test_lightnings_clipping_works_in_its_hook(precision):
     assert largest == pytest.approx([1e-3] * 2)
 
 
-@pytest.mark.parametrize("calls_super", [False, True])
+@pytest.mark.parametrize("calls_super", [False, slow(True)])
 def test_a_hook_may_be_overridden_with_or_without_super(calls_super):
     called = set()
 
@@ -134,12 +136,14 @@ def test_training_metrics_can_be_monitored(monitor, on_epoch_end):
 
 
 def test_everything_is_logged_against_env_steps_beside_the_settings():
+    given = {}
+
     class Steps(Rows):
         def log_metrics(self, metrics, step=None):
             self.rows += [(name, step) for name in metrics]
 
         def log_hyperparams(self, settings):
-            self.settings = getattr(self, "settings", {}) | settings
+            given.update(settings)
 
     def log(trainer, model):
         model.log("mine", 1.0)
@@ -152,7 +156,7 @@ def test_everything_is_logged_against_env_steps_beside_the_settings():
     expected = {"lr-Adam/critic": [16, 48], "test/return": [64], "placed": [1000, 1000]}
     expected |= {name: [32, 64] for name in ("mine", "train/return", "val/return")}
     assert {key: [step for name, step in logger.rows if name == key] for key in expected} == expected
-    assert logger.settings["batch_size"] == 8 and logger.settings["data"]["env"] == "Pendulum-v1"
+    assert given["batch_size"] == 8 and given["data"]["env"] == "Pendulum-v1"
     assert "log_metrics" not in vars(logger)
 
 
@@ -176,7 +180,8 @@ def scheduled(new=lambda optimizer: ExponentialLR(optimizer, 0.9), members=None,
 
 @pytest.mark.filterwarnings("error:Updates run eagerly")
 @pytest.mark.parametrize(
-    ("config", "steps"), [({}, 2), ({"interval": "step"}, 32), ({"interval": "step", "frequency": 5}, 6)]
+    ("config", "steps"),
+    [slow({}, 2), ({"interval": "step"}, 32), slow({"interval": "step", "frequency": 5}, 6)],
 )
 def test_a_scheduler_is_stepped_also_under_capture_and_after_a_resume(config, steps):
     kind = scheduled(**config)
@@ -189,6 +194,7 @@ def test_a_scheduler_is_stepped_also_under_capture_and_after_a_resume(config, st
     assert same_weights(resumed, captured)
 
 
+@pytest.mark.slow
 def test_a_scheduler_of_the_momentum_runs_eagerly():
     kind = scheduled(partial(OneCycleLR, max_lr=0.01, total_steps=20), interval="step")
     with pytest.warns(UserWarning, match="eagerly.*scheduler"):
@@ -196,6 +202,7 @@ def test_a_scheduler_of_the_momentum_runs_eagerly():
     assert_close(captured.state_dict(), fit(*tiny(kind), 32).model.state_dict(), atol=1e-6, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_scheduler_is_never_stepped_twice_in_silence():
     def update(model):
         metrics = SAC.update(model)
@@ -249,6 +256,7 @@ class Thawing(stock.BaseFinetuning):
             )
 
 
+@pytest.mark.slow
 def test_a_network_that_is_unfrozen_learns_or_is_named():
     (model, data), thawing = tiny(), Thawing(adds=True)
     before = copy.deepcopy(model.policy.network)
@@ -270,12 +278,23 @@ def test_a_network_that_is_unfrozen_learns_or_is_named():
         ({"max_steps": 6, "detect_anomaly": True, "profiler": "simple", "limit_val_batches": 0}, 6, 0),
     ],
 )
+@pytest.mark.slow
 def test_the_trainers_limits_hold(settings, updates, validations):
     seen, (model, data) = [], tiny()
     trainer(callbacks=[stock.LambdaCallback(on_validation_end=lambda *_: seen.append(1))], **settings).fit(
         model, data
     )
     assert (model.updates, len(seen)) == (updates, validations)
+
+
+@pytest.mark.slow
+def test_the_callbacks_that_only_watch_change_nothing():
+    watchers = [stock.DeviceStatsMonitor(cpu_stats=True), stock.OnExceptionCheckpoint("."), stock.Timer()]
+    (model, data), logger = tiny(), Rows()
+    shown = {"enable_progress_bar": True, "enable_model_summary": True, "enable_checkpointing": True}
+    trainer(32, watchers, logger=logger, log_every_n_steps=1, **shown).fit(model, data)
+    assert any("cpu_percent" in name for row in logger.rows for name in row)
+    assert same_weights(model, fit(*tiny(), 32).model)
 
 
 def test_a_second_fit_says_if_max_steps_leaves_it_nothing():
@@ -333,6 +352,7 @@ def test_a_strategy_whose_work_would_be_dropped_is_refused(kind):
         require_supported(stock_trainer)
 
 
+@pytest.mark.slow
 def test_predicting_and_compiling_the_whole_method_are_refused():
     model, data = tiny()
     with pytest.raises(ConfigError, match=r"lightmeta\.load"):

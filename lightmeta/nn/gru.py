@@ -42,7 +42,7 @@ def run_gru(gru: nn.GRU, inputs: Tensor, start: Tensor) -> Tensor:
 @contextmanager
 def _without_tf32() -> Iterator[None]:
     """By default cuDNN rounds a GRU's products to TF32, which ``step_gru`` does not."""
-    settings = torch.backends.cudnn.rnn  # type: ignore[attr-defined]
+    settings: Any = torch.backends.cudnn.rnn
     before, settings.fp32_precision = settings.fp32_precision, "ieee"
     try:
         yield

@@ -70,7 +70,7 @@ class TrainedWeights:
         for name, weight in named.items():
             if not self._named or weight in places or weight in trained:
                 continue
-            if (old := self._named.get(name)) in places and old not in present:
+            if (old := self._named.get(name, weight)) in places and old not in present:
                 optimizer, weights, index = places[old]
                 weights[index] = weight
                 optimizer.state.pop(old, None)

@@ -75,7 +75,7 @@ def _require_flags(trainer: Trainer) -> None:
         raise ConfigError("gradient_clip_val does not reach a method's updates. Set max_grad_norm instead.")
     if trainer.accumulate_grad_batches != 1:
         raise ConfigError(f"accumulate_grad_batches {_LARGER_BATCHES}")
-    if trainer.overfit_batches:
+    if trainer.overfit_batches:  # type: ignore[attr-defined]
         raise ConfigError(
             "overfit_batches cannot repeat a batch, because trials are always fresh. Set data.train_tasks=1, "
             "or limit_train_batches for shorter epochs."
