@@ -133,8 +133,8 @@ def test_every_loss_compiles_once(case, monkeypatch):
 
     def backend(graph, inputs):
         compiled_in.append(calls["latest"])
-        read.update(id(each) for each in inputs)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        function = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        return lambda *given: read.update(map(id, given)) or function(*given)
 
     monkeypatch.setattr(Updater, "run", counted)
     monkeypatch.setattr(

@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 from argparse import Namespace
+from collections import OrderedDict
 from collections.abc import Collection, Iterable
 from types import SimpleNamespace
 from typing import Any
@@ -12,9 +13,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torchmetrics import Metric
 
+from lightmeta.spec import Spec
 from lightmeta.training import internals
 
 _PLAIN = frozenset({bool, int, float, str, bytes, type(None)})
+_TABLES = frozenset({dict, OrderedDict, set})
+_SEQUENCES, _ARRAYS = (list, tuple, set, frozenset), (np.ndarray, np.generic)
 # A method's own records, which change all the time and which no update reads.
 _RECORDS = frozenset({"scores", "losses", "_batch_losses", "_progress", "_hook_calls", "_current_fx_name"})
 _NOT_SETTINGS = frozenset({"params", "peak_lr", "decay_share"})
@@ -77,30 +81,37 @@ def _holds_tensors(value: object) -> bool:
 
 
 def _describe(values: Collection[Any], found: list[object], depth: int = _DEPTH) -> None:
+    # This runs in every training step, so the commonest values come first: a module's empty tables.
     for value in values:
-        if type(value) in _PLAIN:
+        if (kind := type(value)) in _TABLES and not value:
+            continue
+        if kind in _PLAIN:
             found.append(value)
-        elif isinstance(value, dict):
-            if value and depth:
-                found.append(tuple(map(hash, value)))
-                _describe(value.values(), found, depth - 1)
-        elif isinstance(value, list | tuple | set | frozenset):
-            found.append(len(value))
-            if value and depth:
-                _describe(value, found, depth - 1)
+        elif isinstance(value, dict) and depth:
+            found.append(tuple(map(hash, value)))
+            _describe(value.values(), found, depth - 1)
         elif isinstance(value, Tensor):
-            found.append((value.data_ptr(), value.shape, value.stride(), value.dtype, value.requires_grad))
+            found.append((value.data_ptr(), value.shape, value.stride(), value.dtype))
             if value.requires_grad and value.is_leaf:
                 gradient = None if value.grad is None else value.grad.data_ptr()
                 found += [id(value), gradient, *map(_Same, internals.weight_hooks(value))]
-        elif isinstance(value, np.ndarray | np.generic):
+        elif isinstance(value, nn.Module):
+            found.append(id(value))
+        elif isinstance(value, _SEQUENCES) and depth:
+            found.append(len(value))
+            _describe(value, found, depth - 1)
+        elif isinstance(value, _ARRAYS):
             found.append((value.shape, value.tobytes()))
-        elif depth and (
-            isinstance(value, SimpleNamespace | Namespace) or dataclasses.is_dataclass(type(value))
-        ):
+        elif depth and _holds_settings(value):
             _describe(getattr(value, "__dict__", {}).values(), found, depth - 1)
         else:
             found.append(_Same(value))
+
+
+def _holds_settings(value: object) -> bool:
+    if isinstance(value, Spec):
+        return False
+    return isinstance(value, SimpleNamespace | Namespace) or dataclasses.is_dataclass(type(value))
 
 
 def is_library_code(

@@ -208,6 +208,11 @@ class Updater:
     def _all_frozen(self) -> list[object]:
         """All that the updates' set-up rests on. If any of it changes, the captures are out of date."""
         optimizers = self._trainer.optimizers
+        if self._failed or self._method.capture is False:
+            # Eager updates read everything afresh, but for which weights and hooks there are.
+            weights = [(id(weight), weight.requires_grad) for weight in self._method.parameters()]
+            sizes = [len(group["params"]) for optimizer in optimizers for group in optimizer.param_groups]
+            return [weights, sizes, self._method.compile_losses, hooks_inside_updates(self._trainer)]
         return [
             frozen_settings(self._method, self._stores),
             frozen_groups(optimizers),
