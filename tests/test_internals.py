@@ -1,6 +1,7 @@
 """The private names of torch and Lightning that training uses. An upgrade that moves one fails here."""
 
 import datetime
+import inspect
 from types import SimpleNamespace
 
 import lightning
@@ -10,6 +11,7 @@ from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.demos.boring_classes import BoringModel
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.compile import from_compiled
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightmeta.training import internals
@@ -92,6 +94,7 @@ def test_the_settings_of_lightnings_objects():
     ] == [(5, False), (0, True)]
     assert internals.has_communication_hook(DDPStrategy(ddp_comm_hook=print))
     assert not internals.has_communication_hook(DDPStrategy())
+    assert "self._comm_hooks.append" in inspect.getsource(DistributedDataParallel.register_comm_hook)
     assert not internals.is_compiled_whole(model := BoringModel())
     assert internals.is_compiled_whole(from_compiled(torch.compile(model, backend="eager")))
 

@@ -312,7 +312,11 @@ def test_a_store_from_the_constructor_does_not_stand_in_for_replay():
 
 
 HALF = {"plugins": [MixedPrecision("16-mixed", "cpu")]}
+WRAP = stock.LambdaCallback(
+    on_train_start=lambda trainer, model: setattr(trainer.strategy, "model", torch.nn.Sequential(model))
+)
 REFUSED = {
+    "Sequential would never be called": (tiny, {"callbacks": [WRAP]}),
     "max_grad_norm instead": (tiny, {"gradient_clip_val": 1.0}),
     "accumulate_grad_batches.*batch size": (tiny, {"accumulate_grad_batches": 2}),
     "train_tasks=1": (tiny, {"overfit_batches": 1}),
