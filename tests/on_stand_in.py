@@ -17,12 +17,14 @@ def on_device(**settings):
 
 
 def fit_resume_and_test(case):
-    model, data = make(case)
+    # Dreamer's updates have by far the most kernels.
+    fewer = {"updates_per_step": 0.07} if CASES[case][0] == "Dreamer" else {}
+    model, data = make(case, **fewer)
     (first := on_device(max_steps=2)).fit(model, data)
     first.save_checkpoint("first.ckpt")
     # Far enough for fresh trials, and for every kind of update.
     steps = max(model.env_steps + 1, getattr(model, "vae_steps", 0) + 1)
-    model, data = make(case, seed=1)
+    model, data = make(case, seed=1, **fewer)
     (second := on_device(steps=steps)).fit(model, data, ckpt_path="first.ckpt")
     scores = second.test(model, data, verbose=False)[0]
     return {"updates": model.updates, "scores": list(scores.values())}
