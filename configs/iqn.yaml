@@ -10,8 +10,9 @@ model:
     updates_per_step: 0.5
     target_rate: 0.02
     batch_size: 128
-    temperature: 0.3
+    temperature: 0.01
     normalize_observations: true
+    normalize_returns: true
     critic:
       class_path: lightmeta.nn.QuantileCritic
       init_args: {fractions: iqn, quantiles: 8, cosines: 16}

@@ -7,6 +7,7 @@ model:
     discount: 0.8
     learning_rate: 1.5e-3
     learning_rate_decay_steps: 150000
+    normalize_observations: true
     warmup_steps: 4000
     updates_per_step: 0.07
     replay_capacity: 30000

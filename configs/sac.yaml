@@ -5,6 +5,9 @@ model:
   class_path: lightmeta.SAC
   init_args:
     learning_rate: 1.0e-3
+    normalize_observations: true
+    normalize_returns: true
+    temperature: 0.01
     hidden_sizes: [64, 64]
     batch_size: 256
 data:

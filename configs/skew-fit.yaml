@@ -15,6 +15,7 @@ model:
     discount: 0.96
     learning_rate: 2.0e-3
     vae_learning_rate: 2.0e-3
+    normalize_observations: true
     warmup_steps: 9600
     updates_per_step: 0.08
     vae_updates_per_step: 0.04

@@ -21,11 +21,14 @@ def _from_format_1(checkpoint: Checkpoint, entry: dict[str, Any]) -> None:
 
 
 def _add_statistics(weights: dict[str, Any], pixels: int) -> None:
-    """Those under which a normaliser brightens no image and takes nothing off a reward, now or later."""
+    """Those under which it rescales no frame and takes nothing off a reward, now or later."""
     # MetaCURE's explorer holds the normaliser under a second name.
     for owner in ["", *["explorer."] * ("explorer.log_temperature" in weights)]:
         if pixels:
             weights[f"{owner}normalizer.brightest"] = torch.full((pixels,), 255.0)
+    if (like := weights.get("vae.log_variance")) is not None:
+        weights["vae.centre"], weights["vae.unit"] = torch.zeros_like(like), torch.ones_like(like)
+        weights["vae.calibrated"] = torch.tensor(True)
     for prefix in [
         name.removesuffix("count") for name in weights if name.endswith("normalizer.returns.count")
     ]:

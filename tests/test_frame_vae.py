@@ -274,3 +274,21 @@ def test_skew_covers_more_than_none_and_goals_are_reached():
         )
     (skewed, reached), (plain, _) = outcomes
     assert skewed > 1.5 * plain and reached > 0.6, outcomes
+
+
+@pytest.mark.parametrize(("unit", "origin"), [(1e-6, 0), (1e3, 1e6)])
+def test_a_vectors_units_change_only_the_jacobian(unit, origin):
+    def calibrated(frames):
+        torch.manual_seed(0)
+        (vae := nn.FrameVAE().built(Field(shape=(2,)))).calibrate(frames, lambda values: values)
+        return vae
+
+    frames, z, context = torch.randn(50, 2), torch.randn(50, 4), torch.zeros(50, 0)
+    frames = (frames - frames.mean(0)) / frames.std(0, correction=0) / 2
+    plain, other = calibrated(frames), calibrated(moved := frames * unit + origin)
+    assert plain.unit.tolist() == [1, 1] and not plain.centre.any()
+    close = {"atol": 0.02, "rtol": 1e-3}
+    torch.testing.assert_close(other.posterior(moved, context).mean, plain.posterior(frames, context).mean, **close)
+    torch.testing.assert_close((other.decode(z, context) - origin) / unit, plain.decode(z, context), **close)
+    expected = plain.log_prob(frames, z, context) - 2 * np.log(unit)
+    torch.testing.assert_close(other.log_prob(moved, z, context), expected, **close)

@@ -234,3 +234,9 @@ def test_dreamer_remembers_a_cue():
     fit(model := Dreamer(data.spec, world_model=memory, **settings), data, 40_000)
     trials = some_trials(model, data)
     assert trials.reward.sum(1).tolist() == (3 * (trials.observation[:, 0, 0] > 0)).tolist()
+
+
+def test_returns_beyond_the_bins_stop_the_run():
+    data = small_data("toys:Constant", env_kwargs={"reward": 1e4})
+    with pytest.raises(lightmeta.TrainingError, match=r"bins end at 1.1e\+03.*normalize_returns"):
+        fit(lightmeta.RSSM(data.spec, world_model=nn.WorldModel(symlog_limit=7)), data, 16)

@@ -61,7 +61,7 @@ class Diagnosis:
         agent, ids = RandomAgent(self.data.spec), range(len(tasks))
         # Only torch's stream repeats, so an env that draws from NumPy's or Python's global one shows up.
         with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(0)
+            torch.default_generator.manual_seed(0)
             return self._collector.collect(agent, tasks, ids, seed=1, deterministic=False)
 
     def _problems(self, tasks: list[Task], first: TensorDict, again: TensorDict) -> Iterator[str]:

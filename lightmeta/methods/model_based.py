@@ -2,7 +2,11 @@
 
 from typing import Any
 
+from torch import Tensor
+
 from lightmeta import checks
+from lightmeta.errors import TrainingError
+from lightmeta.functional import discounted_sums, masked_mean
 from lightmeta.methods.base import Metrics
 from lightmeta.methods.off_policy import OffPolicyMethod
 from lightmeta.nn import Arrivals, WorldModel
@@ -41,6 +45,16 @@ class ModelBasedMethod(OffPolicyMethod):
             planner.require_fit(spec)
         self.world_model = (world_model or WorldModel()).built(spec, self.discount)
         self.planner, self.batch_size, self.window_steps = planner, batch_size, window_steps
+
+    def take_in(self, trials: Steps, task_ids: Tensor) -> None:
+        returns = discounted_sums(self.normalizer.reward(trials.reward) * trials.valid, self.discount * trials.valid)
+        typical = self.sum_over_devices(masked_mean(returns.abs(), trials.valid)) / self.trainer.world_size
+        if typical > (reach := self.world_model.reward.bins[-1]):
+            raise TrainingError(
+                f"Returns are about {typical:.3g} in size, but the world model's bins end at {reach:.3g}. Set "
+                "model.normalize_returns to true, or raise the world model's symlog_limit."
+            )
+        super().take_in(trials, task_ids)
 
     def sample_arrivals(self) -> Arrivals:
         count, spec = self.per_device(self.batch_size), self.spec

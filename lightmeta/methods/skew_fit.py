@@ -114,7 +114,9 @@ class SkewFit(ActorCriticMethod):
         self.encoded, self.weighted = WorkingSet(self.device), WorkingSet(self.device)
 
     def take_in(self, trials: Steps, task_ids: Tensor) -> None:
-        self.vae.require_fit(trials.next_observation[..., self.columns])
+        frames = trials.next_observation[..., self.columns]
+        self.vae.require_fit(frames)
+        self.vae.calibrate(frames[trials.valid.bool()], self.sum_over_devices)
         super().take_in(trials, task_ids)
         self.weigh_frames()
         if self.env_steps > self.warmup_steps:

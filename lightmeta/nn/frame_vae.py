@@ -1,7 +1,7 @@
 """Variational autoencoders of one part of an observation: a vector or an image."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import torch
@@ -15,12 +15,16 @@ from lightmeta.functional.likelihood import Estimator, estimate_log_likelihood
 from lightmeta.nn.gru import new_gru, run_gru, step_gru
 from lightmeta.nn.images import ConvDecoder, ConvEncoder
 from lightmeta.nn.layers import MLP, normalized_mlp
+from lightmeta.nn.moments import RunningMoments
 from lightmeta.nn.normalizer import scale_pixels
 from lightmeta.nn.part import Part
 from lightmeta.spaces import Field
 from lightmeta.spec import Steps
 
 LOG_VARIANCE_RANGE = (-12.0, 4.0)
+
+# The defaults suit numbers of this spread, no further than the second from 0. Others are rescaled.
+SUITED_SPREAD = (0.01, 5.0)
 
 
 class FrameVAE(Part):
@@ -43,6 +47,9 @@ class FrameVAE(Part):
     """
 
     context_size, memory_size, window_steps = 0, 0, 1
+    centre: Tensor
+    unit: Tensor
+    calibrated: Tensor
 
     def __init__(
         self,
@@ -77,6 +84,23 @@ class FrameVAE(Part):
             self.decoder.append(ConvDecoder(width, field, self.channels[::-1]))
         log_variance = torch.full((1 if self.is_image else field.size,), math.log(self.variance))
         self.log_variance = nn.Parameter(log_variance, requires_grad=self.kind == "learned")
+        self.register_buffer("centre", torch.zeros_like(log_variance))
+        self.register_buffer("unit", torch.ones_like(log_variance))
+        self.register_buffer("calibrated", torch.tensor(False))
+
+    def calibrate(self, frames: Tensor, sum_over_devices: Callable[[Tensor], Tensor]) -> None:
+        """Bring each number of a vector to a size that suits the networks, by the first ``frames [n, size]``."""
+        if self.calibrated or self.is_image or self.kind == "bernoulli":
+            return
+        moments = RunningMoments(self.field.size).to(frames.device)
+        moments.update(frames, sum_over_devices)
+        (least, most), spread = SUITED_SPREAD, moments.spread
+        self.unit.copy_(torch.where((spread > 0) & ((spread < least) | (spread > most)), 2 * spread, 1))
+        self.centre.copy_(moments.shift * (moments.shift.abs() > most * self.unit))
+        self.calibrated.fill_(True)
+
+    def _scaled(self, frames: Tensor) -> Tensor:
+        return frames / 255 if self.is_image else (frames - self.centre) / self.unit
 
     def _new_reader(self) -> tuple[ConvEncoder | None, int]:
         if not self.channels:
@@ -85,7 +109,7 @@ class FrameVAE(Part):
 
     def _read(self, frames: Tensor, reader: ConvEncoder | None) -> Tensor:
         if reader is None:
-            return frames / 255 if self.is_image else frames
+            return self._scaled(frames)
         return reader(scale_pixels(frames).reshape(-1, *self.field.image_shape)).view(*frames.shape[:-1], -1)
 
     def require_fit(self, frames: Tensor) -> None:
@@ -113,16 +137,17 @@ class FrameVAE(Part):
         """The mean of p(x|z, z_c), as a raw frame."""
         output = self.decoder(_joined(z, context))
         mean = output.sigmoid() if self.kind == "bernoulli" else output
-        return 255 * mean.clamp(0, 1) if self.is_image else mean
+        return 255 * mean.clamp(0, 1) if self.is_image else mean * self.unit + self.centre
 
     def log_prob(self, frames: Tensor, z: Tensor, context: Tensor) -> Tensor:
         """log p(x|z, z_c), ``[...]``, where ``z`` may have more leading axes."""
-        output, target = self.decoder(_joined(z, context)), frames / 255 if self.is_image else frames
+        output, target = self.decoder(_joined(z, context)), self._scaled(frames)
         if self.kind == "bernoulli":
             return -binary_cross_entropy_with_logits(output, target.expand_as(output), reduction="none").sum(
                 -1
             )
-        return Gaussian(output, self.log_variance.clamp(*LOG_VARIANCE_RANGE).exp()).log_prob(target)
+        density = Gaussian(output, self.log_variance.clamp(*LOG_VARIANCE_RANGE).exp())
+        return density.log_prob(target) - self.unit.log().sum()
 
     def log_likelihood(
         self, frames: Tensor, context: Tensor, *, samples: int = 10, estimator: Estimator = "importance"
@@ -231,6 +256,7 @@ class RecurrentVAE(FrameVAE):
 
     def losses(self, frames: Tensor, first_frame: Tensor) -> dict[str, Tensor]:
         context = self.context(first_frame)
-        codes, _ = self.codes(frames * (torch.rand_like(frames[..., :1]) >= self.masked_share), context)
+        shown = torch.rand_like(frames[..., :1]) >= self.masked_share
+        codes, _ = self.codes(frames.where(shown, self.centre), context)
         memory_loss = -self.log_prob(frames, codes, context.unsqueeze(1)).mean()
         return super().losses(frames, first_frame) | {"memory_loss": memory_loss}
