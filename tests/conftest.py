@@ -18,11 +18,15 @@ def own_signing_key(tmp_path_factory):
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
 
 
+def pytest_addoption(parser):
+    parser.addoption("--seed", type=int, default=0, help="Every test must pass with any seed.")
+
+
 @pytest.fixture(autouse=True)
-def isolated(tmp_path, monkeypatch):
+def isolated(request, tmp_path, monkeypatch):
     """Every test starts from one seed, in an empty folder."""
     monkeypatch.chdir(tmp_path)
-    torch.manual_seed(0)
+    torch.manual_seed(request.config.getoption("seed"))
 
 
 def pytest_runtest_setup(item):

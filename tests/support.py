@@ -188,7 +188,13 @@ def make(case, seed=0, **overrides):
     name, env, settings = CASES[case]
     lightning.seed_everything(seed, verbose=False)
     offline = {"env": "GridNavi", "mixing": "auto", "num_envs": 2, "batches_per_epoch": 5, "test_trials": 4}
-    data = lightmeta.OfflineDataModule(stored_logs(), **offline) if env == "logs" else small_data(env)
+    # From the usual start, four steps seldom reach a goal, and rewards would never vary.
+    anywhere = {"env_kwargs": {"start": "random"}} if env == "GridNavi" else {}
+    data = (
+        lightmeta.OfflineDataModule(stored_logs(), **offline)
+        if env == "logs"
+        else small_data(env, **anywhere)
+    )
     return getattr(lightmeta, name)(data.spec, **settings | overrides), data
 
 

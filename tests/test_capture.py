@@ -22,13 +22,16 @@ pytestmark = pytest.mark.filterwarnings("error:Updates run eagerly")
 
 @pytest.fixture
 def python_runs(monkeypatch):
-    """How often each update's Python has run. Every other update was a replay."""
+    """How often each update's Python has run, for each set of the stores' sizes. The others were replays."""
     runs, run = Counter(), updater._run_and_stack
-    monkeypatch.setattr(
-        updater,
-        "_run_and_stack",
-        lambda update, device: runs.update([update.__name__]) or run(update, device),
-    )
+
+    def counting(update, device):
+        stores = update.__self__._stores().values()
+        sizes = [value for store in stores for name, value in vars(store).items() if name[0] != "_"]
+        runs[update.__name__, *map(str, sizes)] += 1
+        return run(update, device)
+
+    monkeypatch.setattr(updater, "_run_and_stack", counting)
     return runs
 
 

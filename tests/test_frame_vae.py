@@ -288,7 +288,9 @@ def test_a_vectors_units_change_only_the_jacobian(unit, origin):
     plain, other = calibrated(frames), calibrated(moved := frames * unit + origin)
     assert plain.unit.tolist() == [1, 1] and not plain.centre.any()
     close = {"atol": 0.02, "rtol": 1e-3}
-    torch.testing.assert_close(other.posterior(moved, context).mean, plain.posterior(frames, context).mean, **close)
+    torch.testing.assert_close(
+        other.posterior(moved, context).mean, plain.posterior(frames, context).mean, **close
+    )
     torch.testing.assert_close((other.decode(z, context) - origin) / unit, plain.decode(z, context), **close)
     expected = plain.log_prob(frames, z, context) - 2 * np.log(unit)
     torch.testing.assert_close(other.log_prob(moved, z, context), expected, **close)

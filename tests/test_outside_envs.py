@@ -182,7 +182,7 @@ def test_hiding_part_of_a_batched_family():
         ),
         ({"env": lambda: gymnasium.wrappers.NormalizeReward(Quiz())}, "model.normalize_returns"),
         ({"env": Quiz()}, "a class or function that makes an env, but is a Quiz"),
-        ({"env": lambda: 3}, "must give a Env, but gave a int"),
+        ({"env": lambda: 3}, "must give a gymnasium.Env, but gave a int"),
         ({"env": MEMORY}, r"observation\['mission'\].*data.hide: \[mission\]"),
         ({"num_envs": 10**9}, "num_envs must be at most"),
         ({"episode_steps": 10**9}, "episode_steps must be at most"),

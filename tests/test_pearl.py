@@ -45,7 +45,7 @@ def counting(**settings):
 def test_trial_context_is_the_first_episodes_of_one_trial():
     context, weight = counting()
     assert weight.sum(1).unique().tolist() == [3, 6]
-    assert (context.reward * weight).unique(dim=0).tolist() == [[1, 2, 3] + [0] * 5, [1, 2, 3] * 2 + [0] * 2]
+    assert (context.reward * weight).unique(dim=0).tolist() == [[1, 2, 3, 0, 0, 0], [1, 2, 3] * 2]
 
 
 def test_a_thinned_context_keeps_its_weight():

@@ -31,6 +31,9 @@ def setting(kind, step_samples=None, **options):
     decoder = DECODERS[kind](step_samples=step_samples, weight=2.0)
     model = VariBADVAE(spec, vae=nn.BeliefVAE(latent_size=6, decoders=[decoder], **options))
     trials = some_trials(model, data)
+    trials = trials.map(
+        lambda column: torch.cat([column, column.new_zeros(4, 8, *column.shape[2:])], 1)[:, :8]
+    )
     valid = trials.valid * (torch.arange(8) < tensor([[8], [5], [8], [3]]))
     return model, dataclasses.replace(trials, valid=valid, reward=torch.randint(2, (4, 8)).float())
 

@@ -88,7 +88,9 @@ def test_arrivals_show_the_new_start_and_end_only_with_the_trial():
         valid=[[1, 1, 1, 1, 0]],
     )
     arrivals = {
-        name: column.flatten()[:5].tolist() for name, column in nn.Arrivals.along(steps)._asdict().items()
+        name: column.flatten()[:5].tolist()
+        for name, column in nn.Arrivals.along(steps)._asdict().items()
+        if column is not None
     }
     assert arrivals["observation"] == [10, 11, 20, 21, 22]
     assert arrivals["reward"] == [0, 1, 2, 3, 4]

@@ -67,9 +67,10 @@ def make_wrapped(make: Callable[..., Any], wrappers: Sequence[Wrapping], kind: A
     """A new env of this ``kind``, inside ``wrappers``."""
     # Envs that shared a dict or a list would all run the task that was set last.
     env = make(**copy.deepcopy(kwargs))
+    expected = "gymnasium.Env" if kind is gymnasium.Env else "gymnasium.vector.VectorEnv"
     if not isinstance(env, kind):
         raise ConfigError(
-            f"env must give a {kind.__name__}, but gave a {type(env).__name__}. A vector env, and only that, "
+            f"env must give a {expected}, but gave a {type(env).__name__}. A vector env, and only that, "
             "takes an argument num_envs."
         )
     for wrapper, arguments in wrappers:
@@ -81,9 +82,7 @@ def make_wrapped(make: Callable[..., Any], wrappers: Sequence[Wrapping], kind: A
                 f"wrappers has {name}, which cannot wrap the env. {crash_message(error)}"
             ) from error
         if not isinstance(env, kind):
-            raise ConfigError(
-                f"wrappers has {name}, which gave a {type(env).__name__}, not a {kind.__name__}."
-            )
+            raise ConfigError(f"wrappers has {name}, which gave a {type(env).__name__}, not a {expected}.")
     _require_stateless(env)
     return env
 

@@ -47,7 +47,9 @@ class ModelBasedMethod(OffPolicyMethod):
         self.planner, self.batch_size, self.window_steps = planner, batch_size, window_steps
 
     def take_in(self, trials: Steps, task_ids: Tensor) -> None:
-        returns = discounted_sums(self.normalizer.reward(trials.reward) * trials.valid, self.discount * trials.valid)
+        returns = discounted_sums(
+            self.normalizer.reward(trials.reward) * trials.valid, self.discount * trials.valid
+        )
         typical = self.sum_over_devices(masked_mean(returns.abs(), trials.valid)) / self.trainer.world_size
         if typical > (reach := self.world_model.reward.bins[-1]):
             raise TrainingError(

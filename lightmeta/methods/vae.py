@@ -57,9 +57,7 @@ class VAE(WatchingMethod):
 
     def _flat(self, frames: Any, first_frames: Any) -> tuple[Tensor, Tensor]:
         flat, first = (
-            torch.from_numpy(self.vae.field.flatten(each.cpu() if isinstance(each, Tensor) else each)).to(
-                self.device
-            )
+            torch.as_tensor(self.vae.field.flatten(each), device=self.device)
             for each in (frames, frames if first_frames is None else first_frames)
         )
         return flat, self.vae.context(first)

@@ -26,7 +26,12 @@ class WorkingSet:
         self._length = torch.zeros((), dtype=torch.long, device=device)
 
     def fill(
-        self, columns: Mapping[str, Tensor | None], *, usable: Tensor | None = None, passes: int = 1
+        self,
+        columns: Mapping[str, Tensor | None],
+        *,
+        usable: Tensor | None = None,
+        passes: int = 1,
+        room: int = 0,
     ) -> None:
         """Replace the content. Other shapes than last time may need new memory.
 
@@ -34,12 +39,14 @@ class WorkingSet:
             columns: Tensors ``[rows, ...]``. One that is ``None`` is left out.
             usable: ``[rows]``; only rows where it is true are dealt. By default all are.
             passes: How many shuffles follow each other before the order repeats.
+            room: The least rows of any new memory.
         """
         given = {name: value for name, value in columns.items() if value is not None}
         count = len(next(iter(given.values())))
         usable = torch.ones(count, device=self.device) if usable is None else usable
         # Spare rows cost no time, so they are given up late.
         capacity = covering(len(self._order) // passes, count, slack=16)
+        capacity = capacity if passes * capacity == len(self._order) else max(capacity, room)
         shapes = {name: (capacity, *value.shape[1:]) for name, value in given.items()}
         if shapes != {name: column.shape for name, column in self._columns.items()}:
             self._columns = {}  # Freed first.
@@ -63,7 +70,8 @@ class WorkingSet:
     def fill_valid(self, columns: Mapping[str, Tensor | None], valid: Tensor, *, passes: int = 1) -> None:
         """``fill`` with those steps of ``columns [trials, time, ...]`` that are ``valid``."""
         kept = valid.bool()
-        self.fill({name: each[kept] for name, each in columns.items() if each is not None}, passes=passes)
+        steps = {name: each[kept] for name, each in columns.items() if each is not None}
+        self.fill(steps, passes=passes, room=min(kept.numel(), 2 * int(kept.sum())))
 
     def deal(self, count: int) -> dict[str, Tensor]:
         """The next ``count`` rows of every column."""
