@@ -117,6 +117,11 @@ class Field:
             np.where(high > exact[1], np.nextafter(high, low), high),
         )
 
+    @cached_property
+    def _range(self) -> tuple[np.ndarray, ...]:
+        low, high = self.limits
+        return low, high, (high + low) / 2, (high - low) / 2
+
     def label(self, what: str) -> str:
         """How a message names it, as in ``observation['arm'][0]``."""
         return what + "".join(f"[{key!r}]" for key in self.keys)
@@ -176,14 +181,16 @@ class Field:
 
     def unflatten(self, rows: Array) -> Array:
         """The inverse of ``flatten``, if nothing is hidden. Any finite action gives a member of its space."""
-        if self.groups:
+        if self.kind == "discrete":
+            rows = rows.argmax(-1) + self.start
+        elif self.groups:
             columns = self._columns_by_group
             starts = constant(self._classes[columns[:, 0]], rows)
             rows = rows[:, constant(columns, rows)].argmax(-1) + starts
         elif self.low:
-            low, high = (constant(side, rows) for side in self.limits)
-            rows = ((high + low) / 2 + (high - low) / 2 * rows).clip(low, high)
-            if np.dtype(self.dtype).kind != "f":
+            low, high, middle, reach = (constant(each, rows) for each in self._range)
+            rows = (middle + reach * rows).clip(low, high)
+            if "float" not in str(self.dtype):
                 rows = rows.round().clip(low + 0.5, high - 0.5)
         elif self.offset:
             rows = rows + constant(np.array(self.offset), rows)

@@ -23,6 +23,11 @@ FLAGS = ("terminated", "truncated", "episode_start", "valid")
 COPIES = 6
 
 
+def _plain_mode() -> Any:
+    """That of a plain loop, in which a simulator may use autograd. Leaving inference mode turns that on."""
+    return torch.inference_mode(False)
+
+
 class TrialEnv(EnvBase):
     """Each row plays one trial: several episodes of one task, with resets in between.
 
@@ -84,7 +89,7 @@ class TrialEnv(EnvBase):
         self.flags: list[np.ndarray] = []
         self.masks: list[Tensor] = []
         self._clock, self.episode = np.zeros((2, self.rows), dtype=int)
-        with torch.enable_grad():
+        with _plain_mode():
             observation = self.simulator.start(self._tasks, self._seed)
         self.mask = self._allowed()
         return self.observation_spec.zero().set("observation", self._own(observation, self.observation_size))
@@ -99,10 +104,8 @@ class TrialEnv(EnvBase):
         """What the Collector calls. TorchRL's own checks and copies every key, to look for a reset."""
         if not self.flags:
             tensordict.select("observation", "action", inplace=True)  # A reset brings more keys.
-        action = tensordict.get("action").clamp(-1, 1)
-        # A simulator may use autograd, as it could in a plain loop.
-        with torch.enable_grad():
-            outcome = self.simulator.step(action, self._running.copy())
+        with _plain_mode():
+            outcome = self.simulator.step(tensordict.get("action").clamp(-1, 1), self._running.copy())
         self._keep_time(outcome.terminated, outcome.truncated)
         dense_reward = outcome.reward if outcome.dense_reward is None else outcome.dense_reward
         signals = [
@@ -116,10 +119,11 @@ class TrialEnv(EnvBase):
         if self.mask is not None:
             self.masks.append(torch.stack([self.mask, self._allowed(outcome.action_mask)]))  # type: ignore[list-item]
         if self.starts.any():
-            with torch.enable_grad():
+            with _plain_mode():
                 observation = self.simulator.reset(self.starts.copy())
             observation = self._own(observation, self.observation_size)
-        self.mask = self._allowed()
+        if self.masked:
+            self.mask = self._allowed()
         if not len(self.flags) % 64:
             self._require_memory()
         arrived = self._batch(arrival=self.arrival, signals=packed)
@@ -132,7 +136,9 @@ class TrialEnv(EnvBase):
         terminated = valid & host_flags(terminated)
         truncated = valid & (host_flags(truncated) | (clock >= self.episode_steps))
         self.flags.append(np.array([terminated, truncated, self.starts, valid]).T)
-        self.ended = terminated | truncated
+        self.starts = self.ended = terminated | truncated
+        if not self.ended.any():
+            return
         clock[self.ended] = 0
         self.episode[:] += self.ended
         running = valid & ~self.ended
@@ -155,7 +161,7 @@ class TrialEnv(EnvBase):
             raise TrainingError(
                 f"The simulator must give a flat tensor {(self.rows, size)}, but gave a {found}."
             )
-        return rows.detach().to(self.simulator_device, torch.float32, copy=True)
+        return rows.to(self.simulator_device, torch.float32, copy=True)
 
     def _require_memory(self) -> None:
         size = 4 * self.rows * len(self.flags) * self.observation_size

@@ -53,8 +53,8 @@ class ModelBasedMethod(OffPolicyMethod):
         typical = self.sum_over_devices(masked_mean(returns.abs(), trials.valid)) / self.trainer.world_size
         if typical > (reach := self.world_model.reward.bins[-1]):
             raise TrainingError(
-                f"Returns are about {typical:.3g} in size, but the world model's bins end at {reach:.3g}. Set "
-                "model.normalize_returns to true, or raise the world model's symlog_limit."
+                f"Returns are about {typical:.3g} in size, but the world model's bins end at {reach:.3g}. "
+                "Set model.normalize_returns to true, or raise the world model's symlog_limit."
             )
         super().take_in(trials, task_ids)
 

@@ -89,7 +89,7 @@ class FrameVAE(Part):
         self.register_buffer("calibrated", torch.tensor(False))
 
     def calibrate(self, frames: Tensor, sum_over_devices: Callable[[Tensor], Tensor]) -> None:
-        """Bring each number of a vector to a size that suits the networks, by the first ``frames [n, size]``."""
+        """Bring each number of a vector to a size that suits it, by the first ``frames [n, size]``."""
         if self.calibrated or self.is_image or self.kind == "bernoulli":
             return
         moments = RunningMoments(self.field.size).to(frames.device)
