@@ -156,6 +156,8 @@ def _settle_masks(trials: TensorDict, tasks: Sequence[Task], spec: Spec) -> None
 
 def _require_finite(trials: TensorDict, tasks: Sequence[Task]) -> None:
     for name in ("observation", "next_observation", "reward"):
+        if trials[name].sum().isfinite():
+            continue  # Ten times as fast as looking at each.
         finite = trials[name].isfinite().flatten(1).all(1)
         if not finite.all():
             task = tasks[int(finite.logical_not().nonzero()[0])]

@@ -231,7 +231,7 @@ def with_arrays(task: Task, like: Task) -> Task:
 
 def task_vectors(tasks: Sequence[Task], size: int, device: torch.device) -> Tensor:
     """``[tasks, size]``. A task with another count of numbers is cut or padded to fit."""
-    rows = [(task_numbers(task) + [0.0] * size)[:size] for task in tasks]
+    rows = [(task_numbers(task) + [0.0] * size)[:size] for task in tasks] if size else []
     return torch.tensor(rows, dtype=torch.float32, device=device).view(len(tasks), size)
 
 
