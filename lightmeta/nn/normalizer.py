@@ -12,6 +12,7 @@ from lightmeta.spec import Experience, Spec, Steps, Transitions
 
 # An image that is never brighter than this holds codes, or was taken in the dark.
 DIM = 63
+NUMBERS_AT_ONCE = 2**22
 
 
 def scale_pixels(pixels: Tensor) -> Tensor:
@@ -68,11 +69,16 @@ class Normalizer(nn.Module):
         """Take in the valid steps of ``trials [trials, time]``; without ``inputs``, only their returns."""
         valid = trials.valid.bool()
         if inputs and self.observations and self.changes and self.rewards and self.tasks:
-            before, after = (
-                each[..., : self.vector_size][valid] for each in (trials.observation, trials.next_observation)
-            )
-            self.observations.update(before, sum_over_devices)
-            self.changes.update(after - before, sum_over_devices)
+            # In parts, of which every device has as many, so that a huge batch is never held in float64.
+            parts = 1 + int(sum_over_devices(valid.sum())) * self.vector_size // NUMBERS_AT_ONCE
+            for part in range(parts):
+                steps = valid.nonzero()[part::parts].unbind(1)
+                before, after = (
+                    each[..., : self.vector_size][steps]
+                    for each in (trials.observation, trials.next_observation)
+                )
+                self.observations.update(before, sum_over_devices)
+                self.changes.update(after - before, sum_over_devices)
             self.rewards.update(trials.reward[valid].unsqueeze(-1), sum_over_devices)
             self.tasks.update(trials.task[:, 0][valid[:, 0]], sum_over_devices)
         if inputs and self.image_sizes:
