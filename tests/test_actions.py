@@ -80,7 +80,7 @@ def test_ppo_sees_no_ratio_and_no_entropy_where_only_one_action_was_allowed():
 
 ONE_CHOICE = ("dqn", "dqn-fqf", "varibad-dqn")
 ON_ANY_ENV = [case for case in ACTING if case not in ("borel", "tdm", "tdm-distilled", "skew-fit")]
-QUICK = ("dqn", "rl2", "recurrent-sac", "dreamer", "mpc")
+QUICK = ("dqn", "rl2", "recurrent-sac", "mpc")
 
 
 def on_locks(case):

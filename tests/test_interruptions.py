@@ -142,6 +142,7 @@ def test_a_loss_that_is_not_finite_never_reaches_a_checkpoint(monkeypatch, capsy
     assert all(weight.isfinite().all() for weight in model_in(RUN).parameters())
 
 
+@pytest.mark.slow
 def test_two_devices_stop_on_a_signal_and_continue(start):
     process = start("--trainer.devices=2", "--total_steps=1e9")
     wait_for((RUN / "metrics.csv").exists, process)

@@ -62,7 +62,14 @@ def test_every_method_has_a_stored_checkpoint_of_this_format():
     assert stored == set(METHODS), "Run tests/stored_runs.py."
 
 
-@pytest.mark.parametrize("path", CHECKPOINTS, ids=lambda path: f"{path.parent.name}-{path.stem}")
+@pytest.mark.parametrize(
+    "path",
+    [
+        pytest.param(path, marks=[pytest.mark.slow] * (path.parent.name == f"format-{FORMAT_VERSION}"))
+        for path in CHECKPOINTS
+    ],
+    ids=lambda path: f"{path.parent.name}-{path.stem}",
+)
 def test_a_stored_checkpoint_acts_the_same_and_resumes(path):
     trials, expected = recorded(path)
     np.testing.assert_allclose(behaviour(path, trials), expected, atol=1e-4, rtol=1e-4)
