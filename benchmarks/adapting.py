@@ -14,8 +14,8 @@ import numpy as np
 
 import lightmeta
 from learning import ROOT
-from lightmeta.agents import DeployedAgent
-from lightmeta.report.pictures import Trial, trajectories
+from lightmeta.deploy.agent import DeployedAgent
+from lightmeta.report.figures.behaviour import Trial, trajectories
 
 
 def trial(agent: DeployedAgent, angle: float) -> Trial:

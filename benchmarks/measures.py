@@ -11,11 +11,11 @@ import yaml
 
 import lightmeta
 from lightmeta import planners
-from lightmeta.agents import RandomAgent
+from lightmeta.agents.base import RandomAgent
 from lightmeta.catalog import FAMILIES
-from lightmeta.nn import Arrivals
+from lightmeta.nn.models.world_model import Arrivals
 from lightmeta.planners import CEM, MPPI
-from lightmeta.training.scores import score
+from lightmeta.training.evaluation import score
 
 LAST = "checkpoints/last.ckpt"
 

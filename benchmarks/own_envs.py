@@ -17,7 +17,7 @@ import torch
 import yaml
 
 import lightmeta
-from lightmeta.training.scores import score
+from lightmeta.training.evaluation import score
 
 ROOT = Path(__file__).resolve().parents[1]
 FOLDER = Path("runs/benchmarks/own-envs")

@@ -13,8 +13,8 @@ from lightmeta.errors import CheckpointError, ConfigError, LightmetaError, Train
 
 if TYPE_CHECKING:
     from lightmeta.data import OfflineDataModule, TaskDataModule
-    from lightmeta.exporting import export
-    from lightmeta.loading import load
+    from lightmeta.deploy.exporting import export
+    from lightmeta.deploy.loading import load
     from lightmeta.methods import (
         DQN,
         IQN,
@@ -106,8 +106,8 @@ _MODULES = {
     "Field": "lightmeta.spaces",
     "OfflineDataModule": "lightmeta.data",
     "TaskDataModule": "lightmeta.data",
-    "export": "lightmeta.exporting",
-    "load": "lightmeta.loading",
+    "export": "lightmeta.deploy.exporting",
+    "load": "lightmeta.deploy.loading",
 }
 
 

@@ -34,22 +34,32 @@ METHODS = {
     "TrajectoryClustering": Entry("lightmeta.methods", "makes tasks of unlabelled trials; it does not act"),
 }
 
-_BODIES = "lightmeta.envs.bodies"
+_BODIES = "lightmeta.envs.families.bodies"
 
 FAMILIES = {
-    "PointRobot": Entry("lightmeta.envs.point", "reach a hidden goal; the reward is minus the distance"),
-    "SparsePointRobot": Entry("lightmeta.envs.point", "find a goal on a half circle; paid only near it"),
-    "SemiCircle": Entry("lightmeta.envs.point", "search a half circle, then return to the goal"),
-    "Wind": Entry("lightmeta.envs.point", "hold a known goal against a hidden wind"),
-    "EscapeRoom": Entry("lightmeta.envs.point", "find the door of a round room"),
-    "RiskyPoint": Entry("lightmeta.envs.point", "reach one of two goals, by safe moves or risky fast ones"),
-    "PixelPointRobot": Entry("lightmeta.envs.pixels", "PointRobot as an image, with the goal hidden"),
-    "PixelReach": Entry("lightmeta.envs.pixels", "PointRobot as an image, with the goal drawn"),
-    "GoalPoint": Entry("lightmeta.envs.goals", "reach a goal that is shown, as a position or an image"),
-    "UWall": Entry("lightmeta.envs.goals", "the same, with a U-shaped wall in the way"),
-    "HiddenArm": Entry("lightmeta.envs.bandit", "find which of two arms pays"),
-    "GridNavi": Entry("lightmeta.envs.grid", "search a 5×5 grid for the goal cell"),
-    "TwoRooms": Entry("lightmeta.envs.grid", "pass a door, and search the far room of a grid"),
+    "PointRobot": Entry(
+        "lightmeta.envs.families.point", "reach a hidden goal; the reward is minus the distance"
+    ),
+    "SparsePointRobot": Entry(
+        "lightmeta.envs.families.point", "find a goal on a half circle; paid only near it"
+    ),
+    "SemiCircle": Entry("lightmeta.envs.families.point", "search a half circle, then return to the goal"),
+    "Wind": Entry("lightmeta.envs.families.point", "hold a known goal against a hidden wind"),
+    "EscapeRoom": Entry("lightmeta.envs.families.point", "find the door of a round room"),
+    "RiskyPoint": Entry(
+        "lightmeta.envs.families.point", "reach one of two goals, by safe moves or risky fast ones"
+    ),
+    "PixelPointRobot": Entry(
+        "lightmeta.envs.families.pixels", "PointRobot as an image, with the goal hidden"
+    ),
+    "PixelReach": Entry("lightmeta.envs.families.pixels", "PointRobot as an image, with the goal drawn"),
+    "GoalPoint": Entry(
+        "lightmeta.envs.families.goals", "reach a goal that is shown, as a position or an image"
+    ),
+    "UWall": Entry("lightmeta.envs.families.goals", "the same, with a U-shaped wall in the way"),
+    "HiddenArm": Entry("lightmeta.envs.families.bandit", "find which of two arms pays"),
+    "GridNavi": Entry("lightmeta.envs.families.grid", "search a 5×5 grid for the goal cell"),
+    "TwoRooms": Entry("lightmeta.envs.families.grid", "pass a door, and search the far room of a grid"),
     "CheetahDir": Entry(f"{_BODIES}.cheetah", "run forwards or backwards", "mujoco"),
     "CheetahVel": Entry(f"{_BODIES}.cheetah", "run at a hidden speed", "mujoco"),
     "AntDir": Entry(f"{_BODIES}.ant", "walk in a hidden direction", "mujoco"),
@@ -58,9 +68,9 @@ FAMILIES = {
     "HumanoidDir": Entry(f"{_BODIES}.humanoid", "run in a hidden direction", "mujoco"),
     "WalkerRandParams": Entry(f"{_BODIES}.random_parameters", "walk with an unknown body", "mujoco"),
     "HopperRandParams": Entry(f"{_BODIES}.random_parameters", "hop with an unknown body", "mujoco"),
-    "MetaWorldML1": Entry("lightmeta.envs.meta_world", "one manipulation, new goals", "metaworld"),
-    "MetaWorldML10": Entry("lightmeta.envs.meta_world", "10 manipulations, then 5 new", "metaworld"),
-    "MetaWorldML45": Entry("lightmeta.envs.meta_world", "45 manipulations, then 5 new", "metaworld"),
+    "MetaWorldML1": Entry("lightmeta.envs.families.meta_world", "one manipulation, new goals", "metaworld"),
+    "MetaWorldML10": Entry("lightmeta.envs.families.meta_world", "10 manipulations, then 5 new", "metaworld"),
+    "MetaWorldML45": Entry("lightmeta.envs.families.meta_world", "45 manipulations, then 5 new", "metaworld"),
 }
 
 

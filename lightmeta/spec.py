@@ -301,6 +301,8 @@ class Transitions(NamedTuple):
         terminated: ``[...]``.
         mask: ``[..., action_size]``, 0 on the choices that were not allowed; ``None`` without masks.
         next_mask: The same at ``next_features``.
+        actor_features: What the policy reads, if it has a memory of its own. Its loss then trains that.
+        next_actor_features: The same at ``next_features``.
     """
 
     features: Tensor
@@ -310,6 +312,14 @@ class Transitions(NamedTuple):
     terminated: Tensor
     mask: Tensor | None = None
     next_mask: Tensor | None = None
+    actor_features: Tensor | None = None
+    next_actor_features: Tensor | None = None
+
+    def for_actor(self) -> tuple[Tensor, Tensor]:
+        """What the policy reads at s and at s′: by default the critic's features, without their gradient."""
+        if self.actor_features is None or self.next_actor_features is None:
+            return self.features.detach(), self.next_features
+        return self.actor_features, self.next_actor_features
 
     @classmethod
     def of(cls, steps: Steps, features: Tensor, next_features: Tensor) -> Transitions:

@@ -1,4 +1,4 @@
-"""The public API as plain data. Run this file to add what is new to the record; it never removes anything."""
+"""The documented API as plain data. Run this file to add what is new to the record."""
 
 import ast
 import importlib.util
@@ -10,11 +10,50 @@ from pathlib import Path
 import lightmeta
 from lightmeta import catalog, cli
 from lightmeta.cli import check_env, collect, export, fit, report, test
+from lightmeta.deploy.agent import DeployedAgent
 from lightmeta.envs.registry import _built_in_class
 
 RECORD = Path(__file__).parent / "released" / "api.json"
 HAS_META_WORLD = importlib.util.find_spec("metaworld") is not None
 PACKAGES = ["", *(f".{name}" for name in lightmeta._SUBPACKAGES)]
+# The members that the written pages show.
+MEMBERS = {
+    "Method": "agent update take_in plan_updates create_stores minimize per_device auxiliary_losses "
+    "load_from_checkpoint env_steps updates",
+    "ActorCriticMethod": "learn new_learner critic_target critic_loss actor_loss temperature_loss",
+    "OnPolicyMethod": "actor_loss value_loss compute_advantages store_rollout",
+    "ModelBasedMethod": "sample_arrivals",
+    "DQN": "critic_target critic_loss",
+    "PEARL": "kl_loss reward_loss",
+    "MetaCURE": "information",
+    "Dreamer": "actor_loss critic_loss replay_value_loss",
+    "TDM": "critic_target critic_loss actor_loss cost",
+    "MPC": "planning_reward",
+    "VAE": "forward codes log_likelihood",
+    "VariBADVAE": "forward",
+    "Spec": "observation_size action_size",
+    "Agent": "initial_state start_episode see act observe",
+    "ReactiveAgent": "features perceive",
+    "DeployedAgent": "reset act observe belief",
+    "Replay": "sample_steps",
+    "Part": "built",
+    "Policy": "build forward act",
+    "Actor": "build forward act",
+    "Critic": "build value",
+    "Memory": "build initial_state forward step",
+    "HistoryEncoder": "build forward empty_memory remember",
+    "ContextEncoder": "build forward",
+    "LatentBlock": "sample kl moments",
+    "Posterior": "kl",
+    "BeliefVAE": "kl_loss",
+    "Decoder": "loss",
+    "FrameVAE": "losses",
+    "WorldModel": "kl_losses task_loss",
+    "GoalModel": "policy predict value cost",
+    "GoalPlanner": "blank survey forward",
+    "TaskFamily": "spaces sample_task simulator",
+    "Simulator": "start reset step action_mask",
+}
 
 
 def ours(value):
@@ -70,18 +109,12 @@ def constructor(name, cls):
     return found
 
 
-def members(name, cls, public):
-    """What ``cls`` defines, with what it takes from bases that have no entry of their own."""
-    found = {f"{name} is a {base.__name__}": "base" for base in cls.__mro__[1:] if base in public}
-    covered = {inherited for base in cls.__mro__[1:] if base in public for inherited in base.__mro__}
-    for base in reversed([base for base in filter(ours, cls.__mro__) if base not in covered]):
-        for key, value in vars(base).items():
-            # Lightning's and torch's hooks keep their makers' promise.
-            borrowed = any(key in vars(other) for other in cls.__mro__ if not ours(other))
-            if not key.startswith("_") and (key in ("forward", "load_from_checkpoint") or not borrowed):
-                found[f"{name}.{key}"] = "member"
-                if inspect.isfunction(function := getattr(value, "__func__", value)):
-                    found |= arguments(f"{name}.{key}", function)
+def members(name, cls):
+    found = {}
+    for key in set(MEMBERS.get(cls.__name__, "").split()).intersection(dir(cls)):
+        found[f"{name}.{key}"] = "member"
+        if inspect.isfunction(function := getattr(getattr(cls, key), "__func__", getattr(cls, key))):
+            found |= arguments(f"{name}.{key}", function)
     return found
 
 
@@ -90,16 +123,17 @@ def describe():
     for package in PACKAGES:
         module = importlib.import_module(f"lightmeta{package}")
         named |= {f"{module.__name__}.{name}": getattr(module, name) for name in module.__all__}
-    public, api, seen = [value for value in named.values() if inspect.isclass(value)], {}, []
+    api, seen = {}, []
     for name, value in named.items():
         api[name] = "name"
         if ours(value) and value not in seen:
             seen.append(value)
             if inspect.isclass(value):
-                api |= constructor(name, value) | members(name, value, public)
+                api |= constructor(name, value) | members(name, value)
             elif inspect.isfunction(value):
                 api |= arguments(name, value)
 
+    api |= members("lightmeta.load()", DeployedAgent)
     parsers = {
         "fit": fit.fit_parser(),
         "test": test.scoring_parser(),

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 
 import lightmeta
-from lightmeta.checkpoint import FORMAT_VERSION
 from lightmeta.cli import main
-from lightmeta.datasets.logs import DATASET_FORMAT
+from lightmeta.data.formats.logs import DATASET_FORMAT
+from lightmeta.nn.models.world_model import Arrivals
+from lightmeta.storage.checkpoint import FORMAT_VERSION
 from support import CASES, COLLECT, RELEASED, RUN, TINY, fit, make, some_trials
 
 
@@ -22,7 +23,7 @@ def behaviour(checkpoint, trials):
         if isinstance(method, lightmeta.VariBADVAE):
             return torch.cat(method(trials), -1).flatten().numpy()
         if isinstance(method, lightmeta.RSSM):
-            states = method.world_model.open_loop(lightmeta.nn.Arrivals.along(trials), method.normalizer, 2)
+            states = method.world_model.open_loop(Arrivals.along(trials), method.normalizer, 2)
             return method.world_model.observation(states, method.normalizer).flatten().numpy()
         if isinstance(method, lightmeta.VAE):
             frames = trials.observation[0, :, method.columns]

@@ -14,9 +14,10 @@ from lightning.pytorch.loggers.logger import DummyLogger
 
 import lightmeta
 from lightmeta import nn, planners
+from lightmeta.agents.stepping import select_rows
 from lightmeta.callbacks import StepBudget
 from lightmeta.cli import main
-from lightmeta.data.tasks import evaluation_of
+from lightmeta.data.online import evaluation_of
 
 SCALED = {"normalize_observations": True, "normalize_returns": True, "learning_rate_decay_steps": 500}
 SMALL = {"hidden_sizes": [16], "max_grad_norm": 1.0, **SCALED}
@@ -159,7 +160,8 @@ data:
   test_trials: 4
 """
 RUN = Path("runs/tiny/seed-0")
-RELEASED = Path(__file__).resolve().parent / "released"
+TESTS = Path(__file__).resolve().parent
+RELEASED = TESTS / "released"
 COLLECT = [
     "collect",
     "--config=collect.yaml",
@@ -251,6 +253,12 @@ def some_trials(model, data):
     return lightmeta.Steps.from_trials(evaluation_of(data).evaluation_trials(model.agent()))
 
 
+def started(agent, state, step):
+    """``state``, with an episode begun in the rows where ``step`` begins one."""
+    noise = torch.randn(len(step.valid), agent.noise_size)
+    return select_rows(step.episode_start.bool(), agent.start_episode(state, noise), state)
+
+
 def steps_of(shape, observation_size=1, action_size=1, task_size=0, **columns):
     """Valid steps that are zero but for ``columns``."""
     sizes = {"observation": observation_size, "next_observation": observation_size}
@@ -273,6 +281,11 @@ def python(*arguments, timeout=400):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+def contents(folder):
+    files = [file for file in sorted(Path(folder).rglob("*")) if file.is_file() and file.suffix != ".lock"]
+    return {file.relative_to(folder): file.read_bytes() for file in files}
 
 
 def result(folder=RUN):

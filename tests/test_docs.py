@@ -65,7 +65,7 @@ def test_each_config_parses(capsys):
 
 def test_no_python_example_is_left_out():
     tested = {
-        "extending.md": 2,
+        "extending.md": 5,
         "usage.md": 2,
         "own-env.md": 1,
         "batched-simulators.md": 2,
@@ -185,7 +185,10 @@ def test_two_nodes():
             node.kill()
     (run,) = Path("runs/pearl").iterdir()
     assert result(run)["env_steps"] == 224 and model_in(run).warmup_steps == 40
-    assert len(lightmeta.checkpoint.read_checkpoint(run / "checkpoints/last.ckpt")["lightmeta"]["ranks"]) == 2
+    assert (
+        len(lightmeta.storage.checkpoint.read_checkpoint(run / "checkpoints/last.ckpt")["lightmeta"]["ranks"])
+        == 2
+    )
 
 
 @pytest.mark.slow

@@ -3,8 +3,9 @@ import torch
 
 import documented
 import lightmeta
+from lightmeta import nn
 from lightmeta.functional import Gaussian
-from support import REPLAY, Rows, fit, returns_after, small_data
+from support import CASES, REPLAY, Rows, fit, make, returns_after, small_data
 
 
 def test_the_overridden_loss_is_the_one_that_trains():
@@ -21,3 +22,66 @@ def test_the_overridden_loss_is_the_one_that_trains():
 def test_the_new_method_learns():
     _, returns = returns_after(documented.DDPG, "toys:Peak", 600, warmup_steps=200, batch_size=64)
     assert returns[0] > -0.02
+
+
+def test_the_on_policy_method_learns_what_ppo_cannot():
+    settings = {"hidden_sizes": [16], "learning_rate": 1e-2, "batch_size": 256, "discount": 0.7}
+    returns = [
+        sum(returns_after(method, "toys:TwoArms", 12_000, {"num_envs": 64}, **settings)[1])
+        for method in (documented.LastRewardPPO, lightmeta.PPO)
+    ]
+    assert returns[0] > returns[1] + 0.9
+
+
+@pytest.mark.parametrize(
+    ("case", "memory"),
+    [
+        ("rl2", "encoder"),
+        ("recurrent-sac", "actor_encoder"),
+        ("recurrent-sac", "critic_encoder"),
+        ("varibad", "vae.encoder"),
+        ("varibad-sac", "vae.encoder"),
+        ("vae", "vae.encoder"),
+        ("pearl", "encoder"),
+        ("metacure", "encoder"),
+    ],
+)
+def test_an_auxiliary_loss_trains_every_memory(case, memory):
+    name, _, settings = CASES[case]
+
+    def trained(weight):
+        class Supervised(getattr(lightmeta, name)):
+            def auxiliary_losses(self, trials, summaries):
+                losses = documented.SupervisedRL2.auxiliary_losses(self, trials, summaries)
+                return {"task_loss": weight * losses["task_loss"]}
+
+        data = make(case)[1]
+        model = Supervised(data.spec, **settings)
+        model.probe = nn.MLP(model.summary_size, [], data.spec.task_size)
+        fit(model, data, 100, logger=(logger := Rows()))
+        return torch.nn.utils.parameters_to_vector(model.get_submodule(memory).parameters()), logger.rows[-1]
+
+    (with_loss, row), (without, _) = trained(1), trained(0)
+    assert row["train/task_loss"] > 0 and not torch.allclose(with_loss, without)
+
+
+def test_the_supervised_memory_learns_the_task():
+    data = small_data("toys:TwoSides", num_envs=32)
+    model = documented.SupervisedRL2(
+        data.spec, batch_size=64, normalize_observations=True, learning_rate=3e-3
+    )
+    fit(model, data, 4000, logger=(logger := Rows()))
+    assert logger.rows[-1]["train/task_loss"] < 0.4 * logger.rows[0]["train/task_loss"]
+
+
+@pytest.mark.parametrize(
+    ("base", "old", "new"),
+    [
+        (lightmeta.PEARL, "describe", "context_features"),
+        (lightmeta.RL2, "assess", "compute_advantages"),
+        (nn.BeliefVAE, "losses", "auxiliary_losses"),
+    ],
+)
+def test_an_override_that_would_be_skipped_is_refused(base, old, new):
+    with pytest.raises(lightmeta.ConfigError, match=f"defines {old}.*{new}"):
+        type("Mine", (base,), {old: print})

@@ -1,9 +1,12 @@
-"""The private names of torch and Lightning that training uses. An upgrade that moves one fails here."""
+"""The private names of other libraries that the package uses. An upgrade that moves one fails here."""
 
+import argparse
 import datetime
 import inspect
+import signal
 from types import SimpleNamespace
 
+import gymnasium
 import lightning
 import pytest
 import torch
@@ -14,7 +17,7 @@ from lightning.pytorch.utilities.compile import from_compiled
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from lightmeta.training import internals
+from lightmeta import internals
 from support import make, trainer
 
 
@@ -37,6 +40,43 @@ def test_every_kind_of_hook_is_found():
 
 def test_norms():
     assert internals.norms([torch.ones(4), torch.ones(9)]).tolist() == [2, 3]
+
+
+def test_torchs_kernels_and_weight_tables():
+    targets, layer = [torch.zeros(1), torch.ones(1)], torch.nn.Linear(1, 1, bias=False)
+    internals.lerp_each(targets, [torch.tensor([4.0])] * 2, 0.25)
+    assert torch.cat(targets).tolist() == [1, 1.75]
+    # The mean of Gamma(a, 1) is a.
+    shape = torch.full((20_000,), 3.0)
+    assert internals.gamma_gradient(
+        shape, torch.distributions.Gamma(shape, 1).sample()
+    ).mean() == pytest.approx(1, abs=0.02)
+    internals.weight_table(layer)["weight"] = torch.full((1, 1), 3.0)
+    assert layer(torch.ones(1)) == 3
+
+
+def test_tensordict_argparse_and_gymnasium():
+    batch = internals.unchecked_tensordict({"a": torch.arange(2)}, torch.Size([2]))
+    assert batch[1]["a"] == 1
+    assert [option.dest for option in internals.options(argparse.ArgumentParser())] == ["help"]
+    given = {
+        "healthy_reward": 2,
+        "forward_reward_weight": 3,
+        "ctrl_cost_weight": 4,
+        "terminate_when_unhealthy": False,
+    }
+    hopper = gymnasium.make("Hopper-v5", **given).unwrapped
+    assert {name: internals.gymnasium_setting(hopper, name) for name in given} == given
+
+
+def test_a_trainers_folder_and_signals(tmp_path):
+    before, seen = signal.getsignal(signal.SIGTERM), []
+    watch = LambdaCallback(on_train_start=lambda *_: seen.append(signal.getsignal(signal.SIGTERM)))
+    fitted = trainer(callbacks=[watch], max_steps=1, limit_val_batches=0)
+    internals.set_root_folder(fitted, str(tmp_path / "other"))
+    internals.leave_signals_alone(fitted)
+    fitted.fit(BoringModel())
+    assert seen == [before] and fitted.default_root_dir == str(tmp_path / "other")
 
 
 def test_the_compilers_failure_holds_its_cause():
@@ -101,7 +141,7 @@ def test_the_settings_of_lightnings_objects():
 
 def test_a_workers_results_reach_the_callers_method_and_no_other_module():
     (worker, _), (caller, _) = make("sac"), make("sac")
-    worker._progress.env_steps = 5
+    worker._run.env_steps = 5
     parent = trainer(strategy="ddp_spawn", devices=2)
     parent.state.fn, launcher = lightning.pytorch.trainer.states.TrainerFn.FITTING, parent.strategy.launcher
     parent.strategy.connect(caller)

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from support import python
+from support import TESTS, python
 
-ROOT = Path(__file__).parents[1]
+ROOT = TESTS.parent
 
 
 @pytest.mark.slow

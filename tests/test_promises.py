@@ -13,9 +13,9 @@ import lightmeta
 import public_api
 import strangers
 from lightmeta.catalog import METHODS
-from lightmeta.checkpoint import FORMAT_VERSION
 from lightmeta.cli import main
-from lightmeta.recipe import import_class, rebuild
+from lightmeta.storage.checkpoint import FORMAT_VERSION
+from lightmeta.storage.recipe import import_class, rebuild
 from stored_runs import behaviour, recorded
 from support import RELEASED, result, stored_logs, table, trainer
 

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from gymnasium.vector.utils import batch_space, iterate
 
 from lightmeta import ConfigError, Spec
-from lightmeta.envs.fields import action_codec, centred, observation_fields, spec_of_spaces
+from lightmeta.envs.adapters.fields import action_codec, centred, observation_fields, spec_of_spaces
 
 BIT = spaces.Discrete(2)
 TYPES = ["float16", "float32", "float64", "bool", "uint8", "int8", "uint16", "int32", "int64"]

@@ -55,4 +55,4 @@ jobs:
           python-version: "3.12"
           activate-environment: true
       - run: uv pip install -e ".[test,metaworld]"
-      - run: pytest -n 2 tests/test_meta_world.py tests/test_bodies.py tests/test_families.py tests/test_promises.py
+      - run: pytest -n 2 tests/envs/test_meta_world.py tests/envs/test_bodies.py tests/envs/test_families.py tests/test_promises.py

@@ -1,14 +1,5 @@
 """What acts. One agent serves collection, evaluation and deployment."""
 
-from lightmeta.agents.base import Agent, Experience, PolicyAgent, RandomAgent, ReactiveAgent, State
-from lightmeta.agents.deployed import DeployedAgent
+from lightmeta.agents.base import Agent, Experience, ReactiveAgent, RecurrentAgent, State
 
-__all__ = [
-    "Agent",
-    "DeployedAgent",
-    "Experience",
-    "PolicyAgent",
-    "RandomAgent",
-    "ReactiveAgent",
-    "State",
-]
+__all__ = ["Agent", "Experience", "ReactiveAgent", "RecurrentAgent", "State"]

@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor, nn
 
-from lightmeta.functional.choices import random_actions, within
-from lightmeta.nn import Actor, Normalizer, Perception, Policy
-from lightmeta.nn.head import masking
+from lightmeta.functional.choices import random_actions
+from lightmeta.nn import Actor, Policy, Trunk
+from lightmeta.nn.inputs.images import Perception
+from lightmeta.nn.inputs.normalizer import Normalizer
+from lightmeta.nn.memory.base import State
+from lightmeta.nn.policies.head import masking
 from lightmeta.spec import Experience, Spec
-
-State = dict[str, Tensor]
 
 MASK = "action_mask"
 
@@ -55,32 +56,6 @@ class Agent(nn.Module):
         """What the agent thinks of the task."""
         return {}
 
-    def start_episodes(self, state: State, starts: Tensor) -> State:
-        """Apply ``start_episode``, with fresh noise, to the rows where ``starts [batch]`` is true."""
-        noise = torch.randn(len(starts), self.noise_size, device=starts.device)
-        return select_rows(starts, self.start_episode(state, noise), state)
-
-
-def decide(
-    agent: Agent, spec: Spec, state: State, observation: Tensor, mask: Tensor | None, *, deterministic: bool
-) -> tuple[State, Tensor]:
-    """Let ``agent`` see and act. The action keeps to ``mask``, also if the agent takes no notice of it."""
-    if mask is None:
-        state = agent.see(state, observation)
-        return state, agent.act(state, observation, deterministic=deterministic)
-    state = agent.see(state | {MASK: mask}, observation) | {MASK: mask}
-    action = agent.act(state, observation, deterministic=deterministic)
-    del state[MASK]
-    return state, within(action, mask, spec.actions.groups)
-
-
-def select_rows(mask: Tensor, chosen: State, others: State) -> State:
-    """The rows of ``chosen`` where ``mask [batch]`` is true, and of ``others`` elsewhere."""
-    return {
-        name: torch.where(mask.view(-1, *[1] * (value.ndim - 1)), value, others[name])
-        for name, value in chosen.items()
-    }
-
 
 class PolicyAgent(Agent):
     """Acts by a policy, on features that a subclass computes."""
@@ -111,6 +86,32 @@ class ReactiveAgent(PolicyAgent):
 
     def features(self, state: State, observation: Tensor) -> Tensor:
         return self.perceive(observation)
+
+
+class RecurrentAgent(PolicyAgent):
+    """Acts on a ``Trunk``'s features, and updates its memory at every step."""
+
+    def __init__(self, policy: Policy | Actor, trunk: Trunk) -> None:
+        super().__init__(policy, trunk.normalizer, trunk.perception)
+        self.trunk = trunk
+
+    def initial_state(self, batch_size: int, device: torch.device) -> State:
+        clock = torch.zeros(batch_size, 1, device=device)
+        return self.trunk.encoder.empty_memory(batch_size, device) | {"clock": clock}
+
+    def start_episode(self, state: State, noise: Tensor) -> State:
+        if self.trunk.spec.independent_episodes:
+            return self.initial_state(noise.shape[0], noise.device)
+        return state | {"clock": torch.zeros_like(state["clock"])}
+
+    def features(self, state: State, observation: Tensor) -> Tensor:
+        return self.trunk(self.perceive(observation), state["clock"], state["summary"])
+
+    def observe(self, state: State, experience: Experience) -> State:
+        return self.trunk.step(state, experience) | {"clock": state["clock"] + 1}
+
+    def belief(self, state: State) -> dict[str, Tensor]:
+        return self.trunk.belief(state["summary"])
 
 
 class RandomAgent(Agent):

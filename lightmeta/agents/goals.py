@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lightmeta.agents.base import Agent, State
 from lightmeta.nn import DistanceCritic, GoalCritic, Policy
-from lightmeta.nn.goal_space import GoalSpace
+from lightmeta.nn.inputs.goal_space import GoalSpace
 from lightmeta.planners import GoalModel, GoalPlanner
 
 

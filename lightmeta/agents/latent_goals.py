@@ -5,8 +5,9 @@ from torch import Tensor
 
 from lightmeta.agents.base import PolicyAgent, RandomAgent, State
 from lightmeta.functional.likelihood import draw_by_weight
-from lightmeta.nn import FrameVAE, Normalizer, Policy
-from lightmeta.nn.goal_space import state_fields
+from lightmeta.nn import FrameVAE, Policy
+from lightmeta.nn.inputs.goal_space import state_fields
+from lightmeta.nn.inputs.normalizer import Normalizer
 from lightmeta.spec import Experience, Spec
 
 WANDER_STICKINESS = 0.8
@@ -18,10 +19,6 @@ class LatentGoalAgent(PolicyAgent):
     def __init__(self, spec: Spec, vae: FrameVAE, policy: Policy, normalizer: Normalizer) -> None:
         super().__init__(policy, normalizer)
         self.spec, self.vae = spec, vae
-
-    @staticmethod
-    def feature_size(spec: Spec, vae: FrameVAE) -> int:
-        return sum(field.size for field in state_fields(spec)) + vae.context_size + 3 * vae.latent_size
 
     def numbers(self, observation: Tensor) -> Tensor:
         """The normalised parts of a raw observation that are neither a goal nor an image."""

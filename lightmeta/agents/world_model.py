@@ -8,8 +8,9 @@ from torch import Tensor
 
 from lightmeta.agents.base import MASK, Agent, State
 from lightmeta.functional.choices import within
-from lightmeta.nn import Actor, Normalizer, WorldModel
-from lightmeta.nn.head import masking
+from lightmeta.nn import Actor, WorldModel
+from lightmeta.nn.inputs.normalizer import Normalizer
+from lightmeta.nn.policies.head import masking
 from lightmeta.planners import ActionPlanner
 from lightmeta.planners.actions import choices_of
 from lightmeta.spec import Experience

@@ -4,7 +4,8 @@ from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
-from lightmeta import checks
+from lightmeta.methods import Method
+from lightmeta.settings import checks
 
 
 class StepBudget(Callback):
@@ -17,13 +18,13 @@ class StepBudget(Callback):
         checks.positive(total_steps=total_steps)
         self.total_steps = total_steps
 
-    def on_fit_start(self, trainer: Trainer, method: Any) -> None:
+    def on_fit_start(self, trainer: Trainer, method: Method) -> None:
         method.step_budget = self.total_steps
         self._stop_if_spent(trainer, method)
 
-    def on_train_batch_end(self, trainer: Trainer, method: Any, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, method: Method, *_: Any) -> None:
         self._stop_if_spent(trainer, method)
 
-    def _stop_if_spent(self, trainer: Trainer, method: Any) -> None:
+    def _stop_if_spent(self, trainer: Trainer, method: Method) -> None:
         if method.env_steps >= self.total_steps and method.wants_trials:
             trainer.should_stop = True

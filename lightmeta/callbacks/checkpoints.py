@@ -12,9 +12,10 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
 
 from lightmeta.callbacks.signals import StopRequest
-from lightmeta.checkpoint import read_checkpoint, write_checkpoint
 from lightmeta.errors import Interrupted
-from lightmeta.files import is_url
+from lightmeta.methods import Method
+from lightmeta.storage.checkpoint import read_checkpoint, write_checkpoint
+from lightmeta.storage.files import is_url
 from lightmeta.training.ranks import Ranks
 
 
@@ -50,14 +51,14 @@ class RunCheckpoints(Checkpoint):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.best_score = state_dict["best_score"]
 
-    def on_train_start(self, trainer: Trainer, method: Any) -> None:
+    def on_train_start(self, trainer: Trainer, method: Method) -> None:
         self._saved_at = time.monotonic()
 
-    def on_train_epoch_start(self, trainer: Trainer, method: Any) -> None:
+    def on_train_epoch_start(self, trainer: Trainer, method: Method) -> None:
         # The method takes up its stores after every callback's on_train_start.
         self.is_restored = True
 
-    def on_train_batch_end(self, trainer: Trainer, method: Any, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, method: Method, *_: Any) -> None:
         due = time.monotonic() - self._saved_at >= self.seconds
         wishes = torch.tensor([self.stop_request.number, due], device=method.device)
         stop, save = Ranks(trainer.world_size).maximum(wishes).tolist()
@@ -71,7 +72,7 @@ class RunCheckpoints(Checkpoint):
                 stop,
             )
 
-    def on_validation_end(self, trainer: Trainer, method: Any) -> None:
+    def on_validation_end(self, trainer: Trainer, method: Method) -> None:
         if trainer.sanity_checking or "val" not in method.scores:
             return
         summary = method.summary("val")
@@ -79,10 +80,10 @@ class RunCheckpoints(Checkpoint):
             self.best_score = value
             self._save(trainer, method, "best.ckpt", weights_only=True)
 
-    def on_train_end(self, trainer: Trainer, method: Any) -> None:
+    def on_train_end(self, trainer: Trainer, method: Method) -> None:
         self._save(trainer, method, "last.ckpt")
 
-    def _save(self, trainer: Trainer, method: Any, name: str, *, weights_only: bool = False) -> None:
+    def _save(self, trainer: Trainer, method: Method, name: str, *, weights_only: bool = False) -> None:
         path = Path(trainer.default_root_dir, "checkpoints", name)
-        with method._stopwatch.timing("saving"):
+        with method.timing("saving"):
             trainer.save_checkpoint(path, weights_only=weights_only)

@@ -1,34 +1,11 @@
 """How much of the plane training has seen."""
 
-from typing import Any
-
-import torch
 from lightning.pytorch import Callback, Trainer
-from torch import Tensor
 
-from lightmeta.data.tasks import evaluation_of
-from lightmeta.envs.family import TaskFamily
+from lightmeta.data.coverage import coverage, visits
+from lightmeta.data.online import evaluation_of
+from lightmeta.methods import Method
 from lightmeta.replay import Replay
-from lightmeta.training.randomness import separate_streams
-
-CELLS, SAMPLES, SAMPLES_AT_ONCE = 16, 16_384, 1024
-
-
-def visits(replay: Replay, family: TaskFamily, device: torch.device) -> Tensor | None:
-    """The share ``[y, x]`` of replay's steps in each cell of the family's plane, if it has one."""
-    if (scene := family.scene(family.example_task())) is None or not len(replay):
-        return None
-    with separate_streams(0, device):
-        draws = (replay.sample_steps(SAMPLES_AT_ONCE) for _ in range(SAMPLES // SAMPLES_AT_ONCE))
-        places = torch.cat([family.position(steps.next_observation) for steps in draws]).cpu()
-    low, high = torch.tensor(scene.bounds).view(2, 2).T
-    x, y = (CELLS * (places - low) / (high - low)).long().clamp(0, CELLS - 1).T
-    return torch.bincount(CELLS * y + x, minlength=CELLS**2).view(CELLS, CELLS) / len(places)
-
-
-def coverage(shares: Tensor) -> float:
-    """The share of the cells that, visited evenly, would have the entropy of ``shares``."""
-    return torch.special.entr(shares).sum().exp().item() / shares.numel()
 
 
 class StateCoverage(Callback):
@@ -37,10 +14,12 @@ class StateCoverage(Callback):
     It is exp(entropy) of the first device's replay over 16 × 16 cells, as a share of the cells.
     """
 
-    def on_train_epoch_end(self, trainer: Trainer, method: Any) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, method: Method) -> None:
         data = evaluation_of(trainer.datamodule)  # type: ignore[attr-defined]
-        if not (trainer.is_global_zero and data and hasattr(method, "replay")):
+        if not (
+            trainer.is_global_zero and data and isinstance(replay := getattr(method, "replay", None), Replay)
+        ):
             return
-        if (shares := visits(method.replay, data.family, method.device)) is not None:
+        if (shares := visits(replay, data.family, method.device)) is not None:
             for logger in trainer.loggers:
                 logger.log_metrics({"train/coverage": coverage(shares)}, step=method.env_steps)

@@ -10,7 +10,7 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
 from lightmeta.errors import ConfigError, TrainingError
-from lightmeta.files import numbered, replacing
+from lightmeta.storage.files import numbered, replacing
 
 
 class MetricsFile(Logger):

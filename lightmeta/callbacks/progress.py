@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from lightmeta.callbacks.budget import StepBudget
+from lightmeta.methods import Method
 
 # Where output goes to a file, a line is printed this often in place of the bar.
 SECONDS_BETWEEN_LINES = 15
@@ -30,7 +31,7 @@ class StepProgressBar(ProgressBar):
     def disable(self) -> None:
         self._enabled = False
 
-    def on_train_start(self, trainer: Trainer, method: Any) -> None:
+    def on_train_start(self, trainer: Trainer, method: Method) -> None:
         self._start = self._last_line = time.monotonic()
         self._share_at_start = _share_done(trainer, method)
         console = Console()
@@ -40,18 +41,18 @@ class StepProgressBar(ProgressBar):
             self._task = self._bar.add_task("", total=1)
             self._bar.start()
 
-    def on_train_batch_end(self, trainer: Trainer, method: Any, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, method: Method, *_: Any) -> None:
         if self._bar or time.monotonic() - self._last_line > SECONDS_BETWEEN_LINES:
             self._show(trainer, method)
 
-    def on_train_end(self, trainer: Trainer, method: Any) -> None:
+    def on_train_end(self, trainer: Trainer, method: Method) -> None:
         self._show(trainer, method)
         self._close()
 
     def on_exception(self, *_: Any) -> None:
         self._close()
 
-    def _show(self, trainer: Trainer, method: Any) -> None:
+    def _show(self, trainer: Trainer, method: Method) -> None:
         share, self._last_line = _share_done(trainer, method), time.monotonic()
         parts = [f"{method.env_steps:,} env steps"]
         if "val" in method.scores and not method.acts:
@@ -74,7 +75,7 @@ class StepProgressBar(ProgressBar):
         self._bar = None
 
 
-def _share_done(trainer: Trainer, method: Any) -> float:
+def _share_done(trainer: Trainer, method: Method) -> float:
     """How close the nearest of the limits is, from 0 to 1."""
     callbacks = trainer.callbacks  # type: ignore[attr-defined]
     limits: list[tuple[float, float]] = [(method.updates, trainer.max_steps)]

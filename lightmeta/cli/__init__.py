@@ -12,7 +12,7 @@ from types import ModuleType
 
 import lightmeta
 from lightmeta.errors import ConfigError, Interrupted, LightmetaError
-from lightmeta.trust import trusting
+from lightmeta.storage.trust import trusting
 
 __all__ = ["main"]
 

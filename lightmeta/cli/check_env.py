@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from lightning.pytorch.cli import LightningArgumentParser
 
+from lightmeta.cli.diagnosis import Diagnosis
 from lightmeta.cli.layers import drop_other_families, read_layers, without_training
 from lightmeta.cli.parsing import blaming, make_parser, parse
 from lightmeta.cli.trainers import prepare_process
 from lightmeta.data import TaskDataModule
-from lightmeta.data.diagnosis import Diagnosis
 
 
 def checking_parser() -> LightningArgumentParser:

@@ -11,7 +11,7 @@ import yaml
 from lightmeta.catalog import shipped_configs
 from lightmeta.cli.free_form import FREE_FORM_KEYS
 from lightmeta.errors import ConfigError
-from lightmeta.limits import MOST_BYTES, MOST_NESTING, MOST_VALUES
+from lightmeta.settings.limits import MOST_BYTES, MOST_NESTING, MOST_VALUES
 
 SCIENTIFIC = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
 

@@ -12,22 +12,23 @@ from lightning.pytorch import Callback, LightningDataModule, Trainer, seed_every
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser
 
-from lightmeta import checks
+from lightmeta import internals
 from lightmeta.callbacks import Pictures, StepBudget, StepProgressBar
 from lightmeta.callbacks.checkpoints import RunCheckpoints
 from lightmeta.callbacks.metrics_file import MetricsFile
-from lightmeta.checkpoint import brief
 from lightmeta.cli.config_files import read_settings
 from lightmeta.cli.layers import File, config_name, drop_other_families, read_layers, turn_to_logs
 from lightmeta.cli.parsing import blaming, make_parser, parse
 from lightmeta.cli.results import print_results, write_results
 from lightmeta.cli.run_folder import LAST, run_folder
-from lightmeta.cli.trainers import as_list, leave_signals_alone, make_trainer, prepare_process
+from lightmeta.cli.trainers import as_list, make_trainer, prepare_process
 from lightmeta.data import OfflineDataModule
-from lightmeta.data.tasks import evaluation_of
+from lightmeta.data.online import evaluation_of
 from lightmeta.errors import CheckpointError, ConfigError, Interrupted, LightmetaError
 from lightmeta.methods import Method
-from lightmeta.settings import Settings
+from lightmeta.settings import checks
+from lightmeta.settings.comparing import Settings
+from lightmeta.storage.checkpoint import brief
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -57,7 +58,7 @@ def run(arguments: Sequence[str]) -> None:
 
     name = name or type(model).__name__.lower()
     with run_folder(settings, name, partial(_resolve, parser), writes=trainer.is_global_zero) as folder:
-        trainer._default_root_dir = str(folder)  # type: ignore[attr-defined]
+        internals.set_root_folder(trainer, str(folder))
         metrics.open(folder / "metrics.csv")
         try:
             # Without checkpoints there is nothing to save, so a signal may end the process at once.
@@ -120,11 +121,13 @@ def _make_trainer(built: Namespace, checkpoints: RunCheckpoints, metrics: Metric
     trainer = make_trainer(
         settings, callbacks, logger=[metrics, *as_list(settings["logger"])], max_epochs=epochs
     )
-    leave_signals_alone(trainer)
+    internals.leave_signals_alone(trainer)
     return trainer
 
 
-def _train(trainer: Trainer, model: Method, data: Any, folder: Path, checkpoints: RunCheckpoints) -> None:
+def _train(
+    trainer: Trainer, model: Method, data: LightningDataModule, folder: Path, checkpoints: RunCheckpoints
+) -> None:
     last = folder / LAST
     resumes = last.exists()
     if trainer.is_global_zero:
@@ -144,7 +147,7 @@ def _train(trainer: Trainer, model: Method, data: Any, folder: Path, checkpoints
         ) from error
 
 
-def _report(trainer: Trainer, model: Method, data: Any, folder: Path) -> None:
+def _report(trainer: Trainer, model: Method, data: LightningDataModule, folder: Path) -> None:
     if simulator := evaluation_of(data):
         trainer.test(model, data, verbose=False)
     if trainer.is_global_zero:

@@ -14,15 +14,15 @@ from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from lightmeta import callbacks, nn, planners
+from lightmeta import callbacks, internals, nn, planners
 from lightmeta.catalog import METHODS
 from lightmeta.cli.config_files import as_yaml
 from lightmeta.cli.free_form import FREE_FORM_KEYS, Tickets
 from lightmeta.cli.layers import Layer, source_of
 from lightmeta.errors import CheckpointError, ConfigError
-from lightmeta.files import local_path
-from lightmeta.recipe import import_class
 from lightmeta.spec import Spec
+from lightmeta.storage.files import local_path
+from lightmeta.storage.recipe import import_class
 
 _TYPE_NAMES = {
     "int": "a whole number",
@@ -144,7 +144,9 @@ def _explain(message: str, parser: LightningArgumentParser) -> str:
     key = ".".join(path)
     if unknown := re.search(r"[Oo]ption '([^']+)'|unrecognized arguments: --([^=\s]+)", message):
         name = unknown[1] or unknown[2]
-        known = [*_arguments_of(classes[-1])] if classes else [action.dest for action in parser._actions]
+        known = (
+            [*_arguments_of(classes[-1])] if classes else [each.dest for each in internals.options(parser)]
+        )
         # A subclass can fix a setting of its base's, which then is no suggestion.
         typed = name if classes else ".".join([*path, name])
         close = [] if typed in known else difflib.get_close_matches(typed, known, n=1)

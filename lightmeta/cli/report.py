@@ -6,9 +6,9 @@ from pathlib import Path
 
 from lightmeta.cli.config_files import read_config
 from lightmeta.errors import ConfigError
-from lightmeta.files import local_path
 from lightmeta.report.page import write_report
 from lightmeta.report.runs import find_runs, group_runs
+from lightmeta.storage.files import local_path
 
 
 def make_parser() -> argparse.ArgumentParser:

@@ -14,9 +14,9 @@ from rich.table import Table
 
 import lightmeta
 from lightmeta.data.cuts import Cuts
-from lightmeta.files import publishing
 from lightmeta.methods import Method
-from lightmeta.training.scores import Scores
+from lightmeta.storage.files import publishing
+from lightmeta.training.evaluation import Scores
 
 
 def print_results(model: Method, references: Mapping[str, Scores], cuts: Cuts) -> None:

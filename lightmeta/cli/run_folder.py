@@ -10,12 +10,12 @@ from typing import Any
 from filelock import FileLock, Timeout
 from lightning.pytorch.callbacks import Timer
 
-from lightmeta.checkpoint import KEY, read_checkpoint
 from lightmeta.cli.config_files import as_yaml, read_config
 from lightmeta.cli.layers import File
 from lightmeta.errors import ConfigError
-from lightmeta.files import RECORD, is_foreign, numbered, record, replacing, set_aside
-from lightmeta.settings import BUDGET_KEYS, SURROUNDING_KEYS, Settings, differences, flatten
+from lightmeta.settings.comparing import BUDGET_KEYS, SURROUNDING_KEYS, Settings, differences, flatten
+from lightmeta.storage.checkpoint import KEY, read_checkpoint
+from lightmeta.storage.files import RECORD, is_foreign, numbered, record, replacing, set_aside
 
 # These may change when a run continues.
 FREE_KEYS = (*BUDGET_KEYS, *SURROUNDING_KEYS)

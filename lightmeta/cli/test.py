@@ -8,9 +8,7 @@ from jsonargparse import Namespace
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.cli import LightningArgumentParser
 
-from lightmeta.agents import DeployedAgent
 from lightmeta.callbacks import Pictures
-from lightmeta.checkpoint import KEY, read_checkpoint, rebuilding
 from lightmeta.cli import add_trust_option
 from lightmeta.cli.free_form import FREE_FORM_KEYS
 from lightmeta.cli.layers import File, Flag, Layer, drop_other_families, read_layers, without_training
@@ -19,12 +17,14 @@ from lightmeta.cli.results import print_results, write_results
 from lightmeta.cli.trainers import make_trainer, prepare_process
 from lightmeta.data import OfflineDataModule, TaskDataModule
 from lightmeta.data.offline import EVALUATION_KEYS
+from lightmeta.deploy.agent import DeployedAgent
+from lightmeta.deploy.video import Recorder
 from lightmeta.errors import CheckpointError, ConfigError
 from lightmeta.methods import MPC, TDM, Method, ModelBasedMethod
 from lightmeta.planners import Planner
-from lightmeta.recipe import Recipe, import_class, outside_modules, restored
-from lightmeta.trust import env_modules, require_trusted
-from lightmeta.video import Recorder
+from lightmeta.storage.checkpoint import KEY, read_checkpoint, rebuilding
+from lightmeta.storage.recipe import Recipe, import_class, outside_modules, restored
+from lightmeta.storage.trust import env_modules, require_trusted
 
 
 def run(arguments: Sequence[str]) -> None:

@@ -38,11 +38,6 @@ def make_trainer(settings: dict[str, Any], callbacks: Sequence[Callback] = (), *
     return trainer
 
 
-def leave_signals_alone(trainer: Trainer) -> None:
-    """Lightning's own handlers run collectives and save from inside the handler, which can hang."""
-    trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
-
-
 def as_list(setting: Any) -> list[Any]:
     """The objects of a Trainer setting that can be a switch, one object or several."""
     if setting is None or isinstance(setting, bool):

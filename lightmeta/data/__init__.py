@@ -1,6 +1,6 @@
 """DataModules, whose batches are whole trials."""
 
 from lightmeta.data.offline import OfflineDataModule
-from lightmeta.data.tasks import TaskDataModule
+from lightmeta.data.online import TaskDataModule
 
 __all__ = ["OfflineDataModule", "TaskDataModule"]

@@ -6,6 +6,9 @@ from typing import Any
 from lightning.pytorch import LightningDataModule
 from tensordict import TensorDict
 
+from lightmeta.errors import ConfigError
+from lightmeta.methods import Method
+
 
 class Batches:
     """Makes each batch on demand. Lightning would prefetch from an iterable without a length."""
@@ -27,15 +30,21 @@ class Batches:
         pass
 
 
-def training_batches(data: LightningDataModule, count: int, fresh: Callable[[Any], TensorDict]) -> Batches:
+def method_of(data: LightningDataModule) -> Method:
+    method = data.trainer and data.trainer.lightning_module
+    if not isinstance(method, Method):
+        raise ConfigError(f"A {type(data).__name__} feeds only a lightmeta.Method.")
+    return method
+
+
+def training_batches(data: LightningDataModule, count: int, fresh: Callable[[Method], TensorDict]) -> Batches:
     """``fresh(method)`` whenever the method wants trials, and empty batches while it has updates due."""
 
     def batch(_: int) -> TensorDict:
-        assert data.trainer is not None
-        method: Any = data.trainer.lightning_module
+        method = method_of(data)
         if not method.wants_trials:
             return TensorDict(batch_size=(0,))
-        with method._stopwatch.timing("collecting"):
+        with method.timing("collecting"):
             return fresh(method)
 
     return Batches(count, batch)

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import gymnasium
 import numpy as np
@@ -13,8 +12,8 @@ from torch import Tensor
 from lightmeta.envs.derived import DerivedFamily, DerivedSimulator
 from lightmeta.envs.family import Outcome, Simulator, Task, TaskFamily
 from lightmeta.errors import CheckpointError, ConfigError
+from lightmeta.methods import Method, TrajectoryClustering
 from lightmeta.spec import Scene
-from lightmeta.training.resumable import ResumableModule
 
 # These describe the tasks and the rewards that clusters replace.
 OWN_SETTINGS = (
@@ -32,18 +31,19 @@ class ClusterFamily(DerivedFamily):
 
     def __init__(self, base: TaskFamily, path: str | Path) -> None:
         try:
-            self.model: Any = ResumableModule.load_from_checkpoint(Path(path).expanduser()).eval()
+            model = Method.load_from_checkpoint(Path(path).expanduser()).eval()
         except CheckpointError as error:
             raise ConfigError(f"clusters must name a checkpoint: {error}") from None
-        if not hasattr(self.model, "exemplars"):
+        if not isinstance(model, TrajectoryClustering):
             raise ConfigError(f"clusters needs a TrajectoryClustering, but {path} holds another method.")
+        self.model = model
         base.read_as(self.model.spec)
         if self.model.spec.observation_fields != base.spec().observation_fields:
             raise ConfigError(f"clusters in {path} were found on other observations than this env's.")
         super().__init__(base)
         for name in OWN_SETTINGS:
             setattr(self, name, getattr(TaskFamily, name))
-        self.all_tasks = [{"cluster": k} for k in self.model.get_buffer("shares").nonzero()[:, 0].tolist()]
+        self.all_tasks = [{"cluster": k} for k in model.shares.nonzero()[:, 0].tolist()]
         if len(self.all_tasks) < 2:
             raise ConfigError(f"clusters in {path} are fewer than two. Train it for longer.")
         self.episodes_per_trial = max(2, base.episodes_per_trial)
@@ -82,7 +82,7 @@ class ClusterFamily(DerivedFamily):
 
 
 class _Relabelled(DerivedSimulator):
-    def __init__(self, family: TaskFamily, simulator: Simulator, model: Any) -> None:
+    def __init__(self, family: TaskFamily, simulator: Simulator, model: TrajectoryClustering) -> None:
         super().__init__(simulator)
         self.family, self.model = family, model
 

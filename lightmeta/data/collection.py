@@ -9,13 +9,14 @@ from tensordict import TensorDict, pad
 from torch import Tensor
 from torchrl.collectors import Collector
 
-from lightmeta.agents import Agent, Experience, RandomAgent, State
+from lightmeta.agents import Agent, Experience, State
+from lightmeta.agents.base import RandomAgent
 from lightmeta.data.driver import Driver
 from lightmeta.envs.family import Controller, Task, TaskFamily
 from lightmeta.envs.trials import FLAGS, SIGNALS, TrialEnv
 from lightmeta.errors import TrainingError
-from lightmeta.functional import episode_index, gather_steps
 from lightmeta.functional.choices import opened
+from lightmeta.functional.sequences import episode_index, gather_steps
 from lightmeta.spec import Spec
 from lightmeta.training.randomness import separate_streams
 

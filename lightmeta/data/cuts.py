@@ -7,7 +7,7 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from lightmeta.functional import episode_clock
+from lightmeta.functional.sequences import episode_clock
 from lightmeta.spec import Spec
 
 

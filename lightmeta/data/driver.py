@@ -5,8 +5,8 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from lightmeta.agents import Agent, Experience
-from lightmeta.agents.base import decide, select_rows
+from lightmeta.agents import Agent, Experience, State
+from lightmeta.agents.stepping import advance, select_rows
 from lightmeta.envs.trials import TrialEnv
 from lightmeta.spec import Spec
 
@@ -27,33 +27,33 @@ class Driver:
 
     def __call__(self, step: TensorDict) -> TensorDict:
         env, observation = self.env, step.get("observation")
-        if self.acted is not None:
-            self.state = self.agent.observe(self.state, Experience(*self.acted, env.reward, env.arrival))
-        if env.simulator.resets_together and env.episodes > 1:
-            self._forget_waiting()
-        if env.starts.any():
-            self._start_episodes()
-        self.state, action = decide(
-            self.agent, self.env_spec, self.state, observation, env.mask, deterministic=self.deterministic
+        _, self.state, action = advance(
+            self.agent,
+            self.env_spec,
+            self.state,
+            observation,
+            last=Experience(*self.acted, env.reward, env.arrival) if self.acted else None,
+            carry=self._carry,
+            starts=self._tensor(env.starts) if env.starts.any() else None,
+            mask=env.mask,
+            deterministic=self.deterministic,
         )
         self.acted = (observation, action)
         return step.set("action", action)
 
-    def _forget_waiting(self) -> None:
-        """What a row sees between the end of its episode and the start of the next never happened."""
-        if self.env.ended.any():
-            self.held = select_rows(self._tensor(self.env.ended), self.state, self.held)
-        if self.env.starts.any():
-            self.state = self.held
-
-    def _start_episodes(self) -> None:
-        starts = self.env.starts
-        if self.adaptation_episodes is not None:
+    def _carry(self, state: State) -> State:
+        env, starts = self.env, self.env.starts
+        if env.simulator.resets_together and env.episodes > 1:
+            # What a row sees between the end of its episode and the start of the next never happened.
+            if env.ended.any():
+                self.held = select_rows(self._tensor(env.ended), state, self.held)
+            state = self.held if starts.any() else state
+        if self.adaptation_episodes is not None and starts.any():
             # Every scored episode starts from the memory that adaptation ended with.
-            scored_so_far = self.env.episode - self.adaptation_episodes
-            self.adapted = select_rows(self._tensor(starts & (scored_so_far == 0)), self.state, self.adapted)
-            self.state = select_rows(self._tensor(starts & (scored_so_far > 0)), self.adapted, self.state)
-        self.state = self.agent.start_episodes(self.state, self._tensor(starts))
+            scored_so_far = env.episode - self.adaptation_episodes
+            self.adapted = select_rows(self._tensor(starts & (scored_so_far == 0)), state, self.adapted)
+            state = select_rows(self._tensor(starts & (scored_so_far > 0)), self.adapted, state)
+        return state
 
     def _tensor(self, rows: np.ndarray) -> Tensor:
         return torch.from_numpy(rows).to(self.env.simulator_device)

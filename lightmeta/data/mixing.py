@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from lightmeta.datasets.logs import MASKS, Columns, Log
+from lightmeta.data.formats.logs import MASKS, Columns, Log
 from lightmeta.envs.family import task_vectors
 from lightmeta.functional.choices import opened
 from lightmeta.spec import Spec

@@ -11,15 +11,11 @@ from lightning.pytorch import LightningDataModule
 from lightning.pytorch.trainer.states import TrainerFn
 from tensordict import TensorDict
 
-from lightmeta import checks
-from lightmeta.data.batches import training_batches
-from lightmeta.data.mixing import TrialSampler
-from lightmeta.data.relabelling import origin_family, relabeller, why_not_relabel
-from lightmeta.data.tasks import TaskDataModule, check_sizes, with_named_env
-from lightmeta.datasets import minari_format
-from lightmeta.datasets.finding import Found, find
-from lightmeta.datasets.folders import read_folders
-from lightmeta.datasets.logs import (
+from lightmeta.data.batches import method_of, training_batches
+from lightmeta.data.formats import minari_format
+from lightmeta.data.formats.finding import Found, find
+from lightmeta.data.formats.folders import read_folders
+from lightmeta.data.formats.logs import (
     DESCRIPTION,
     MASKS,
     REPLAYED,
@@ -28,10 +24,15 @@ from lightmeta.datasets.logs import (
     fingerprint,
     read_description,
 )
+from lightmeta.data.mixing import TrialSampler
+from lightmeta.data.online import TaskDataModule, check_sizes, with_named_env
+from lightmeta.data.relabelling import origin_family, relabeller, why_not_relabel
 from lightmeta.envs.family import task_numbers
 from lightmeta.errors import CheckpointError, ConfigError
-from lightmeta.recipe import Rebuildable, Recipe
+from lightmeta.methods import Method
+from lightmeta.settings import checks
 from lightmeta.spec import Spec
+from lightmeta.storage.recipe import Rebuildable, Recipe
 from lightmeta.training.randomness import draw_seed
 
 
@@ -200,7 +201,7 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
     def train_dataloader(self) -> Any:
         return training_batches(self, self.batches_per_epoch, self._fresh_trials)
 
-    def _fresh_trials(self, method: Any) -> TensorDict:
+    def _fresh_trials(self, method: Method) -> TensorDict:
         rows = method.per_device(self.num_envs)
         trials = self._sampler.sample(rows, np.random.default_rng(draw_seed()))
         if (wanted := self.spec.read_as(method.spec)).observation_fields != self.spec.observation_fields:
@@ -225,8 +226,7 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
         return self.evaluation
 
     def setup(self, stage: str) -> None:
-        assert self.trainer is not None
-        method: Any = self.trainer.lightning_module
+        method = method_of(self)
         self.spec.require_compatible(method.spec, training=stage == "fit")
         if stage == "fit" and method.needs_own_trials:
             raise ConfigError(
@@ -234,7 +234,7 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
                 "Use BOReL, PEARL, SAC or DQN."
             )
         if stage == "fit" and self.evaluation is None:
-            self.trainer.limit_val_batches = 0
+            method.trainer.limit_val_batches = 0
 
     def teardown(self, stage: str) -> None:
         if self.evaluation:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from lightmeta.catalog import FAMILIES
+from lightmeta.data.formats.logs import Columns, Log
 from lightmeta.data.mixing import Relabel
-from lightmeta.datasets.logs import Columns, Log
 from lightmeta.envs.family import Task, TaskFamily, task_numbers, with_arrays
 from lightmeta.envs.registry import make_family
 from lightmeta.errors import ConfigError

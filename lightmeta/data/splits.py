@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from lightmeta import checks
+from lightmeta.envs.adapters.parameters import Parameter
+from lightmeta.envs.adapters.variation import read_variation
 from lightmeta.envs.family import Task, TaskFamily, with_arrays
-from lightmeta.envs.parameters import Parameter
-from lightmeta.envs.variation import read_variation
 from lightmeta.errors import ConfigError
+from lightmeta.settings import checks
 
 SPLITS = ("train", "val", "test")
 MOST_TASKS = 1_000_000

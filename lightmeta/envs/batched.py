@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightmeta import checks
-from lightmeta.envs.drawing import draw_scene
+from lightmeta.envs.families.drawing import draw_scene
 from lightmeta.envs.family import Outcome, Simulator, Task, TaskFamily, task_numbers, task_vectors
 from lightmeta.errors import ConfigError
+from lightmeta.settings import checks
 
 
 class BatchedFamily(TaskFamily):

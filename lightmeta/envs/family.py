@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightmeta.envs.fields import spec_of_spaces
+from lightmeta.envs.adapters.fields import spec_of_spaces
 from lightmeta.errors import ConfigError
 from lightmeta.spec import Scene, Spec
 

@@ -13,15 +13,15 @@ from gymnasium.envs.registration import load_env_creator
 from gymnasium.vector import VectorEnv
 
 from lightmeta.catalog import FAMILIES
+from lightmeta.envs.adapters.fields import Hide
+from lightmeta.envs.adapters.group import crash_message
+from lightmeta.envs.adapters.gym import GymFamily
+from lightmeta.envs.adapters.hiding import HidingFamily
+from lightmeta.envs.adapters.parameters import Parameter, Parameterized, constructor_arguments
+from lightmeta.envs.adapters.vector import VectorFamily
+from lightmeta.envs.adapters.wrappers import import_named, make_wrapped, read_wrappers
 from lightmeta.envs.batched import BatchedFamily
 from lightmeta.envs.family import TaskFamily
-from lightmeta.envs.fields import Hide
-from lightmeta.envs.group import crash_message
-from lightmeta.envs.gym import GymFamily
-from lightmeta.envs.hiding import HidingFamily
-from lightmeta.envs.parameters import Parameter, Parameterized, constructor_arguments
-from lightmeta.envs.vector import VectorFamily
-from lightmeta.envs.wrappers import import_named, make_wrapped, read_wrappers
 from lightmeta.errors import ConfigError, LightmetaError
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torchrl.data import Composite, Unbounded
 from torchrl.envs import EnvBase
 
+from lightmeta import internals
 from lightmeta.envs.family import Simulator, Task, host_flags, task_vectors
 from lightmeta.errors import TrainingError
 from lightmeta.spec import Spec
@@ -176,7 +177,7 @@ class TrialEnv(EnvBase):
             )
 
     def _batch(self, **tensors: Tensor) -> TensorDict:
-        return TensorDict._new_unsafe(tensors, self.batch_size)
+        return internals.unchecked_tensordict(tensors, self.batch_size)
 
     def _set_seed(self, seed: int | None) -> None:
         self._seed = seed or 0

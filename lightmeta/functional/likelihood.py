@@ -7,8 +7,8 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
-from lightmeta import checks
 from lightmeta.functional.gaussians import Gaussian
+from lightmeta.settings import checks
 
 Estimator = Literal["importance", "elbo", "self_normalized", "prior", "biased"]
 ESTIMATORS = get_args(Estimator)

@@ -20,28 +20,6 @@ def discounted_sums(values: Tensor, discounts: Tensor) -> Tensor:
     return values
 
 
-def generalized_advantages(
-    *,
-    reward: Tensor,
-    value: Tensor,
-    next_value: Tensor,
-    terminated: Tensor,
-    continues: Tensor,
-    discount: float,
-    gae_lambda: float,
-) -> Tensor:
-    """GAE(γ, λ), on ``[..., time]``. ``continues`` is 1 where the next step starts from this one's s′."""
-    errors = td_target(reward, terminated, next_value, discount) - value
-    return discounted_sums(errors, discount * gae_lambda * (1 - terminated) * continues)
-
-
-def clipped_surrogate(log_ratio: Tensor, advantage: Tensor, clip_range: float) -> Tensor:
-    """PPO's objective for each step, min(ρA, clip(ρ, 1 ± ε)·A)."""
-    # The cap keeps an unlikely action's ratio finite.
-    ratio = log_ratio.clamp(max=20).exp()
-    return torch.minimum(ratio * advantage, ratio.clamp(1 - clip_range, 1 + clip_range) * advantage)
-
-
 def lambda_returns(
     reward: Tensor, next_value: Tensor, discounts: Tensor, return_lambda: float | Tensor
 ) -> Tensor:

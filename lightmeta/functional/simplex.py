@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from lightmeta.internals import gamma_gradient
+
 # Each try of the gamma sampler succeeds at least 95 times in 100, so about 1 sample in 10,000 is inexact.
 _TRIES = 3
 GAMMA_NOISE = 2 * _TRIES + 1
@@ -31,7 +33,7 @@ def gamma_from_noise(concentration: Tensor, noise: Tensor) -> Tensor:
         raised = torch.where(accepted, mode * cube, raised)
     if torch.is_grad_enabled() and concentration.requires_grad:
         # The implicit gradient: how the sample moves with α, at a fixed value of its distribution function.
-        raised = raised + (concentration - concentration.detach()) * torch._standard_gamma_grad(shape, raised)
+        raised = raised + (concentration - concentration.detach()) * gamma_gradient(shape, raised)
     return (raised * (_uniform(boost).log() / concentration).exp()).clamp(min=1e-12)
 
 

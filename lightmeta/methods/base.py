@@ -1,41 +1,53 @@
 """The base of every method."""
 
 import math
-from collections.abc import Mapping
-from typing import Any, Literal
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal, Self
 
 import torch
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins import Precision
+from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import GradClipAlgorithmType
 from tensordict import TensorDict
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightmeta import checks
+import lightmeta
+from lightmeta import internals
 from lightmeta.agents import Agent
-from lightmeta.errors import ConfigError, TrainingError
-from lightmeta.nn import Normalizer, Part
+from lightmeta.errors import ConfigError
+from lightmeta.nn import Part
+from lightmeta.nn.inputs.normalizer import Normalizer
 from lightmeta.replay import Replay
+from lightmeta.settings import checks
 from lightmeta.spec import Spec, Steps
-from lightmeta.training import internals
+from lightmeta.storage.checkpoint import FORMAT_VERSION, KEY, check_format, require_intact
+from lightmeta.storage.migrations import rename_weights
+from lightmeta.storage.modules import load_module
+from lightmeta.storage.recipe import Rebuildable, Recipe
+from lightmeta.storage.trust import signature
 from lightmeta.training.capture import prevent_capture
-from lightmeta.training.evaluated import EvaluatedModule
+from lightmeta.training.evaluation import Evaluation, Scores
 from lightmeta.training.hooks import keep_own_hooks
-from lightmeta.training.loggers import count_env_steps, log_settings, restore_loggers
+from lightmeta.training.loggers import count_env_steps, log_settings, restore_loggers, write_to_loggers
 from lightmeta.training.optimization import make_adam
-from lightmeta.training.refusals import require_supported, require_updates_left
+from lightmeta.training.randomness import separate_streams
+from lightmeta.training.ranks import Ranks
+from lightmeta.training.refusals import require_supported
+from lightmeta.training.run_state import RunState
 from lightmeta.training.schedules import decay_rates
-from lightmeta.training.staleness import is_library_code
-from lightmeta.training.stock_callbacks import save_by_time, updates_before_next_limit
+from lightmeta.training.stock_callbacks import save_by_time
+from lightmeta.training.stopwatch import Phase
 from lightmeta.training.updater import Updater
 
 Metrics = Mapping[str, Tensor]
 
-# Bounds a training step, so that progress, signals and Lightning's limits are served promptly.
-MAX_UPDATES_PER_STEP = 32
 
-
-class Method(EvaluatedModule):
+class Method(Rebuildable, LightningModule):
     """A LightningModule that learns from whole trials, on any number of devices and in any precision.
 
     Training alternates between two phases. Fresh trials go to ``take_in``; then the updates that
@@ -57,11 +69,16 @@ class Method(EvaluatedModule):
             update then takes a minute or more.
 
     Attributes:
+        acts: False for a model that has no policy to score, such as a VAE. Its held-out losses stand in.
+        scores: The latest ``Scores`` of the ``val`` and the ``test`` split.
+        losses: The latest means of ``held_out_losses`` on each of those.
+        summary_size: The length of the summaries that ``auxiliary_losses`` gets, if there is a memory.
         needs_own_trials: Whether it learns only from what its current agent collected, and so not from logs.
         step_budget: The environment steps that the run will take, if a ``StepBudget`` has said so.
     """
 
-    needs_own_trials = False
+    acts, needs_own_trials = True, False
+    summary_size: int
     step_budget: int | None = None
 
     def __init__(
@@ -79,7 +96,7 @@ class Method(EvaluatedModule):
     ) -> None:
         if not isinstance(spec, Spec):
             raise ConfigError(f"spec must be a DataModule's spec, but is a {type(spec).__name__}.")
-        super().__init__(spec)
+        super().__init__()
         if discount == "auto":
             discount = min(max(1 - 4 / spec.episode_steps, 0.5), 0.99)
         checks.fraction(discount=discount)
@@ -89,18 +106,22 @@ class Method(EvaluatedModule):
             max_grad_norm=max_grad_norm,
         )
         self.automatic_optimization = False
-        self.discount, self.max_grad_norm = discount, max_grad_norm
+        self.spec, self.discount, self.max_grad_norm = spec, discount, max_grad_norm
         self.capture, self.compile_losses = capture, compile_losses
         self.learning_rate, self.learning_rate_decay_steps = learning_rate, learning_rate_decay_steps
         self.normalizer = Normalizer(
             spec, inputs=normalize_observations, returns=normalize_returns, discount=discount
         )
-        self._updater = Updater(self)
-        self._stores_device: torch.device | None = None
+        self.scores: dict[str, Scores] = {}
+        self.losses: dict[str, dict[str, float]] = {}
+        self._run, self._updater = RunState(), Updater(self)
+        self._evaluation: Evaluation | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         keep_own_hooks(cls, Method)
+
+    # What a method defines.
 
     def agent(self) -> Agent:
         """What acts, sharing this module's weights."""
@@ -132,23 +153,36 @@ class Method(EvaluatedModule):
         """Sample, compute the losses and call ``minimize``. The scalars that it returns are logged."""
         raise NotImplementedError
 
+    def auxiliary_losses(self, trials: Steps, summaries: Tensor) -> Metrics:
+        """More losses on a method's memory, by name. ``trials [trials, time]`` hold the true ``task``.
+
+        ``summaries [trials, time + 1, summary_size]`` are the memory before each step, and after the last.
+        """
+        return {}
+
+    def held_out_losses(self, trials: Steps) -> Metrics:
+        """Losses to report on validation and test ``trials [trials, time]``, each a mean over the trials."""
+        return {}
+
     def learning_rates(self) -> dict[str, float | None]:
         """The rates that differ from ``learning_rate``, by the name of the network's attribute."""
         return {}
 
+    # What it can use.
+
     def per_device(self, total: int) -> int:
         """This device's share of a batch size or a capacity, rounded up."""
-        return math.ceil(total / self._ranks.count)
+        return math.ceil(total / self._run.ranks.count)
 
     @torch.compiler.disable
     def sum_over_devices(self, values: Tensor) -> Tensor:
         """Sum ``values`` over the devices, in place. Every device must make the same call."""
-        return self._ranks.sum(values)
+        return self._run.ranks.sum(values)
 
     def gather_over_devices(self, rows: Tensor) -> Tensor:
         """Every device's ``rows``, one after another. Each must make the same call, with the same shape."""
-        everyone = rows.new_zeros(self._ranks.count, *rows.shape)
-        everyone[self._ranks.index] = rows
+        everyone = rows.new_zeros(self._run.ranks.count, *rows.shape)
+        everyone[self._run.ranks.index] = rows
         return self.sum_over_devices(everyone).flatten(0, 1)
 
     def new_replay(self, capacity: int) -> Replay:
@@ -162,6 +196,48 @@ class Method(EvaluatedModule):
         total = loss if isinstance(loss, Tensor) else torch.stack(list(loss.values())).sum()
         self.manual_backward(total)
         self._updater.step(total, self.max_grad_norm)
+
+    @property
+    def env_steps(self) -> int:
+        """The environment steps taken for training, summed over the devices."""
+        prevent_capture("it reads env_steps")
+        return self._run.env_steps
+
+    @property
+    def updates(self) -> int:
+        """The updates made so far. The Trainer's ``global_step`` equals it."""
+        prevent_capture("it reads updates")
+        return self._run.updates
+
+    @property
+    def seconds(self) -> float:
+        """The wall-clock time of training so far, summed over resumes."""
+        return sum(self.seconds_by_phase.values())
+
+    @property
+    def seconds_by_phase(self) -> dict[str, float]:
+        """``seconds``, split into collecting, updating, evaluating, saving and other."""
+        return self._run.stopwatch.read()
+
+    def timing(self, phase: Phase) -> AbstractContextManager[None]:
+        """Book the time spent inside to one of ``seconds_by_phase``."""
+        return self._run.stopwatch.timing(phase)
+
+    def summary(self, split: str) -> dict[str, float]:
+        """The latest results on ``val`` or ``test``, under the names that the logs use."""
+        return (self.scores[split].summary() if self.acts else {}) | self.losses[split]
+
+    @property
+    def wants_trials(self) -> bool:
+        """Whether every due update is made, so that the next batch should hold fresh trials."""
+        return not self._run.backlog
+
+    @property
+    def captures_updates(self) -> bool:
+        """Whether the current fit replays its updates' kernels."""
+        return self._updater.captures
+
+    # Training, in Lightning's hooks.
 
     @torch.compiler.disable
     def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
@@ -201,23 +277,6 @@ class Method(EvaluatedModule):
         prevent_capture("it reads current_epoch")
         return super().current_epoch
 
-    @property
-    def wants_trials(self) -> bool:
-        """Whether every due update is made, so that the next batch should hold fresh trials."""
-        return not self._progress.backlog
-
-    @property
-    def captures_updates(self) -> bool:
-        """Whether the current fit replays its updates' kernels."""
-        return self._updater.captures
-
-    @property
-    def allows_capture(self) -> bool:
-        """The ``capture`` setting, with its default worked out."""
-        if self.capture is not None:
-            return self.capture
-        return is_library_code(self)
-
     def configure_callbacks(self) -> Any:
         # The first hook. Lightning's own checks come next, and would advise automatic optimization.
         require_supported(self.trainer)
@@ -225,7 +284,7 @@ class Method(EvaluatedModule):
 
     def setup(self, stage: str) -> None:
         require_supported(self.trainer)
-        count_env_steps(self.trainer, lambda: self.env_steps or self._loaded_steps)
+        count_env_steps(self.trainer, lambda: self.env_steps or self._run.loaded_steps)
 
     def teardown(self, stage: str) -> None:
         restore_loggers(self.trainer)
@@ -234,64 +293,24 @@ class Method(EvaluatedModule):
         log_settings(self.trainer)
 
     def on_train_start(self) -> None:
-        require_updates_left(self.trainer, self.updates)
-        self._ranks = self._updater.start()
-        self._place_stores()
-        self._means.clear()
-        self._start_or_resume()
-
-    def _place_stores(self) -> None:
-        """Create the stores, or move those of an earlier fit to this one's device."""
-        if self._stores_device == self.device:
-            return
-        earlier = self._stores()
-        self.create_stores()
-        for name, store in earlier.items():
-            if self._stores_device is None:
-                setattr(self, name, store)
-            elif (moved := getattr(self, name)) is not store:
-                moved.load_state_dict(store.state_dict())
-        self._stores_device = self.device
-
-    def on_train_end(self) -> None:
-        self._stopwatch.stop()
-        self._updater.stop()
+        self._run.begin(self, self._updater.start(self.updates), self.create_stores)
 
     def training_step(self, trials: TensorDict, batch_idx: int) -> None:
-        with self._stopwatch.timing("updating"):
+        with self.timing("updating"):
             if len(trials):
                 self._receive(trials)
             if not self.wants_trials:
-                self._make_due_updates()
+                self._updater.make_due_updates(self._run)
             # This waits for a GPU to finish, so the time is the device's too.
-            self._require_finite()
-            self._updater.finish_training_step()
-        self._offer_to_callbacks(self._means.means())
-
-    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
-        save_by_time(self.trainer, outputs, batch, batch_idx)
-
-    def _make_due_updates(self) -> None:
-        allowed = updates_before_next_limit(self.trainer, MAX_UPDATES_PER_STEP)
-        progress, backlog = self._progress, self._progress.backlog
-        with self._updater.updating(self._stores().values()):
-            while backlog and allowed > 0:
-                name = next(iter(backlog))
-                self._means.add(*self._updater.run(name))
-                progress.updates += 1
-                allowed -= 1
-                backlog[name] -= 1
-                if not backlog[name]:
-                    del backlog[name]
-                self._updater.count(progress.updates)
+            self._updater.finish_training_step(self._run)
 
     @torch.no_grad()
     def _receive(self, trials: TensorDict) -> None:
         steps = Steps.from_trials(trials)
         counts = torch.stack([trials["valid"].sum(), trials["valid"][:, 0].sum()])
-        new_steps, new_trials = self._ranks.sum(counts).tolist()
-        self._progress.env_steps += new_steps
-        self._means.add(("return",), (steps.reward * steps.valid).sum(1).mean(0, keepdim=True))
+        new_steps, new_trials = self.sum_over_devices(counts).tolist()
+        self._run.env_steps += new_steps
+        self._updater.means.add(("return",), (steps.reward * steps.valid).sum(1).mean(0, keepdim=True))
         self.update_statistics(steps)
         if self.learning_rate_decay_steps:
             decay_rates(self.trainer.optimizers, self.env_steps / self.learning_rate_decay_steps)
@@ -299,26 +318,133 @@ class Method(EvaluatedModule):
         with torch.autocast(self.device.type, enabled=False):
             self.take_in(steps, trials["task_id"][:, 0])
         plan = self.plan_updates(new_steps, new_trials)
-        self._progress.backlog = {name: count for name, count in plan.items() if count > 0}
+        self._run.backlog = {name: count for name, count in plan.items() if count > 0}
 
-    @torch.no_grad()
-    def _require_finite(self) -> None:
-        """Stop every rank at once, before broken weights can reach a checkpoint."""
-        total = internals.norms(self._updater.weights.tensors).sum() + 0 * self._means.checksum()
-        if not self._ranks.sum(total).isfinite():
-            broken = [name for name, mean in self._means.means().items() if not math.isfinite(mean)]
-            raise TrainingError(
-                f"{', '.join(broken) or 'A weight'} became NaN or infinite by update {self.updates:,}. Try a "
-                "lower learning_rate, max_grad_norm, normalize_observations or normalize_returns."
-            )
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        save_by_time(self.trainer, outputs, batch, batch_idx)
 
     def on_train_epoch_end(self) -> None:
-        if not self._ranks.agree_on(self._updater.weights.tensors):
-            raise TrainingError(
-                "The devices' weights have drifted apart. Use self.minimize(loss) or "
-                "self.manual_backward(loss), never loss.backward()."
+        self._updater.finish_epoch(self._run)
+
+    def on_train_end(self) -> None:
+        self._run.stopwatch.stop()
+        self._updater.stop()
+
+    # Evaluation.
+
+    def validation_step(self, trials: TensorDict, batch_idx: int) -> None:
+        self._evaluate(trials, batch_idx)
+
+    def test_step(self, trials: TensorDict, batch_idx: int) -> None:
+        self._evaluate(trials, batch_idx)
+
+    def _evaluate(self, trials: TensorDict, batch_idx: int) -> None:
+        self._evaluation = self._evaluation or Evaluation(self.device)
+        seed = batch_idx * self.trainer.world_size + self.global_rank
+        with self.timing("evaluating"), separate_streams(seed, self.device):
+            self._evaluation.add(
+                trials, self.held_out_losses(Steps.from_trials(trials)) if len(trials) else {}
             )
-        super().on_train_epoch_end()
+
+    def on_validation_epoch_end(self) -> None:
+        self._finish_evaluation("val")
+
+    def on_test_epoch_end(self) -> None:
+        self._finish_evaluation("test")
+
+    def _finish_evaluation(self, split: str) -> None:
+        evaluation, self._evaluation, trainer = self._evaluation, None, self.trainer
+        # A subclass may have its own evaluation.
+        if evaluation is None or trainer.sanity_checking:
+            return
+        self.scores[split], self.losses[split] = evaluation.finish(Ranks(trainer.world_size))
+        summary = {f"{split}/{name}": value for name, value in self.summary(split).items()}
+        # For callbacks that monitor a value, and for what Trainer.validate and Trainer.test return.
+        fitting = trainer.state.fn == TrainerFn.FITTING
+        self.log_dict(summary, logger=False if fitting else None, sync_dist=trainer.world_size > 1)
+        if fitting:
+            write_to_loggers(trainer, self._run, summary)
+
+    # Checkpoints.
+
+    def recipe(self) -> Recipe:
+        recipe = super().recipe()
+        return recipe | {"omitted": [name for name in recipe["omitted"] if name != "spec"]}
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        # A subclass's save_hyperparameters() would put the spec there, as a pickled object.
+        checkpoint.pop(self.CHECKPOINT_HYPER_PARAMS_KEY, None)
+        data = getattr(self.trainer, "datamodule", None)
+        checkpoint[KEY] = entry = self._run.counters() | {
+            "format": FORMAT_VERSION,
+            "version": lightmeta.__version__,
+            "spec": self.spec.to_dict(),
+            "model": self.recipe(),
+            "data": data.recipe() if isinstance(data, Rebuildable) else None,
+        }
+        entry["signature"] = signature(entry)
+        if checkpoint.get("optimizer_states"):
+            entry["ranks"] = self._run.gather(self)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        trainer = internals.attached_trainer(self)
+        if trainer and trainer.ckpt_path:
+            require_intact(trainer.ckpt_path)
+        check_format(checkpoint, "The checkpoint")
+        if trainer and trainer.state.fn == TrainerFn.FITTING:
+            self._read_as(Spec.from_dict(checkpoint[KEY]["spec"]))
+            self._run.restore(checkpoint[KEY], trainer.world_size)
+        self._run.loaded_steps = checkpoint[KEY]["progress"]["env_steps"]
+        rename_weights(checkpoint["state_dict"], self.state_dict().keys())
+
+    def _read_as(self, stored: Spec) -> None:
+        """Build the networks again if those of the checkpoint read the same env in another way."""
+        masks = self.spec.has_action_mask and stored.has_action_mask
+        if (spec := replace(self.spec.read_as(stored), has_action_mask=masks)) != self.spec:
+            trainer, self._arguments["spec"] = self.trainer, spec
+            type(self).__init__(self, **self._arguments)
+            self.trainer = trainer
+            self.setup("fit")
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls,
+        checkpoint_path: str | Path,
+        map_location: str | torch.device | None = None,
+        *,
+        strict: bool = True,
+        weights_only: Literal[True] = True,
+        trust: Sequence[str] = (),
+        **overrides: Any,
+    ) -> Self:
+        """Rebuild the saved method with its weights, unpickling no code.
+
+        Called on a base class, it builds the class that was saved. Fitting the result starts a new run
+        from these weights; ``Trainer.fit(ckpt_path=...)`` continues the old one.
+
+        Args:
+            checkpoint_path: The file.
+            map_location: The device to put it on; the CPU by default.
+            strict: Whether the saved weights must be exactly those of the class.
+            weights_only: Lightning's argument. Reading is always that safe.
+            trust: The modules that a checkpoint from someone else may import.
+            **overrides: Constructor arguments that replace the saved ones.
+        """
+        return load_module(cls, Method, checkpoint_path, strict, trust, **overrides).to(map_location or "cpu")
+
+    def results_of_worker(self) -> dict[str, Any]:
+        """What rank 0 of a forked or spawned run sends to the caller's process, as plain data."""
+        scores = {split: tuple(scores) for split, scores in self.scores.items()}
+        return self._run.counters() | {"scores": scores, "losses": self.losses}
+
+    def take_results_of_worker(self, trainer: Trainer, results: dict[str, Any]) -> None:
+        self.trainer, self.losses = trainer, results["losses"]
+        self.scores = {split: Scores(*columns) for split, columns in results["scores"].items()}
+        if trainer.state.fn == TrainerFn.FITTING:
+            self._run.set_counters(results)
+            self._run.backlog = {}  # Those updates need the workers' stores, which have ended with them.
+            internals.set_global_step(trainer, self.updates)
 
 
 keep_own_hooks(Method, Method)
+internals.return_from_workers(Method, Method.results_of_worker, Method.take_results_of_worker)

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightmeta import checks
 from lightmeta.errors import ConfigError
 from lightmeta.methods.base import Method
 from lightmeta.methods.off_policy_varibad import OffPolicyVariBAD
 from lightmeta.nn import BeliefVAE, EpsilonGreedyPolicy, Policy
-from lightmeta.recipe import Recipe, rebuild
+from lightmeta.settings import checks
 from lightmeta.spec import Spec, Steps, Transitions
+from lightmeta.storage.recipe import Recipe, rebuild
 
 
 class BOReL(OffPolicyVariBAD):

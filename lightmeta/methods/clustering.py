@@ -8,15 +8,16 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 
-from lightmeta import checks
 from lightmeta.errors import ConfigError
-from lightmeta.functional import gather_steps, masked_mean
+from lightmeta.functional import masked_mean
 from lightmeta.functional.clusters import mixture_of_trajectories, spread_out, whiten
-from lightmeta.functional.sequences import spread_over
+from lightmeta.functional.sequences import gather_steps, spread_over
 from lightmeta.methods.base import Metrics
 from lightmeta.methods.off_policy import WatchingMethod
-from lightmeta.nn import MLP, ImageEncoder, Perception
-from lightmeta.replay import WorkingSet
+from lightmeta.nn import MLP, ImageEncoder
+from lightmeta.nn.inputs.images import Perception
+from lightmeta.replay.working_set import WorkingSet
+from lightmeta.settings import checks
 from lightmeta.spec import Spec, Steps
 
 
@@ -132,7 +133,7 @@ class TrajectoryClustering(WatchingMethod):
         return labels
 
     def update(self) -> Metrics:
-        batch = self.labelled.deal(self.per_device(self.batch_size))
+        batch = self.labelled.next_minibatch(self.per_device(self.batch_size))
         # By inverse frequency, or one large cluster would swallow the rest.
         weight = 1 / self.shares[batch["label"]]
         errors = -self(batch["observation"]).gather(1, batch["label"].unsqueeze(1))[:, 0]

@@ -1,20 +1,28 @@
 """Double deep Q-learning (Mnih et al., 2015; van Hasselt et al., 2016)."""
 
+import copy
+from collections.abc import Sequence
 from typing import Any
 
-from lightmeta import checks
+import torch
+from torch import Tensor
+
 from lightmeta.agents import Agent, ReactiveAgent
 from lightmeta.errors import ConfigError
-from lightmeta.methods.actor_critic import ActorCriticMethod
+from lightmeta.functional import td_target
 from lightmeta.methods.base import Metrics
-from lightmeta.nn import Critic, EpsilonGreedyPolicy, QCritic
-from lightmeta.spec import Spec
+from lightmeta.methods.cql import cql_penalty
+from lightmeta.methods.off_policy import OffPolicyMethod
+from lightmeta.nn import Critic, EpsilonGreedyPolicy, ImageEncoder, QCritic, polyak_update
+from lightmeta.nn.inputs.images import Perception
+from lightmeta.settings import checks
+from lightmeta.spec import Spec, Steps, Transitions
 
 
-class DQN(ActorCriticMethod):
-    """Regresses Q(s, a) on r + γ(1 - d)·Q̄(s′, argmax Q(s′, ·)), and acts ε-greedily.
+class DQN(OffPolicyMethod):
+    """Regresses Q(s, a) on a target from its own trailing copy Q̄, and acts ε-greedily.
 
-    That is ``ActorCriticMethod``'s critic loss, for a greedy policy with no entropy.
+    The settings that are not listed are as in ``ActorCriticMethod``.
 
     Args:
         critic: By default one Q-function with the Huber loss.
@@ -22,6 +30,8 @@ class DQN(ActorCriticMethod):
         final_epsilon: Where ε ends, having started at 1.
         epsilon_decay_steps: The environment steps over which ε falls.
     """
+
+    shares_features = True
 
     def __init__(
         self,
@@ -31,31 +41,66 @@ class DQN(ActorCriticMethod):
         batch_size: int = 128,
         final_epsilon: float = 0.05,
         epsilon_decay_steps: int = 10_000,
+        image_encoder: ImageEncoder | None = None,
+        hidden_sizes: Sequence[int] = (64, 64),
+        target_rate: float = 0.005,
+        reward_scale: float = 1.0,
+        cql_weight: float = 0.0,
+        cql_samples: int = 10,
         **kwargs: Any,
     ) -> None:
-        if isinstance(spec, Spec) and not spec.discrete:
+        super().__init__(spec, **kwargs)
+        if not spec.discrete:
             raise ConfigError(
                 "DQN needs Discrete actions, but this env has Box actions or several choices. Use SAC or PPO."
             )
-        checks.positive(batch_size=batch_size, epsilon_decay_steps=epsilon_decay_steps)
-        super().__init__(
-            spec,
-            extra_features=0,
-            critic=critic or QCritic(members=1, error="huber"),
-            policy=EpsilonGreedyPolicy(final_epsilon=final_epsilon, decay_steps=epsilon_decay_steps),
-            policy_learning_rate=None,
-            temperature=1.0,
-            tune_temperature=False,
-            target_entropy=None,
-            **kwargs,
+        checks.instance_of(Critic, critic=critic)
+        checks.positive(
+            batch_size=batch_size, epsilon_decay_steps=epsilon_decay_steps, cql_samples=cql_samples
         )
-        self.batch_size = batch_size
+        checks.positive(hidden_sizes=hidden_sizes, target_rate=target_rate, reward_scale=reward_scale)
+        checks.fraction(target_rate=target_rate)
+        checks.non_negative(cql_weight=cql_weight)
+        self.batch_size, self.target_rate, self.reward_scale = batch_size, target_rate, reward_scale
+        self.cql_weight, self.cql_samples = cql_weight, cql_samples
+        self.perception = Perception(spec, image_encoder)
+        sizes = self.perception.size, spec, hidden_sizes
+        self.critic = (critic or QCritic(members=1, error="huber")).built(*sizes)
+        self.target_critic = copy.deepcopy(self.critic).requires_grad_(False)
+        policy = EpsilonGreedyPolicy(final_epsilon=final_epsilon, decay_steps=epsilon_decay_steps)
+        self.policy = policy.built(*sizes, self.critic)
 
     def agent(self) -> Agent:
         return ReactiveAgent(self.policy, self.normalizer, self.perception)
 
+    def take_in(self, trials: Steps, task_ids: Tensor) -> None:
+        super().take_in(trials, task_ids)
+        self.policy.schedule(self.env_steps)
+
     def update(self) -> Metrics:
         steps = self.replay.sample_steps(self.per_device(self.batch_size))
-        return self.learn(self.perception.transitions(steps, self.normalizer)) | {
-            "epsilon": self.policy.get_buffer("epsilon")
-        }
+        metrics = self.learn(self.perception.transitions(steps, self.normalizer))
+        return metrics | {"epsilon": self.policy.epsilon}
+
+    def learn(self, batch: Transitions, **other_losses: Tensor) -> dict[str, Tensor]:
+        """One step on the sum of the critic's loss and any others, then move Q̄."""
+        losses = {"critic_loss": self.critic_loss(batch)} | other_losses
+        if self.cql_weight:
+            penalty = cql_penalty(self.critic, self.policy, self.spec, batch, self.cql_samples)
+            losses["cql_loss"] = self.cql_weight * penalty
+        self.minimize(losses)
+        polyak_update(self.target_critic, self.critic, self.target_rate)
+        return losses
+
+    @torch.no_grad()
+    def critic_target(self, batch: Transitions) -> tuple[Tensor, Tensor]:
+        """y = r + γ(1 - d)·Q̄(s′, argmax_a Q(s′, a)), as values and their weights ``[..., n]``."""
+        best = self.policy.act(batch.next_features, deterministic=True, mask=batch.next_mask).unsqueeze(-1)
+        next_value, mass = self.target_critic.atoms(batch.next_features, None)
+        reward = self.reward_scale * self.normalizer.reward(batch.reward).unsqueeze(-1)
+        target = td_target(reward, batch.terminated.unsqueeze(-1), next_value.flatten(-2), self.discount)
+        return target, (mass * best).flatten(-2)
+
+    def critic_loss(self, batch: Transitions) -> Tensor:
+        """The mean Huber error of Q(s, a) against y."""
+        return self.critic.loss(batch.features, batch.action, *self.critic_target(batch))

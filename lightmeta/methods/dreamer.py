@@ -9,15 +9,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lightmeta import checks
 from lightmeta.agents import Agent
 from lightmeta.agents.world_model import ActorAgent, PlanningAgent
-from lightmeta.functional import lambda_returns
+from lightmeta.functional.returns import lambda_returns
 from lightmeta.methods.base import Metrics
 from lightmeta.methods.model_based import ModelBasedMethod
-from lightmeta.nn import Actor, Arrivals, BoundedGaussianActor, CategoricalActor, frozen, polyak_update
-from lightmeta.nn.head import masking, require_masking
+from lightmeta.nn import Actor, BoundedGaussianActor, CategoricalActor, frozen, polyak_update
 from lightmeta.nn.layers import normalized_mlp
+from lightmeta.nn.models.world_model import Arrivals
+from lightmeta.nn.policies.head import masking, require_masking
+from lightmeta.settings import checks
 from lightmeta.spec import Spec
 
 

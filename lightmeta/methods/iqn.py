@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from lightmeta import checks
 from lightmeta.methods.sac import SAC
 from lightmeta.nn import QuantileCritic
+from lightmeta.settings import checks
 from lightmeta.spec import Spec
 
 

@@ -1,20 +1,29 @@
 """MetaCURE: meta-RL with empowerment-driven exploration (Zhang et al., 2021)."""
 
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lightmeta import checks
-from lightmeta.agents.exploring import ExploreThenExploitAgent
-from lightmeta.agents.posterior_sampling import PosteriorSamplingAgent
+from lightmeta.agents.base import MASK, Agent, Experience, State
+from lightmeta.agents.stepping import select_rows
 from lightmeta.errors import ConfigError
-from lightmeta.functional import episode_clock, episode_index, gather_steps
-from lightmeta.functional.sequences import spread_over
+from lightmeta.functional.sequences import (
+    clock_features,
+    episode_clock,
+    episode_index,
+    gather_steps,
+    spread_over,
+)
 from lightmeta.methods.base import Metrics
-from lightmeta.methods.pearl import PEARL
-from lightmeta.nn import MLP, CausalEncoder, Evidence, Posterior
+from lightmeta.methods.pearl import PEARL, STEP, PosteriorSamplingAgent
+from lightmeta.nn import MLP, CausalEncoder, Memory, Policy, Posterior
+from lightmeta.nn.inference.ordered_context import context_encoder
+from lightmeta.nn.inputs.normalizer import StepFeatures
+from lightmeta.nn.policies.head import masking
+from lightmeta.settings import checks
 from lightmeta.spec import Spec, Steps, Transitions
 
 
@@ -24,7 +33,7 @@ class MetaCURE(PEARL):
     The explorer is a second SAC with the same settings. It acts on the belief q_t, and cannot train it.
 
     Args:
-        encoder: By default a ``ProductEncoder``.
+        encoder: By default a ``ProductEncoder``. It reads every step in order, whatever ``context_size`` is.
         explorer_episodes: How many of a trial's episodes explore; by default all but the last.
         intrinsic_reward: The ``prediction_gap`` is how much better knowing the task predicts a step than
             the belief does. The ``information_gain`` is KL(q_{t+1} ‖ q_t), and needs no true tasks.
@@ -38,18 +47,21 @@ class MetaCURE(PEARL):
         self,
         spec: Spec,
         *,
-        encoder: CausalEncoder | None = None,
+        encoder: CausalEncoder | Memory | None = None,
         explorer_episodes: int | None = None,
         intrinsic_reward: Literal["prediction_gap", "information_gain"] = "prediction_gap",
         intrinsic_weight: float = 0.2,
         explorer_steps: int = 16,
         **kwargs: Any,
     ) -> None:
-        checks.instance_of(CausalEncoder, encoder=encoder)
         checks.positive(explorer_episodes=explorer_episodes, explorer_steps=explorer_steps)
         checks.one_of(["prediction_gap", "information_gain"], intrinsic_reward=intrinsic_reward)
         checks.non_negative(intrinsic_weight=intrinsic_weight)
-        super().__init__(spec, encoder=encoder, step_latent=None, context="trial", context_size=1, **kwargs)
+        super().__init__(spec, encoder=context_encoder(encoder, CausalEncoder), **kwargs)
+        if self.context != "trial":
+            raise ConfigError(
+                "context must be trial, because the explorer acts on the belief after each step."
+            )
         self.explorer_episodes = explorer_episodes or spec.episodes_per_trial - 1
         if not 0 < self.explorer_episodes < spec.episodes_per_trial:
             raise ConfigError(
@@ -73,9 +85,8 @@ class MetaCURE(PEARL):
         self.meta_predictor = MLP(inputs + 2 * latent.size, (64, 64), outputs)
         self.task_predictor = MLP(inputs + spec.task_size, (64, 64), outputs)
 
-    def agent(self) -> ExploreThenExploitAgent:
-        exploiter = super().agent()
-        assert isinstance(exploiter, PosteriorSamplingAgent)
+    def agent(self) -> "ExploreThenExploitAgent":
+        exploiter = PosteriorSamplingAgent(self)
         return ExploreThenExploitAgent(self.spec, self.explorer.policy, exploiter, self.explorer_episodes)
 
     def learning_rates(self) -> dict[str, float | None]:
@@ -88,17 +99,18 @@ class MetaCURE(PEARL):
     def update(self) -> Metrics:
         tasks = self.replay.sample_tasks(self.per_device(self.tasks_per_batch))
         context, explored = self.sample_context(tasks)
-        beliefs = self.encoder.prefixes(self.describe(context), explored)
+        beliefs = self.encoder.prefixes(self.context_features(context), explored)
 
         # Every prefix trains the encoder: each of the exploiter's steps draws its z from another.
         after = spread_over(explored, self.steps_per_task) + 1
         posterior = beliefs.map(lambda sequence: gather_steps(sequence, after))
-        steps, z = self.replay.sample_task_steps(tasks, self.steps_per_task), posterior.sample()
-        seen = self.perception.evidence(steps, self.normalizer, augment=True)
+        (steps, step_z, step_losses), z = self.sample_batch(tasks), posterior.sample()
+        seen = self.perception.step_features(steps, self.normalizer, augment=True)
 
         losses, metrics = self.explorer_losses(context, explored, beliefs.map(Tensor.detach))
-        losses |= self.encoder_losses(posterior, seen, z)
-        return self.learn(self.condition(steps, seen, z, z), **losses) | metrics
+        losses |= self.encoder_losses(posterior, seen, z) | step_losses
+        losses |= self.auxiliary_losses(replace(context, valid=explored), beliefs.mean)
+        return self.learn(self.with_latents(steps, seen, z, step_z), **losses) | metrics
 
     def sample_context(self, tasks: Tensor) -> tuple[Steps, Tensor]:
         """The start of one trial of each task, ``[tasks, n]``, and 1 on the steps that the explorer took."""
@@ -147,7 +159,7 @@ class MetaCURE(PEARL):
         if self.intrinsic_reward == "information_gain":
             return after.kl(before), {}
         with torch.no_grad():
-            seen = self.perception.evidence(steps, self.normalizer)
+            seen = self.perception.step_features(steps, self.normalizer)
         meta_error = self.prediction_error(
             self.meta_predictor, seen, ExploreThenExploitAgent.knowledge(before)
         )
@@ -155,7 +167,7 @@ class MetaCURE(PEARL):
         # The difference cancels the noise that no knowledge of the task would explain.
         return (meta_error - task_error).detach(), {"predictor_loss": (meta_error + task_error).mean()}
 
-    def prediction_error(self, predictor: MLP, seen: Evidence, knowledge: Tensor) -> Tensor:
+    def prediction_error(self, predictor: MLP, seen: StepFeatures, knowledge: Tensor) -> Tensor:
         """The squared error ``[...]`` of the reward and, if dynamics vary, the mean one of s′ - s."""
         predicted = predictor(torch.cat([seen.observation, seen.action, knowledge], -1))
         error = (predicted[..., 0] - seen.reward[..., 0]).square()
@@ -166,3 +178,64 @@ class MetaCURE(PEARL):
     def move_targets(self) -> None:
         super().move_targets()
         self.explorer.move_targets()
+
+
+class ExploreThenExploitAgent(Agent):
+    """An explorer gathers the context, acting on the changing belief. An exploiter then acts on a sample.
+
+    Args:
+        episodes: How many the explorer gets. All later ones are the exploiter's, and add no context.
+    """
+
+    def __init__(
+        self, spec: Spec, explorer: Policy, exploiter: PosteriorSamplingAgent, episodes: int
+    ) -> None:
+        super().__init__()
+        self.spec, self.explorer, self.exploiter, self.episodes = spec, explorer, exploiter, episodes
+        self.noise_size = exploiter.noise_size
+
+    @staticmethod
+    def extra_features(latent_size: int) -> int:
+        """How many of the explorer's features follow the observation's."""
+        return 3 + 2 * latent_size
+
+    @staticmethod
+    def knowledge(belief: Posterior) -> Tensor:
+        """What the explorer and the meta-predictor read of a belief, ``[..., 2·latent_size]``."""
+        return torch.cat([belief.mean, belief.variance.sqrt()], -1)
+
+    def explorer_features(
+        self, observation: Tensor, clock: Tensor, episode: Tensor, knowledge: Tensor
+    ) -> Tensor:
+        """For a perceived ``observation``, ``clock [...]`` steps into the ``episode [...]``, from 0."""
+        progress = (2 * episode + 1) / self.episodes - 1
+        times = [clock_features(clock, self.spec.episode_steps, self.spec.open_ended), progress.unsqueeze(-1)]
+        return torch.cat([observation, *times, knowledge], -1)
+
+    def initial_state(self, batch_size: int, device: torch.device) -> State:
+        clock = torch.zeros(batch_size, device=device)
+        return self.exploiter.initial_state(batch_size, device) | {"clock": clock, "episode": clock - 1}
+
+    def start_episode(self, state: State, noise: Tensor) -> State:
+        times = {"clock": torch.zeros_like(state["clock"]), "episode": state["episode"] + 1}
+        return self.exploiter.start_episode(state, noise) | times
+
+    def act(self, state: State, observation: Tensor, *, deterministic: bool) -> Tensor:
+        knowledge = self.knowledge(self.exploiter.encoder.recall(state))
+        features = self.explorer_features(
+            self.exploiter.perceive(observation), state["clock"], state["episode"], knowledge
+        )
+        return torch.where(
+            (state["episode"] < self.episodes).unsqueeze(-1),
+            self.explorer.act(features, deterministic=deterministic, **masking(state.get(MASK))),
+            self.exploiter.act(state, observation, deterministic=deterministic),
+        )
+
+    def observe(self, state: State, experience: Experience) -> State:
+        observed = self.exploiter.observe(state, experience)
+        # The context ends with the exploration, but a step latent follows every episode.
+        state = select_rows(state["episode"] < self.episodes, observed, state) | {"clock": state["clock"] + 1}
+        return state | {name: value for name, value in observed.items() if name.startswith(STEP)}
+
+    def belief(self, state: State) -> dict[str, Tensor]:
+        return self.exploiter.belief(state)

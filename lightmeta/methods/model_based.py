@@ -4,13 +4,15 @@ from typing import Any
 
 from torch import Tensor
 
-from lightmeta import checks
 from lightmeta.errors import TrainingError
-from lightmeta.functional import discounted_sums, masked_mean
+from lightmeta.functional import masked_mean
+from lightmeta.functional.returns import discounted_sums
 from lightmeta.methods.base import Metrics
 from lightmeta.methods.off_policy import OffPolicyMethod
-from lightmeta.nn import Arrivals, WorldModel
+from lightmeta.nn import WorldModel
+from lightmeta.nn.models.world_model import Arrivals
 from lightmeta.planners import ActionPlanner
+from lightmeta.settings import checks
 from lightmeta.spec import Spec, Steps
 
 

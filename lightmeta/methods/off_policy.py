@@ -5,10 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from lightmeta import checks
-from lightmeta.agents import Agent, RandomAgent
+from lightmeta.agents import Agent
+from lightmeta.agents.base import RandomAgent
 from lightmeta.methods.base import Method
 from lightmeta.replay import Replay
+from lightmeta.settings import checks
 from lightmeta.spec import Spec, Steps
 
 

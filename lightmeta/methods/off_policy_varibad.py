@@ -6,14 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightmeta import checks
-from lightmeta.agents.recurrent import BeliefAgent
+from lightmeta.agents import RecurrentAgent
 from lightmeta.errors import ConfigError
 from lightmeta.functional import Gaussian
-from lightmeta.methods.actor_critic import ActorCriticMethod
 from lightmeta.methods.base import Metrics
-from lightmeta.nn import BeliefVAE, RewardDecoder
-from lightmeta.replay import WorkingSet
+from lightmeta.methods.sac import ActorCriticMethod
+from lightmeta.methods.varibad import vae_update
+from lightmeta.nn import BeliefVAE
+from lightmeta.nn.inference.decoders import RewardDecoder
+from lightmeta.nn.trunk import BeliefTrunk
+from lightmeta.replay.working_set import WorkingSet
+from lightmeta.settings import checks
 from lightmeta.spec import Spec, Steps, Transitions
 
 # Long trials are encoded in smaller numbers, so that a round holds about this many steps at most.
@@ -59,17 +62,22 @@ class OffPolicyVariBAD(ActorCriticMethod):
             vae_updates_per_step=vae_updates_per_step, belief_reward_samples=belief_reward_samples
         )
         vae = vae or BeliefVAE()
-        extra_features = BeliefAgent.extra_features(2 * vae.latent_size)
+        extra_features = BeliefTrunk.extra_features(2 * vae.latent_size)
         super().__init__(spec, extra_features=extra_features, **kwargs)
         self.vae = vae.seeing(kwargs.get("image_encoder")).built(spec)
+        self.summary_size = self.vae.encoder.size
         if belief_reward_samples and not self.vae.decoder(RewardDecoder):
             raise ConfigError("belief_reward_samples needs a reward decoder among the VAE's decoders.")
         self.vae_learning_rate, self.vae_batch_size = vae_learning_rate, vae_batch_size
         self.vae_updates_per_step, self.belief_reward_samples = vae_updates_per_step, belief_reward_samples
         self.batch_size, self.encoded_trials = batch_size, encoded_trials
 
-    def agent(self) -> BeliefAgent:
-        return BeliefAgent(self.spec, self.vae, self.policy, self.normalizer, self.perception)
+    @property
+    def trunk(self) -> BeliefTrunk:
+        return BeliefTrunk(self.spec, self.normalizer, self.perception, self.vae)
+
+    def agent(self) -> RecurrentAgent:
+        return RecurrentAgent(self.policy, self.trunk)
 
     def learning_rates(self) -> dict[str, float | None]:
         return super().learning_rates() | {"vae": self.vae_learning_rate}
@@ -83,14 +91,13 @@ class OffPolicyVariBAD(ActorCriticMethod):
         if self.env_steps <= self.warmup_steps:
             return
         count = min(self.per_device(self.encoded_trials), math.ceil(MOST_ENCODED / self.replay.trial_steps))
-        stored, agent = self.replay.sample_trials(count), self.agent()
-        summaries = agent.stored_summaries(stored)
-        agent.track(summaries[:, :-1][stored.valid.bool()], self.sum_over_devices)
+        stored = self.replay.sample_trials(count)
+        summaries = self.trunk.tracked_summaries(stored, self.sum_over_devices)
         self.encoded.fill_valid(self.belief_transitions(stored, summaries)._asdict(), stored.valid)
 
     def belief_transitions(self, trials: Steps, summaries: Tensor) -> Transitions:
         """``trials [trials, time]`` between hyper-states (s, q), given the encoder's ``summaries``."""
-        transitions = self.agent().transitions(trials, summaries)
+        transitions = self.trunk.transitions(trials, summaries)
         if not self.belief_reward_samples:
             return transitions
         return transitions._replace(reward=self.belief_reward(trials, self.vae.belief(summaries[:, :-1])))
@@ -107,11 +114,8 @@ class OffPolicyVariBAD(ActorCriticMethod):
         return super().plan_updates(new_steps, new_trials) | {"update_vae": vae_updates}
 
     def update(self) -> Metrics:
-        batch = Transitions(**self.encoded.deal(self.per_device(self.batch_size)))
+        batch = Transitions(**self.encoded.next_minibatch(self.per_device(self.batch_size)))
         return self.learn(self.perception.encode_transitions(batch))
 
     def update_vae(self) -> Metrics:
-        trials = self.replay.sample_trials(self.per_device(self.vae_batch_size))
-        losses = self.vae.losses(trials, self.normalizer)
-        self.minimize(losses)
-        return losses
+        return vae_update(self, self.vae, self.replay.sample_trials(self.per_device(self.vae_batch_size)))

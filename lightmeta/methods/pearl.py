@@ -1,37 +1,34 @@
 """PEARL: off-policy meta-RL with probabilistic context variables (Rakelly et al., 2019)."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
 
-from lightmeta import checks
 from lightmeta.agents import Agent, Experience
-from lightmeta.agents.posterior_sampling import PosteriorSamplingAgent
+from lightmeta.agents.base import PolicyAgent, State
 from lightmeta.errors import ConfigError
-from lightmeta.functional import episode_index, gather_steps
-from lightmeta.functional.sequences import spread_over, stratified_times
-from lightmeta.methods.actor_critic import ActorCriticMethod
+from lightmeta.functional.sequences import episode_index, gather_steps, spread_over, stratified_times
 from lightmeta.methods.base import Metrics
-from lightmeta.nn import (
-    MLP,
-    ContextEncoder,
-    Evidence,
-    LatentBlock,
-    Posterior,
-    ProductEncoder,
-    StepLatent,
-    TaskLatent,
-)
+from lightmeta.methods.sac import ActorCriticMethod
+from lightmeta.nn import MLP, ContextEncoder, LatentBlock, Memory, Posterior, StepLatent
+from lightmeta.nn.inference.ordered_context import context_encoder
+from lightmeta.nn.inference.task_latents import TaskLatent
+from lightmeta.nn.inputs.normalizer import StepFeatures
+from lightmeta.settings import checks
 from lightmeta.spec import Spec, Steps, Transitions
+
+# Sets the step latent's memory apart from the task encoder's.
+STEP = "step_"
 
 
 class PEARL(ActorCriticMethod):
     """Infers a posterior q(z|c) over the task from context c, and runs soft actor-critic on (s, z).
 
     Args:
-        encoder: By default a ``ProductEncoder``, the product of one factor for each transition.
+        encoder: By default a ``ProductEncoder``, the product of one Gaussian factor for each transition.
+            A ``Memory`` reads the context in order.
         latent: The blocks of z; by default one ``GaussianBlock``.
         latent_size: The size of z, or of each of its blocks that has none of its own.
         step_latent: Adds OCEAN's z_t, which follows the current episode.
@@ -49,11 +46,17 @@ class PEARL(ActorCriticMethod):
             The context keeps the sparse one.
     """
 
+    _replaced: ClassVar = {
+        "describe": "context_features",
+        "infer": "infer_posterior",
+        "condition": "with_latents",
+    }
+
     def __init__(
         self,
         spec: Spec,
         *,
-        encoder: ContextEncoder | None = None,
+        encoder: ContextEncoder | Memory | None = None,
         latent: Sequence[LatentBlock] | None = None,
         latent_size: int = 5,
         step_latent: StepLatent | None = None,
@@ -69,19 +72,13 @@ class PEARL(ActorCriticMethod):
         critic_reward: Literal["observed", "dense"] = "observed",
         **kwargs: Any,
     ) -> None:
-        checks.positive(
-            latent_size=latent_size,
-            tasks_per_batch=tasks_per_batch,
-            steps_per_task=steps_per_task,
-            context_size=context_size,
-            context_trials=context_trials,
-        )
+        checks.positive(latent_size=latent_size, context_size=context_size, context_trials=context_trials)
+        checks.positive(tasks_per_batch=tasks_per_batch, steps_per_task=steps_per_task)
         checks.non_negative(kl_weight=kl_weight, reward_prediction_weight=reward_prediction_weight)
         checks.one_of(["trial", "transitions"], context=context)
-        checks.instance_of(ContextEncoder, encoder=encoder)
         checks.one_of(["observed", "dense"], critic_reward=critic_reward)
         checks.instance_of(StepLatent, step_latent=step_latent)
-        encoder = encoder or ProductEncoder()
+        encoder = context_encoder(encoder, ContextEncoder)
         task_latent = encoder.choose_latent(spec, TaskLatent.of(latent, latent_size))
         step_size = step_latent.latent.size if step_latent else 0
         super().__init__(spec, extra_features=task_latent.size + step_size, **kwargs)
@@ -104,84 +101,30 @@ class PEARL(ActorCriticMethod):
         self.critic_trains_encoder, self.critic_reward = critic_trains_encoder, critic_reward
 
         self.transition_size = (1 + next_observation_in_context) * self.perception.size + spec.action_size + 1
-        self.encoder = encoder.built(spec, self.transition_size, task_latent)
+        self.encoder, self.summary_size = (
+            encoder.built(spec, self.transition_size, task_latent),
+            task_latent.size,
+        )
         self.step_latent = step_latent.built(spec, self.transition_size) if step_latent else None
         if reward_prediction_weight:
             self.reward_predictor = MLP(self.transition_size - 1 + task_latent.size, (64, 64), 1)
 
     def agent(self) -> Agent:
-        return PosteriorSamplingAgent(
-            self.encoder, self.step_latent, self.policy, self.normalizer, self.perception, self.describe
-        )
+        return PosteriorSamplingAgent(self)
 
     def update(self) -> Metrics:
         tasks = self.replay.sample_tasks(self.per_device(self.tasks_per_batch))
-        posterior = self.infer(tasks)
-        z = posterior.sample().unsqueeze(1).expand(-1, self.steps_per_task, -1)
-
-        losses: dict[str, Tensor] = {}
-        if self.step_latent is None:
-            steps, latents = self.replay.sample_task_steps(tasks, self.steps_per_task), [z, z]
-        else:
-            steps, step_latents, losses = self._sample_with_step_latents(tasks, self.step_latent)
-            latents = [torch.cat([z, step_latent], -1) for step_latent in step_latents]
-
-        seen = self.perception.evidence(steps, self.normalizer, augment=True)
-        losses |= self.encoder_losses(posterior, seen, z)
-        metrics = self.learn(self.condition(steps, seen, *latents), **losses)
-        return metrics | {"posterior_mean": posterior.mean.abs(), "posterior_variance": posterior.variance}
-
-    def infer(self, tasks: Tensor) -> Posterior:
-        """q(z|c) for each of ``tasks``, from a context that is drawn from replay."""
-        context, weight = self.sample_context(tasks)
-        return self.encoder(
-            self.normalizer.task(context.task) if self.encoder.needs_task else self.describe(context), weight
-        )
-
-    def encoder_losses(self, posterior: Posterior, seen: Evidence, z: Tensor) -> dict[str, Tensor]:
-        """What trains the encoder, beside the critic's loss."""
-        losses = {"kl_loss": self.kl_loss(posterior)} if posterior.latent.noise_size else {}
-        return losses | ({"reward_loss": self.reward_loss(seen, z)} if self.reward_prediction_weight else {})
-
-    def kl_loss(self, posterior: Posterior) -> Tensor:
-        """The information bottleneck, β·KL(q(z|c) ‖ prior), as a mean over tasks."""
-        return self.kl_weight * posterior.kl().mean()
-
-    def reward_loss(self, seen: Evidence, z: Tensor) -> Tensor:
-        """The weighted squared error of rewards ``[tasks, n]`` predicted from the rest of each step and z."""
-        transition = self._join(seen)
-        predicted = self.reward_predictor(torch.cat([transition[..., :-1], z], -1))
-        return self.reward_prediction_weight * (predicted - transition[..., -1:]).square().mean()
-
-    @torch.no_grad()
-    def describe(self, steps: Steps | Experience) -> Tensor:
-        """Transitions as the encoder reads them, ``[..., transition_size]``, with the reward last."""
-        return self._join(self.perception.evidence(steps, self.normalizer))
-
-    def _join(self, seen: Evidence) -> Tensor:
-        states = (
-            [seen.next_observation, seen.change] if self.next_observation_in_context else [seen.observation]
-        )
-        return torch.cat([*states, seen.action, seen.reward], -1)
-
-    def condition(self, steps: Steps, seen: Evidence, z: Tensor, next_z: Tensor) -> Transitions:
-        """Append the latents ``[tasks, n, size]`` to the features of s and of s′ in each step."""
-        z = z if self.critic_trains_encoder else z.detach()
-        after = torch.cat([seen.next_observation, next_z], -1).detach()
-        batch = Transitions.of(steps, torch.cat([seen.observation, z], -1), after)
-        return batch._replace(reward=steps.dense_reward) if self.critic_reward == "dense" else batch
-
-    def _sample_with_step_latents(
-        self, tasks: Tensor, step_latent: StepLatent
-    ) -> tuple[Steps, Sequence[Tensor], dict[str, Tensor]]:
-        """Steps ``[tasks, n]`` to learn from, their z_t and z_{t+1}, and the KL of those."""
-        # z_t needs all that came before it, so each task's steps share an episode.
-        episodes = self.replay.sample_task_episodes(tasks)
-        time = spread_over(episodes.valid, self.steps_per_task)
-        posterior = step_latent(self.describe(episodes), episodes.valid, torch.cat([time, time + 1], 1))
-        step_latents = posterior.sample(posterior.new_noise()[:, :1].expand(-1, 2 * self.steps_per_task, -1))
-        losses = {"step_kl_loss": step_latent.kl_weight * posterior.kl().mean()}
-        return episodes.map(lambda sequence: gather_steps(sequence, time)), step_latents.chunk(2, 1), losses
+        context, weight = self.sample_context(tasks)  # c ~ S_c(B)
+        posterior = self.infer_posterior(context, weight)  # q(z|c)
+        z = posterior.sample().unsqueeze(1).expand(-1, self.steps_per_task, -1)  # z ~ q(z|c)
+        steps, step_z, losses = self.sample_batch(tasks)  # b ~ B
+        seen = self.perception.step_features(steps, self.normalizer, augment=True)
+        losses |= self.encoder_losses(posterior, seen, z)  # L_KL
+        mean = posterior.mean
+        losses |= self.auxiliary_losses(context, mean.unsqueeze(1).expand(-1, weight.shape[1] + 1, -1))
+        # L_critic and L_actor are SAC's, on (s, z). The first also trains the encoder, through z.
+        metrics = self.learn(self.with_latents(steps, seen, z, step_z), **losses)
+        return metrics | {"posterior_mean": mean.abs(), "posterior_variance": posterior.variance}
 
     def sample_context(self, tasks: Tensor) -> tuple[Steps, Tensor]:
         """Each task's context ``[tasks, n]``, and how many transitions each of its steps stands for."""
@@ -200,3 +143,105 @@ class PEARL(ActorCriticMethod):
         # A long context is thinned evenly, and weighted so that the posterior is as sharp as on all of it.
         time, weight = stratified_times(seen.sum(1).long(), longest, self.context_size)
         return trials.map(lambda sequence: gather_steps(sequence, time)), weight
+
+    def infer_posterior(self, context: Steps, weight: Tensor) -> Posterior:
+        """q(z|c) ∝ Π_n Ψ(z|c_n) for each task, with the default encoder."""
+        told = self.encoder.needs_task
+        return self.encoder(
+            self.normalizer.task(context.task) if told else self.context_features(context), weight
+        )
+
+    def sample_batch(self, tasks: Tensor) -> tuple[Steps, Sequence[Tensor], dict[str, Tensor]]:
+        """Steps ``[tasks, n]`` from all of each task's replay. OCEAN adds z_t, z_{t+1} and a loss."""
+        if self.step_latent is None:
+            return self.replay.sample_task_steps(tasks, self.steps_per_task), (), {}
+        # z_t needs all that came before it, so each task's steps share an episode.
+        episodes = self.replay.sample_task_episodes(tasks)
+        time = spread_over(episodes.valid, self.steps_per_task)
+        step_z, kl_loss = self.step_latent.sample(self.context_features(episodes), episodes.valid, time)
+        return episodes.map(lambda sequence: gather_steps(sequence, time)), step_z, {"step_kl_loss": kl_loss}
+
+    def with_latents(
+        self, steps: Steps, seen: StepFeatures, z: Tensor, step_z: Sequence[Tensor]
+    ) -> Transitions:
+        """``steps [tasks, n]`` from (s, z) to (s′, z). Only Q(s, a, z) has a gradient for the encoder."""
+        z = z if self.critic_trains_encoder else z.detach()
+        after = torch.cat([seen.next_observation, z, *step_z[1:]], -1).detach()
+        batch = Transitions.of(steps, torch.cat([seen.observation, z, *step_z[:1]], -1), after)
+        return batch._replace(reward=steps.dense_reward) if self.critic_reward == "dense" else batch
+
+    def encoder_losses(self, posterior: Posterior, seen: StepFeatures, z: Tensor) -> dict[str, Tensor]:
+        """What trains the encoder, beside the critic's loss."""
+        losses = {"kl_loss": self.kl_loss(posterior)} if posterior.latent.noise_size else {}
+        return losses | ({"reward_loss": self.reward_loss(seen, z)} if self.reward_prediction_weight else {})
+
+    def kl_loss(self, posterior: Posterior) -> Tensor:
+        """The information bottleneck, β·KL(q(z|c) ‖ prior), as a mean over tasks."""
+        return self.kl_weight * posterior.kl().mean()
+
+    def reward_loss(self, seen: StepFeatures, z: Tensor) -> Tensor:
+        """The weighted squared error of rewards ``[tasks, n]`` predicted from the rest of each step and z."""
+        transition = self._join(seen)
+        predicted = self.reward_predictor(torch.cat([transition[..., :-1], z], -1))
+        return self.reward_prediction_weight * (predicted - transition[..., -1:]).square().mean()
+
+    @torch.no_grad()
+    def context_features(self, steps: Steps | Experience) -> Tensor:
+        """Transitions as the encoder reads them, ``[..., transition_size]``, with the reward last."""
+        return self._join(self.perception.step_features(steps, self.normalizer))
+
+    def _join(self, seen: StepFeatures) -> Tensor:
+        states = (
+            [seen.next_observation, seen.change] if self.next_observation_in_context else [seen.observation]
+        )
+        return torch.cat([*states, seen.action, seen.reward], -1)
+
+
+class PosteriorSamplingAgent(PolicyAgent):
+    """Draws a task from its posterior before each episode, and acts as if that were the real one."""
+
+    def __init__(self, method: PEARL) -> None:
+        super().__init__(method.policy, method.normalizer, method.perception)
+        self.encoder, self.step_latent = encoder, step_latent = method.encoder, method.step_latent
+        self.context_features = method.context_features
+        self.noise_size = encoder.latent.noise_size + (step_latent.latent.noise_size if step_latent else 0)
+        self.needs_task = encoder.needs_task
+
+    @torch.no_grad()
+    def initial_state(self, batch_size: int, device: torch.device) -> State:
+        latent = torch.zeros(batch_size, self.encoder.latent.size, device=device)
+        step_memory = self._start_step_latent(latent.new_zeros(batch_size, self.noise_size))
+        return {**self.encoder.empty_memory(batch_size, device), **step_memory, "latent": latent}
+
+    def tell_task(self, state: State, task: Tensor) -> State:
+        return state | self.encoder.remember(state, self.normalizer.task(task))
+
+    def start_episode(self, state: State, noise: Tensor) -> State:
+        latent = self.encoder.recall(state).sample(noise[:, : self.encoder.latent.noise_size])  # z ~ q(z|c)
+        return {**state, **self._start_step_latent(noise), "latent": latent}
+
+    def _start_step_latent(self, noise: Tensor) -> State:
+        if self.step_latent is None:
+            return {}
+        memory = self.step_latent.start(noise[:, self.encoder.latent.noise_size :])
+        return {STEP + name: value for name, value in memory.items()}
+
+    def features(self, state: State, observation: Tensor) -> Tensor:
+        return torch.cat([self.perceive(observation), *self._latents(state).values()], -1)
+
+    def _latents(self, state: State) -> State:
+        return {name: state[name] for name in ("latent", STEP + "latent") if name in state}
+
+    def observe(self, state: State, experience: Experience) -> State:
+        transition = self.context_features(experience)
+        if self.step_latent is not None:
+            memory = {
+                name.removeprefix(STEP): value for name, value in state.items() if name.startswith(STEP)
+            }
+            memory = self.step_latent.remember(memory, transition)
+            state = state | {STEP + name: value for name, value in memory.items()}
+        return state if self.needs_task else state | self.encoder.remember(state, transition)  # c grows.
+
+    def belief(self, state: State) -> dict[str, Tensor]:
+        posterior = self.encoder.recall(state)
+        return {"mean": posterior.mean, "variance": posterior.variance, **self._latents(state)}

@@ -1,6 +1,5 @@
 """RL²: a recurrent policy whose memory lasts for the trial (Duan et al., 2016; Wang et al., 2016)."""
 
-import inspect
 import math
 from typing import Any
 
@@ -8,14 +7,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lightmeta import checks
-from lightmeta.agents.recurrent import RecurrentAgent
-from lightmeta.functional import episode_clock
+from lightmeta.agents import RecurrentAgent
+from lightmeta.functional.sequences import episode_clock
 from lightmeta.methods.base import Metrics
-from lightmeta.methods.on_policy import OnPolicyMethod, Rollout
-from lightmeta.nn import GRUEncoder, HistoryEncoder
-from lightmeta.nn.images import seen_spec
+from lightmeta.methods.ppo import OnPolicyMethod, Rollout
+from lightmeta.nn import HistoryEncoder, Memory, Trunk
+from lightmeta.nn.inputs.images import seen_spec
+from lightmeta.nn.memory.encoders import history_encoder
 from lightmeta.replay.sizes import BatchSize, covering
+from lightmeta.settings import checks
 from lightmeta.spec import Spec, Steps
 
 # A minibatch's padding may reach this many times ``batch_size``. Beyond that it holds fewer trials.
@@ -28,37 +28,42 @@ class RL2(OnPolicyMethod):
     ``batch_size`` is met in whole trials, by their mean length.
 
     Args:
-        encoder: By default a ``GRUEncoder``.
+        encoder: A ``Memory``, or one with its own embedding; by default a ``GRUEncoder``.
         window_steps: Trials that are longer than both this and ``batch_size`` are cut into windows of this
             length. A GRU begins each with the memory that it had there, and its gradient stops there.
     """
 
     def __init__(
-        self, spec: Spec, *, encoder: HistoryEncoder | None = None, window_steps: int = 128, **kwargs: Any
+        self,
+        spec: Spec,
+        *,
+        encoder: HistoryEncoder | Memory | None = None,
+        window_steps: int = 128,
+        **kwargs: Any,
     ) -> None:
-        checks.instance_of(HistoryEncoder, encoder=encoder)
         checks.positive(window_steps=window_steps)
-        encoder = (encoder or GRUEncoder()).built(seen_spec(spec, kwargs.get("image_encoder")))
-        super().__init__(spec, extra_features=RecurrentAgent.extra_features(encoder.size), **kwargs)
-        self.encoder, self.window_steps = encoder, window_steps
-        self._can_continue = "start" in inspect.signature(encoder.forward).parameters
+        encoder = history_encoder(encoder).built(seen_spec(spec, kwargs.get("image_encoder")))
+        super().__init__(spec, extra_features=Trunk.extra_features(encoder.size), **kwargs)
+        self.encoder, self.summary_size, self.window_steps = encoder, encoder.size, window_steps
+
+    @property
+    def trunk(self) -> Trunk:
+        return Trunk(self.spec, self.normalizer, self.perception, self.encoder)
 
     def agent(self) -> RecurrentAgent:
-        perception = self.perception
-        return RecurrentAgent(self.spec, self.encoder, self.actor, self.normalizer, perception, perception)
+        return RecurrentAgent(self.actor, self.trunk)
 
     def create_stores(self) -> None:
         super().create_stores()
         self.trials_per_batch = BatchSize()
 
     def take_in(self, trials: Steps, task_ids: Tensor) -> None:
-        agent = self.agent()
-        summaries = agent.stored_summaries(trials)
-        rollout = self.assess(agent.transitions(trials, summaries), trials.valid)
+        summaries = self.trunk.stored_summaries(trials)
+        rollout = self.compute_advantages(self.trunk.transitions(trials, summaries), trials.valid)
         columns = trials.columns() | {
             name: getattr(rollout, name) for name in ("log_prob", "advantage", "target")
         }
-        if self._can_continue and trials.valid.shape[1] > max(self.batch_size, self.window_steps):
+        if self.encoder.can_resume and trials.valid.shape[1] > max(self.batch_size, self.window_steps):
             columns = self._windows(columns | {"clock": episode_clock(trials.episode_start)}, summaries)
         else:
             held = self.rollout["valid"].shape[1] if "valid" in self.rollout else 0
@@ -89,15 +94,17 @@ class RL2(OnPolicyMethod):
         return {"update": self.epochs * self.trials_per_batch.batches}
 
     def update(self) -> Metrics:
-        batch = self.rollout.deal(self.per_device(self.trials_per_batch.count))
+        batch = self.rollout.next_minibatch(self.per_device(self.trials_per_batch.count))
         log_prob, advantage, target = batch.pop("log_prob"), batch.pop("advantage"), batch.pop("target")
         start, clock = [batch.pop("start")] if "start" in batch else [], batch.pop("clock", None)
-        trials, agent = Steps(**batch), self.agent()
+        trials, trunk = Steps(**batch), self.trunk
         # Encoded anew, so that the gradient runs back through the whole trial.
-        features = agent.transitions(trials, agent.summaries(trials, *start), clock).features
-        return self.learn(
-            Rollout(features, trials.action, log_prob, advantage, target, trials.valid, trials.action_mask)
+        summaries = trunk.summaries(trials, *start)
+        features = trunk.transitions(trials, summaries, clock).features
+        rollout = Rollout(
+            features, trials.action, log_prob, advantage, target, trials.valid, trials.action_mask
         )
+        return self.learn(rollout, **self.auxiliary_losses(trials, summaries))
 
 
 def _widened(column: Tensor, width: int) -> Tensor:

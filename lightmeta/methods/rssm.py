@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from lightmeta.agents import Agent, RandomAgent
+from lightmeta.agents import Agent
+from lightmeta.agents.base import RandomAgent
 from lightmeta.agents.world_model import PlanningAgent
 from lightmeta.methods.base import Metrics
 from lightmeta.methods.model_based import ModelBasedMethod

@@ -1,16 +1,214 @@
-"""Soft actor-critic (Haarnoja et al., 2018)."""
+"""Soft actor-critic (Haarnoja et al., 2018): its losses, the base of the methods that use them, and SAC."""
 
-from typing import Any
+import copy
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
-from lightmeta import checks
+import torch
+from torch import Tensor, nn
+
 from lightmeta.agents import Agent, ReactiveAgent
-from lightmeta.methods.actor_critic import ActorCriticMethod
+from lightmeta.functional import td_target
+from lightmeta.functional.choices import most_entropy
 from lightmeta.methods.base import Metrics
-from lightmeta.spec import Spec
+from lightmeta.methods.cql import cql_penalty
+from lightmeta.methods.off_policy import OffPolicyMethod
+from lightmeta.nn import CategoricalPolicy, Choices, Critic, ImageEncoder, Policy, QCritic, TanhGaussianPolicy
+from lightmeta.nn.inputs.images import Perception
+from lightmeta.nn.layers import frozen, polyak_update
+from lightmeta.nn.policies.head import masking, require_masking
+from lightmeta.settings import checks
+from lightmeta.spec import Spec, Steps, Transitions
+
+# The share of a uniform choice's entropy that the temperature aims for.
+CHOICE_ENTROPY = 0.3
+
+
+@torch.no_grad()
+def soft_target(
+    policy: Policy,
+    target_critic: Critic,
+    temperature: Tensor,
+    batch: Transitions,
+    reward: Tensor,
+    discount: float,
+) -> tuple[Tensor, Tensor]:
+    """y = r + γ(1 - d)[min_j Q̄_j(s′, a′) - α log π(a′|s′)], for a′ ~ π(·|s′).
+
+    It comes as values and their weights ``[..., n]``, of which the weighted sum is y: n is 1 for a plain
+    critic and continuous actions, and otherwise counts the discrete actions times the quantiles.
+    """
+    next_action = policy(batch.for_actor()[1], **masking(batch.next_mask))
+    next_value, mass = target_critic.atoms(batch.next_features, next_action.actions)
+    soft_value = (next_value - temperature * next_action.log_prob.unsqueeze(-1)).flatten(-2)
+    target = td_target(reward.unsqueeze(-1), batch.terminated.unsqueeze(-1), soft_value, discount)
+    return target, (mass * next_action.weight.unsqueeze(-1)).flatten(-2)
+
+
+def soft_actor_loss(critic: Critic, temperature: Tensor, batch: Transitions, choices: Choices) -> Tensor:
+    """J_π = mean [α log π(ã|s) - min_j Q_j(s, ã)], for the policy's reparameterised ``choices`` ã."""
+    with frozen(critic):
+        value = critic.value(batch.features.detach(), choices.actions)
+    return (choices.weight * (temperature * choices.log_prob - value)).sum(-1).mean()
+
+
+def soft_temperature_loss(log_temperature: Tensor, entropy: Tensor, target_entropy: float) -> Tensor:
+    """J_α = log α·(H - H̄), which raises α exactly when the entropy H is below its target."""
+    return log_temperature * (entropy.detach() - target_entropy)
+
+
+class ActorCriticMethod(OffPolicyMethod):
+    """A policy π, a critic Q with its target Q̄, and a temperature α, on features that a subclass supplies.
+
+    Args:
+        extra_features: How many features a subclass appends to those of ``self.perception``.
+        policy: By default a ``TanhGaussianPolicy``, or a ``CategoricalPolicy`` for actions of only choices.
+        critic: By default a ``QCritic`` with two members.
+        image_encoder: For each image in the observation; by default a ``ConvEncoder``. The critic trains it.
+        hidden_sizes: The layer widths of the policy and the critic.
+        policy_learning_rate: The policy's own rate.
+        target_rate: How far each update moves the target critic towards the critic.
+        reward_scale: Multiplies the rewards that the critic learns from.
+        temperature: α, the weight of the entropy bonus; only its start if it is tuned.
+        tune_temperature: Adjust α so that the policy's entropy meets ``target_entropy``.
+        target_entropy: In nats. By default -1 for each of an action's numbers, and 0.3·ln n for each choice
+            among n. Masks lower it in proportion.
+        cql_weight: Above 0, the critic is conservative (Kumar et al., 2020): it pushes down the values of
+            actions that the data does not hold.
+        cql_samples: For continuous actions, CQL draws this many uniformly, and as many from the policy.
+    """
+
+    # Whether the critic reads the very features that the agent acts on.
+    shares_features = True
+    _replaced: ClassVar = dict.fromkeys(["policy_input", "critic_input"], "Transitions.actor_features")
+
+    def __init__(
+        self,
+        spec: Spec,
+        *,
+        extra_features: int = 0,
+        policy: Policy | None = None,
+        critic: Critic | None = None,
+        image_encoder: ImageEncoder | None = None,
+        hidden_sizes: Sequence[int] = (64, 64),
+        policy_learning_rate: float | None = None,
+        target_rate: float = 0.005,
+        reward_scale: float = 1.0,
+        temperature: float = 1.0,
+        tune_temperature: bool = True,
+        target_entropy: float | None = None,
+        cql_weight: float = 0.0,
+        cql_samples: int = 10,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(spec, **kwargs)
+        checks.positive(hidden_sizes=hidden_sizes, policy_learning_rate=policy_learning_rate)
+        checks.positive(target_rate=target_rate, reward_scale=reward_scale)
+        checks.positive(temperature=temperature, cql_samples=cql_samples)
+        checks.non_negative(cql_weight=cql_weight)
+        checks.fraction(target_rate=target_rate)
+        checks.finite(target_entropy=target_entropy)
+        checks.instance_of(Policy, policy=policy)
+        checks.instance_of(Critic, critic=critic)
+        policy = policy or (TanhGaussianPolicy() if spec.actions.numbers else CategoricalPolicy())
+        require_masking(policy, spec, "policy")
+        self.policy_learning_rate, self.target_rate = policy_learning_rate, target_rate
+        self.reward_scale, self.cql_weight, self.cql_samples = reward_scale, cql_weight, cql_samples
+        self._choice_entropy = sum(map(math.log, spec.actions.groups))
+        default_entropy = CHOICE_ENTROPY * self._choice_entropy - spec.actions.numbers
+        self.target_entropy = default_entropy if target_entropy is None else target_entropy
+        self.perception = Perception(spec, image_encoder)
+        self._unbuilt = policy, critic or QCritic(), hidden_sizes, temperature, tune_temperature
+        self.critic, self.target_critic, self.policy, self.log_temperature = self.new_networks(extra_features)
+        self.policy_learns = any(weight.requires_grad for weight in self.policy.parameters())
+
+    def learn(self, batch: Transitions, **other_losses: Tensor) -> dict[str, Tensor]:
+        """One step on the sum of SAC's losses and any others, then move the targets. Returns the metrics."""
+        losses, metrics = self.soft_losses(batch)
+        losses |= other_losses
+        self.minimize(losses)
+        self.move_targets()
+        return losses | metrics
+
+    def soft_losses(self, batch: Transitions) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The losses to sum, and other metrics. No loss has a gradient for another's network."""
+        losses, metrics = {"critic_loss": self.critic_loss(batch)}, {}
+        if self.cql_weight:
+            losses["cql_loss"] = self.cql_loss(batch)
+        if self.policy_learns:
+            choices = self.policy(batch.for_actor()[0], **masking(batch.mask))  # ã ~ π(·|s)
+            metrics = {"entropy": choices.entropy().mean(), "temperature": self.temperature}
+            losses["actor_loss"] = self.actor_loss(batch, choices)
+        if self.log_temperature.requires_grad:
+            losses["temperature_loss"] = self.temperature_loss(
+                metrics["entropy"] + self.masked_entropy(batch)
+            )
+        return losses, metrics
+
+    def critic_target(self, batch: Transitions) -> tuple[Tensor, Tensor]:
+        """y, as ``soft_target`` gives it."""
+        reward = self.scaled_reward(batch)
+        return soft_target(self.policy, self.target_critic, self.temperature, batch, reward, self.discount)
+
+    def critic_loss(self, batch: Transitions) -> Tensor:
+        """J_Q = Σ_j mean (Q_j(s, a) - y)². Its gradient also reaches whatever computed ``batch.features``."""
+        return self.critic.loss(batch.features, batch.action, *self.critic_target(batch))
+
+    def actor_loss(self, batch: Transitions, choices: Choices) -> Tensor:
+        return soft_actor_loss(self.critic, self.temperature, batch, choices)
+
+    def temperature_loss(self, entropy: Tensor) -> Tensor:
+        return soft_temperature_loss(self.log_temperature, entropy, self.target_entropy)
+
+    def cql_loss(self, batch: Transitions) -> Tensor:
+        return self.cql_weight * cql_penalty(self.critic, self.policy, self.spec, batch, self.cql_samples)
+
+    def move_targets(self) -> None:
+        """Q̄ ← τ·Q + (1 - τ)·Q̄."""
+        polyak_update(self.target_critic, self.critic, self.target_rate)
+
+    @property
+    def temperature(self) -> Tensor:
+        return self.log_temperature.detach().exp()
+
+    def scaled_reward(self, batch: Transitions) -> Tensor:
+        return self.reward_scale * self.normalizer.reward(batch.reward)
+
+    def masked_entropy(self, batch: Transitions) -> Tensor | float:
+        """The part of the target entropy that masks put out of reach. Asked for it, α would grow for ever."""
+        if batch.mask is None or not self._choice_entropy:
+            return 0.0
+        share = CHOICE_ENTROPY if self.spec.actions.numbers else self.target_entropy / self._choice_entropy
+        return share * (self._choice_entropy - most_entropy(batch.mask, self.spec.actions.groups).mean())
+
+    def perceived_size(self) -> int:
+        """How many features stand for the observation."""
+        return self.perception.size
+
+    def new_networks(self, extra_features: int) -> tuple[Critic, Critic, Policy, nn.Parameter]:
+        """Q, Q̄, π and log α."""
+        policy, critic, hidden_sizes, temperature, tuned = self._unbuilt
+        critic = critic.built(size := self.perceived_size() + extra_features, self.spec, hidden_sizes)
+        policy = policy.built(size, self.spec, hidden_sizes, critic)
+        tuned = tuned and any(weight.requires_grad for weight in policy.parameters())
+        log_temperature = nn.Parameter(torch.tensor(math.log(temperature)), requires_grad=tuned)
+        return critic, copy.deepcopy(critic).requires_grad_(False), policy, log_temperature
+
+    def new_learner(self, extra_features: int) -> "SecondLearner":
+        """Another set of networks, which learns by this method's settings."""
+        return SecondLearner(self, extra_features)
+
+    def learning_rates(self) -> dict[str, float | None]:
+        return {"policy": self.policy_learning_rate}
+
+    def take_in(self, trials: Steps, task_ids: Tensor) -> None:
+        super().take_in(trials, task_ids)
+        self.policy.schedule(self.env_steps)
 
 
 class SAC(ActorCriticMethod):
-    """Maximises return plus entropy on one task, from replay. The losses are ``ActorCriticMethod``'s.
+    """Maximises return plus entropy on one task, from replay.
 
     Args:
         batch_size: The steps in one update, summed over the devices.
@@ -27,3 +225,44 @@ class SAC(ActorCriticMethod):
     def update(self) -> Metrics:
         steps = self.replay.sample_steps(self.per_device(self.batch_size))
         return self.learn(self.perception.transitions(steps, self.normalizer))
+
+
+class SecondLearner(nn.Module):
+    """One more soft actor-critic inside a ``method``, whose overrides of the losses do not reach it."""
+
+    def __init__(self, method: ActorCriticMethod, extra_features: int) -> None:
+        super().__init__()
+        self._method = (method,)  # Not as a submodule.
+        self.critic, self.target_critic, self.policy, self.log_temperature = method.new_networks(
+            extra_features
+        )
+
+    def soft_losses(self, batch: Transitions) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """As the method's own."""
+        (method,), policy, critic, alpha = (
+            self._method,
+            self.policy,
+            self.critic,
+            self.log_temperature.detach().exp(),
+        )
+        target = soft_target(
+            policy, self.target_critic, alpha, batch, method.scaled_reward(batch), method.discount
+        )
+        losses, metrics = {"critic_loss": critic.loss(batch.features, batch.action, *target)}, {}
+        if method.cql_weight:
+            losses["cql_loss"] = method.cql_weight * cql_penalty(
+                critic, policy, method.spec, batch, method.cql_samples
+            )
+        if method.policy_learns:
+            choices = policy(batch.for_actor()[0], **masking(batch.mask))
+            metrics = {"entropy": choices.entropy().mean(), "temperature": alpha}
+            losses["actor_loss"] = soft_actor_loss(critic, alpha, batch, choices)
+        if self.log_temperature.requires_grad:
+            entropy = metrics["entropy"] + method.masked_entropy(batch)
+            losses["temperature_loss"] = soft_temperature_loss(
+                self.log_temperature, entropy, method.target_entropy
+            )
+        return losses, metrics
+
+    def move_targets(self) -> None:
+        polyak_update(self.target_critic, self.critic, self._method[0].target_rate)

@@ -6,15 +6,15 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from lightmeta import checks
 from lightmeta.agents.latent_goals import GoalSettingAgent, LatentGoalAgent
 from lightmeta.errors import ConfigError
-from lightmeta.functional import skewed_weights
-from lightmeta.functional.likelihood import ESTIMATORS, Estimator, draw_by_weight
-from lightmeta.methods.actor_critic import ActorCriticMethod
+from lightmeta.functional.likelihood import ESTIMATORS, Estimator, draw_by_weight, skewed_weights
 from lightmeta.methods.base import Metrics
+from lightmeta.methods.sac import ActorCriticMethod
 from lightmeta.nn import FlatPixels, FrameVAE
-from lightmeta.replay import WorkingSet
+from lightmeta.nn.inputs.goal_space import state_fields
+from lightmeta.replay.working_set import WorkingSet
+from lightmeta.settings import checks
 from lightmeta.spec import Spec, Steps, Transitions
 
 
@@ -80,10 +80,9 @@ class SkewFit(ActorCriticMethod):
                 f"wander_steps must be fewer than an episode's {spec.episode_steps}, but is {wander_steps}."
             )
         vae = vae or FrameVAE()
-        # Its features take the place of the observation's.
-        extra_features = LatentGoalAgent.feature_size(spec, vae) - spec.observation_size
+        codes = vae.context_size + 3 * vae.latent_size
         super().__init__(
-            spec, extra_features=extra_features, image_encoder=FlatPixels(), normalize_returns=False, **kwargs
+            spec, extra_features=codes, image_encoder=FlatPixels(), normalize_returns=False, **kwargs
         )
         self.vae, self.columns = vae.built(spec.field("achieved_goal")), spec.columns("achieved_goal")
         self.skew, self.goals, self.future_share, self.max_distance = skew, goals, future_share, max_distance
@@ -95,6 +94,10 @@ class SkewFit(ActorCriticMethod):
         )
         self.vae_learning_rate, self.vae_batch_size = vae_learning_rate, vae_batch_size
         self.vae_updates_per_step, self.wander_steps = vae_updates_per_step, wander_steps
+
+    def perceived_size(self) -> int:
+        """Goals and images are read through the VAE alone."""
+        return sum(field.size for field in state_fields(self.spec))
 
     def agent(self) -> LatentGoalAgent:
         return LatentGoalAgent(self.spec, self.vae, self.policy, self.normalizer)
@@ -165,7 +168,7 @@ class SkewFit(ActorCriticMethod):
 
     def sample_batch(self) -> Transitions:
         """Encoded steps, each with a new goal and its reward. No goal ends an episode."""
-        steps, agent = self.encoded.deal(self.per_device(self.batch_size)), self.exploring_agent()
+        steps, agent = self.encoded.next_minibatch(self.per_device(self.batch_size)), self.exploring_agent()
         later = steps["row"] + (torch.rand_like(steps["steps_left"]) * steps["steps_left"]).long()
         in_hindsight = torch.rand_like(steps["code"][:, :1]) < self.future_share
         goal = self.encoded["next_code"][later].where(

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightmeta import checks
 from lightmeta.agents import Agent
 from lightmeta.agents.goals import GoalAgent, LearnedModel
 from lightmeta.errors import ConfigError
@@ -16,9 +15,10 @@ from lightmeta.functional.clusters import spread_out
 from lightmeta.methods.base import Metrics
 from lightmeta.methods.off_policy import OffPolicyMethod
 from lightmeta.nn import DistanceCritic, GoalCritic, TanhGaussianPolicy, frozen, polyak_update
-from lightmeta.nn.goal_space import GoalSpace
+from lightmeta.nn.inputs.goal_space import GoalSpace
 from lightmeta.planners import ActionPlanner, GoalPlanner, Planner
 from lightmeta.planners.direct import ActionSearch, Countdown
+from lightmeta.settings import checks
 from lightmeta.spec import Spec, Steps
 
 # Landmarks are the most spread out among this many times as many states.

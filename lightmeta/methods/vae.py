@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightmeta import checks
 from lightmeta.errors import ConfigError
 from lightmeta.functional import Gaussian
 from lightmeta.functional.likelihood import Estimator
@@ -13,7 +12,8 @@ from lightmeta.functional.sequences import spread_over
 from lightmeta.methods.base import Metrics
 from lightmeta.methods.off_policy import WatchingMethod
 from lightmeta.nn import FrameVAE
-from lightmeta.nn.frame_vae import frame_windows
+from lightmeta.nn.models.frame_vae import frame_windows
+from lightmeta.settings import checks
 from lightmeta.spec import Spec, Steps
 
 HELD_OUT_WINDOWS = 8

@@ -1,8 +1,10 @@
 """Networks. Those that derive from ``Part`` can be swapped in a config."""
 
-from lightmeta.nn.actors import Actor, BoundedGaussianActor, CategoricalActor, GaussianActor
-from lightmeta.nn.belief import BeliefVAE
-from lightmeta.nn.context import (
+from lightmeta.nn.critics.goals import DistanceCritic, GoalCritic, ReachabilityCritic
+from lightmeta.nn.critics.q import Critic, QCritic
+from lightmeta.nn.critics.quantiles import QuantileCritic
+from lightmeta.nn.inference.belief import BeliefVAE
+from lightmeta.nn.inference.context import (
     CausalEncoder,
     ContextEncoder,
     MeanEncoder,
@@ -12,32 +14,17 @@ from lightmeta.nn.context import (
     TemperedProductEncoder,
     TrueTask,
 )
-from lightmeta.nn.critics import Critic, QCritic
-from lightmeta.nn.decoders import (
+from lightmeta.nn.inference.decoders import (
     BernoulliRewardDecoder,
     CellRewardDecoder,
     Decoder,
     GaussianRewardDecoder,
-    RewardDecoder,
     StateDecoder,
-    StepDecoder,
     TaskDecoder,
 )
-from lightmeta.nn.frame_vae import ContextVAE, FrameVAE, RecurrentVAE
-from lightmeta.nn.goal_critics import DistanceCritic, GoalCritic, ReachabilityCritic
-from lightmeta.nn.head import Choices
-from lightmeta.nn.history import GRUEncoder, HistoryEncoder, TransformerEncoder
-from lightmeta.nn.images import ConvEncoder, FlatPixels, ImageEncoder, Perception
-from lightmeta.nn.latents import CategoricalLatent, GaussianLatent, Latent
-from lightmeta.nn.layers import MLP, StackedMLP, frozen, polyak_update
-from lightmeta.nn.mixture import MixturePolicy
-from lightmeta.nn.normalizer import Evidence, Normalizer
-from lightmeta.nn.ordered_context import CausalAttentionEncoder, RecurrentEncoder
-from lightmeta.nn.part import Part
-from lightmeta.nn.policies import CategoricalPolicy, EpsilonGreedyPolicy, Policy, TanhGaussianPolicy
-from lightmeta.nn.quantile_critic import QuantileCritic
-from lightmeta.nn.step_latent import StepLatent
-from lightmeta.nn.task_latents import (
+from lightmeta.nn.inference.ordered_context import CausalAttentionEncoder, RecurrentEncoder
+from lightmeta.nn.inference.step_latent import StepLatent
+from lightmeta.nn.inference.task_latents import (
     CategoricalBlock,
     DeterministicBlock,
     DirichletBlock,
@@ -45,14 +32,26 @@ from lightmeta.nn.task_latents import (
     LatentBlock,
     LogitNormalBlock,
     Posterior,
-    TaskLatent,
 )
-from lightmeta.nn.world_model import Arrivals, WorldModel
+from lightmeta.nn.inputs.images import ConvEncoder, FlatPixels, ImageEncoder
+from lightmeta.nn.layers import MLP, frozen, polyak_update
+from lightmeta.nn.memory.attention import TransformerMemory
+from lightmeta.nn.memory.base import MeanMemory, Memory, NoMemory
+from lightmeta.nn.memory.encoders import GRUEncoder, HistoryEncoder, TransformerEncoder
+from lightmeta.nn.memory.gru import GRUMemory
+from lightmeta.nn.models.frame_vae import ContextVAE, FrameVAE, RecurrentVAE
+from lightmeta.nn.models.latents import CategoricalLatent, GaussianLatent, Latent
+from lightmeta.nn.models.world_model import WorldModel
+from lightmeta.nn.part import Part
+from lightmeta.nn.policies.actors import Actor, BoundedGaussianActor, CategoricalActor, GaussianActor
+from lightmeta.nn.policies.head import Choices
+from lightmeta.nn.policies.mixture import MixturePolicy
+from lightmeta.nn.policies.soft import CategoricalPolicy, EpsilonGreedyPolicy, Policy, TanhGaussianPolicy
+from lightmeta.nn.trunk import Trunk
 
 __all__ = [
     "MLP",
     "Actor",
-    "Arrivals",
     "BeliefVAE",
     "BernoulliRewardDecoder",
     "BoundedGaussianActor",
@@ -73,10 +72,10 @@ __all__ = [
     "DirichletBlock",
     "DistanceCritic",
     "EpsilonGreedyPolicy",
-    "Evidence",
     "FlatPixels",
     "FrameVAE",
     "GRUEncoder",
+    "GRUMemory",
     "GaussianActor",
     "GaussianBlock",
     "GaussianLatent",
@@ -88,11 +87,12 @@ __all__ = [
     "LatentBlock",
     "LogitNormalBlock",
     "MeanEncoder",
+    "MeanMemory",
+    "Memory",
     "MixturePolicy",
     "NoContext",
-    "Normalizer",
+    "NoMemory",
     "Part",
-    "Perception",
     "Policy",
     "Posterior",
     "ProductEncoder",
@@ -101,18 +101,16 @@ __all__ = [
     "ReachabilityCritic",
     "RecurrentEncoder",
     "RecurrentVAE",
-    "RewardDecoder",
     "SetAttentionEncoder",
-    "StackedMLP",
     "StateDecoder",
-    "StepDecoder",
     "StepLatent",
     "TanhGaussianPolicy",
     "TaskDecoder",
-    "TaskLatent",
     "TemperedProductEncoder",
     "TransformerEncoder",
+    "TransformerMemory",
     "TrueTask",
+    "Trunk",
     "WorldModel",
     "frozen",
     "polyak_update",

@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
-from typing import cast
 
 import torch
 from torch import Tensor, nn
+
+from lightmeta import internals
 
 
 class MLP(nn.Sequential):
@@ -118,10 +119,10 @@ class StackedMLP(nn.Module):
 def frozen(module: nn.Module) -> Iterator[None]:
     """Inside, gradients pass through ``module`` to its inputs but do not reach its weights."""
     # Detached stand-ins, because torch.compile cannot follow a change of requires_grad.
-    tables = [(layer._parameters, dict(layer._parameters)) for layer in module.modules() if layer._parameters]
+    tables = [(table, dict(table)) for layer in module.modules() if (table := internals.weight_table(layer))]
     for table, weights in tables:
         for name, weight in weights.items():
-            table[name] = None if weight is None else cast(nn.Parameter, weight.detach())
+            table[name] = None if weight is None else weight.detach()
     try:
         yield
     finally:
@@ -132,4 +133,4 @@ def frozen(module: nn.Module) -> Iterator[None]:
 @torch.no_grad()
 def polyak_update(target: nn.Module, source: nn.Module, rate: float) -> None:
     """Move every weight of ``target`` the fraction ``rate`` of the way to ``source``."""
-    torch._foreach_lerp_(list(target.parameters()), list(source.parameters()), rate)
+    internals.lerp_each(list(target.parameters()), list(source.parameters()), rate)

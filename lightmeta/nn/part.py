@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from torch import nn
 
-from lightmeta.recipe import Rebuildable
+from lightmeta.storage.recipe import Rebuildable
 
 
 class Part(Rebuildable, nn.Module):

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightmeta import checks
 from lightmeta.errors import ConfigError
-from lightmeta.functional import gather_steps
 from lightmeta.functional.choices import choose, per_choice
 from lightmeta.functional.descent import adam_descent
+from lightmeta.functional.sequences import gather_steps
 from lightmeta.planners.base import Planner
+from lightmeta.settings import checks
 from lightmeta.spec import Spec
 
 Model = Callable[[Tensor], Tensor]

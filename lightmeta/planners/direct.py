@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lightmeta import checks
 from lightmeta.nn import MLP
 from lightmeta.planners.actions import ActionPlanner, cheapest
 from lightmeta.planners.goal_model import GoalModel, GoalPlanner, Plan
+from lightmeta.settings import checks
 
 
 class Countdown(GoalPlanner):

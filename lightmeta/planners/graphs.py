@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
-from lightmeta import checks
-from lightmeta.functional import feasibility_cost, gather_steps, masked_mean, shortest_paths
+from lightmeta.functional import masked_mean
+from lightmeta.functional.paths import feasibility_cost, shortest_paths
+from lightmeta.functional.sequences import gather_steps
 from lightmeta.nn import MLP
-from lightmeta.nn.goal_space import waves
+from lightmeta.nn.inputs.goal_space import waves
 from lightmeta.planners.goal_model import GoalModel, GoalPlanner, Plan
 from lightmeta.planners.waypoints import WaypointPlanner
+from lightmeta.settings import checks
 
 # The frequencies at which a distilled policy reads its place, so that it can turn sharply at a wall.
 OCTAVES = 3

@@ -5,11 +5,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from lightmeta import checks
 from lightmeta.errors import ConfigError
 from lightmeta.functional.descent import adam_descent, lbfgs_descent
 from lightmeta.planners.actions import cheapest
 from lightmeta.planners.goal_model import GoalModel, GoalPlanner, Plan
+from lightmeta.settings import checks
 
 MULTIPLIER_RANGE = (0.1, 1000.0)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import embedding, pad
 
 from lightmeta.errors import ConfigError
-from lightmeta.functional import episode_clock
+from lightmeta.functional.sequences import episode_clock
 from lightmeta.replay.sizes import covering
 from lightmeta.spec import Spec, Steps
 

@@ -10,7 +10,7 @@ from lightmeta.replay.sizes import covering
 
 
 class WorkingSet:
-    """Named tensors that share a first axis, dealt out in minibatches.
+    """Named tensors that share a first axis, handed out in minibatches.
 
     Refilling writes in place, so a captured update keeps reading the right memory.
 
@@ -37,7 +37,7 @@ class WorkingSet:
 
         Args:
             columns: Tensors ``[rows, ...]``. One that is ``None`` is left out.
-            usable: ``[rows]``; only rows where it is true are dealt. By default all are.
+            usable: ``[rows]``; only rows where it is true are handed out. By default all are.
             passes: How many shuffles follow each other before the order repeats.
             room: The least rows of any new memory.
         """
@@ -73,7 +73,7 @@ class WorkingSet:
         steps = {name: each[kept] for name, each in columns.items() if each is not None}
         self.fill(steps, passes=passes, room=min(kept.numel(), 2 * int(kept.sum())))
 
-    def deal(self, count: int) -> dict[str, Tensor]:
+    def next_minibatch(self, count: int) -> dict[str, Tensor]:
         """The next ``count`` rows of every column."""
         rows = self._order[(self._cursor + torch.arange(count, device=self.device)) % self._length]
         self._cursor.add_(count)

@@ -13,9 +13,9 @@ from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
 
 import lightmeta
-from lightmeta.files import is_foreign, numbered, publishing
-from lightmeta.report.comparison import compare, table_row
+from lightmeta.report.figures.comparison import compare, table_row
 from lightmeta.report.runs import Group, differing_keys
+from lightmeta.storage.files import is_foreign, numbered, publishing
 
 
 def write_report(groups: Sequence[Group], page: Path, left_out: Sequence[str] = ()) -> list[Path]:

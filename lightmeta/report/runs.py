@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from lightmeta.errors import ConfigError
-from lightmeta.settings import SURROUNDING_KEYS, Settings, flatten
+from lightmeta.settings.comparing import SURROUNDING_KEYS, Settings, flatten
 
 # With the env, these data settings decide which returns can share axes.
 PROBLEM_KEYS = (

@@ -9,6 +9,9 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from lightmeta import internals
+from lightmeta.errors import TrainingError
+
 # The names of an update's metrics, and their values.
 Result = tuple[tuple[str, ...], Tensor]
 Update = Callable[[], Result]
@@ -106,6 +109,20 @@ def captured(
     if device.type == "cuda":
         return GraphedUpdate(update, weights, agree, device)
     return RecordedUpdate(update, weights, agree)
+
+
+def compiled(update: Callable[[], Value]) -> Callable[[], Value]:
+    """``update``, compiled at its first call. The gradient step opts out, and so splits it in two."""
+    fused = torch.compile(update, dynamic=False)
+
+    def run() -> Value:
+        try:
+            return fused()
+        except internals.compiler_failure() as error:
+            cause = first_line(error.inner_exception)
+            raise TrainingError(f"compile_losses is on, but compiling failed. {cause}") from error
+
+    return run
 
 
 @cache

@@ -1,12 +1,15 @@
-"""What every logger is told: the settings, and environment steps as its axis."""
+"""What every logger is told: the settings, and metrics against environment steps."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
+from torch import Tensor
 
-from lightmeta.recipe import Rebuildable
-from lightmeta.training import internals
+from lightmeta import internals
+from lightmeta.storage.recipe import Rebuildable
+from lightmeta.training.run_state import RunState
 
 
 def log_settings(trainer: Trainer) -> None:
@@ -20,6 +23,45 @@ def log_settings(trainer: Trainer) -> None:
         settings["data"] = data.recipe()["init_args"]
     for logger in trainer.loggers:
         logger.log_hyperparams(settings)
+
+
+class RunningMeans:
+    """Averages the metrics of many updates on the device, so that logging reads it once."""
+
+    def __init__(self) -> None:
+        self._totals: dict[tuple[str, ...], tuple[Tensor, int]] = {}
+
+    def add(self, names: tuple[str, ...], values: Tensor) -> None:
+        total, count = self._totals.get(names, (0, 0))
+        self._totals[names] = (values + total, count + 1)
+
+    def means(self) -> dict[str, float]:
+        return {
+            name: value / count
+            for names, (total, count) in self._totals.items()
+            for name, value in zip(names, total.tolist(), strict=True)
+        }
+
+    def clear(self) -> None:
+        self._totals.clear()
+
+
+def offer_to_callbacks(trainer: Trainer, means: dict[str, float]) -> dict[str, float]:
+    """Let callbacks monitor training's ``means``, under the names that this returns."""
+    named = {f"train/{name}": mean for name, mean in means.items()}
+    # self.log would take a third of a millisecond for each.
+    values = torch.tensor(list(named.values()), device=trainer.lightning_module.device)
+    trainer.callback_metrics.update(zip(named, values.unbind(), strict=True))
+    return named
+
+
+def write_to_loggers(trainer: Trainer, run: RunState, values: dict[str, float]) -> None:
+    # Not through self.log, whose step counts batches and passes through float32.
+    seconds = round(sum(run.stopwatch.read().values()), 2)
+    for logger in trainer.loggers:
+        row = {"env_steps": run.env_steps, "updates": run.updates, "seconds": seconds, **values}
+        logger.log_metrics(row, step=run.env_steps)
+        logger.save()
 
 
 class _InEnvSteps:

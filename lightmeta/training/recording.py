@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.overrides import TorchFunctionMode
 
-from lightmeta.training import internals
+from lightmeta import internals
 from lightmeta.training.capture import first_line
 
 aten, pytree = torch.ops.aten, internals.pytree()

@@ -1,7 +1,5 @@
 """What Lightning offers but a method cannot honour, each with what to use instead."""
 
-from typing import Any
-
 from lightning.pytorch import LightningModule, Trainer, callbacks
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
 from lightning.pytorch.trainer.states import TrainerFn
@@ -9,8 +7,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import LBFGS
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from lightmeta import internals
 from lightmeta.errors import ConfigError
-from lightmeta.training import internals
 from lightmeta.training.hooks import overrides
 from lightmeta.training.optimization import require_precision
 from lightmeta.training.stock_callbacks import callbacks_of
@@ -82,10 +80,10 @@ def _require_flags(trainer: Trainer) -> None:
         )
 
 
-def require_optimizable(trainer: Trainer) -> None:
+def require_optimizable(trainer: Trainer, *, decays: bool) -> None:
     """Refuse what can be seen only when training starts."""
     _require_strategy(trainer)
-    method: Any = trainer.lightning_module
+    method = trainer.lightning_module
     if (wrapper := trainer.strategy.model) is not method and type(wrapper) is not DistributedDataParallel:
         raise ConfigError(f"The strategy's {type(wrapper).__name__} would never be called. {_PLAIN_DDP}")
     if any(isinstance(optimizer, LBFGS) for optimizer in trainer.optimizers):
@@ -103,7 +101,7 @@ def require_optimizable(trainer: Trainer) -> None:
             "configure_optimizers returns, and step it yourself in on_validation_end."
         )
     rivals = [*schedulers, *callbacks_of(trainer, callbacks.StochasticWeightAveraging)]
-    if rivals and method.learning_rate_decay_steps:
+    if rivals and decays:
         raise ConfigError(
             f"{type(rivals[0]).__name__} and learning_rate_decay_steps would both set the learning rates. "
             "Set learning_rate_decay_steps to None."

@@ -8,8 +8,8 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightmeta import internals
 from lightmeta.errors import ConfigError
-from lightmeta.training import internals
 
 # Where a decaying rate ends, as a share of its peak. Above 0, so that an extended run still learns.
 FINAL_RATE = 0.05

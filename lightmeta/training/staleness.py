@@ -13,14 +13,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torchmetrics import Metric
 
+from lightmeta import internals
 from lightmeta.spec import Spec
-from lightmeta.training import internals
 
 _PLAIN = frozenset({bool, int, float, str, bytes, type(None)})
 _TABLES = frozenset({dict, OrderedDict, set})
 _SEQUENCES, _ARRAYS = (list, tuple, set, frozenset), (np.ndarray, np.generic)
 # A method's own records, which change all the time and which no update reads.
-_RECORDS = frozenset({"scores", "losses", "_batch_losses", "_progress", "_hook_calls", "_current_fx_name"})
+_RECORDS = frozenset({"scores", "losses", "_evaluation", "_hook_calls", "_current_fx_name"})
 _NOT_SETTINGS = frozenset({"params", "peak_lr", "decay_share"})
 # Bounds the search in containers that hold themselves.
 _DEPTH = 6

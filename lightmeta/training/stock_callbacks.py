@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lightmeta.training import internals
+from lightmeta import internals
 
 Kind = TypeVar("Kind")
 

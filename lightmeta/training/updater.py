@@ -1,37 +1,56 @@
 """What makes a method's updates: optimizers, ranks, precision and capture."""
 
+import math
 import random
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from statistics import fmean
+from typing import Any, Protocol
 
 import numpy as np
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import WeightAveraging
 from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from lightmeta.training import internals
+from lightmeta import internals
+from lightmeta.errors import TrainingError
 from lightmeta.training.capture import (
     WARMUP_UPDATES,
     CapturedUpdate,
     Result,
     Update,
     captured,
+    compiled,
     recorder_fault,
 )
-from lightmeta.training.compiling import compiled
 from lightmeta.training.hooks import hooks_inside_updates
+from lightmeta.training.loggers import RunningMeans, offer_to_callbacks, write_to_loggers
 from lightmeta.training.optimization import TrainedWeights, clip_each_group, prepare_for_device
 from lightmeta.training.ranks import Ranks
-from lightmeta.training.refusals import require_optimizable
+from lightmeta.training.refusals import require_optimizable, require_updates_left
+from lightmeta.training.run_state import RunState, stores_of
 from lightmeta.training.schedules import DeviceRates, Schedulers
 from lightmeta.training.staleness import frozen_groups, frozen_settings, frozen_state, is_library_code
-from lightmeta.training.stock_callbacks import callbacks_of, quieten_checkpoints
+from lightmeta.training.stock_callbacks import callbacks_of, quieten_checkpoints, updates_before_next_limit
+
+# Bounds a training step, so that progress, signals and Lightning's limits are served promptly.
+MAX_UPDATES_PER_STEP = 32
+
+
+class Owner(Protocol):
+    """What an Updater reads of its method, beyond a LightningModule."""
+
+    capture: bool | None
+    compile_losses: bool
+    learning_rate_decay_steps: int | None
+
+    @property
+    def trainer(self) -> Trainer: ...
 
 
 class Updater:
@@ -40,16 +59,17 @@ class Updater:
     Attributes:
         ranks: The processes of the current fit.
         weights: Those that it trains.
+        means: The metrics of this epoch's updates.
         captures: Whether it replays kernels. All ranks agree on that.
     """
 
-    def __init__(self, method: Any) -> None:
-        self._method = method
+    def __init__(self, owner: Owner) -> None:
+        self._owner, self.means = owner, RunningMeans()
         self._reset()
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A capture is tied to the memory of the original, so a copy starts without any.
-        return Updater, (self._method,)
+        return Updater, (self._owner,)
 
     def _reset(self) -> None:
         self.ranks, self.weights, self.captures = Ranks(), TrainedWeights(), False
@@ -62,16 +82,22 @@ class Updater:
 
     @property
     def _trainer(self) -> Trainer:
-        return self._method.trainer
+        return self._owner.trainer
+
+    @property
+    def _method(self) -> LightningModule:
+        return self._trainer.lightning_module
 
     @property
     def _scaler(self) -> GradScaler | None:
         return getattr(self._trainer.precision_plugin, "scaler", None)
 
-    def start(self) -> Ranks:
-        """Begin a fit."""
+    def start(self, updates: int) -> Ranks:
+        """Begin a fit, after so many ``updates``."""
         trainer = self._trainer
-        require_optimizable(trainer)
+        require_updates_left(trainer, updates)
+        require_optimizable(trainer, decays=bool(self._owner.learning_rate_decay_steps))
+        self.means.clear()
         # DDP's wrapper has copied rank 0's weights to the others. Its reducer expects one backward pass
         # through every weight in each step, so from here on backward does the averaging.
         trainer.strategy.model = self._method
@@ -81,7 +107,7 @@ class Updater:
         for group in (group for optimizer in trainer.optimizers for group in optimizer.param_groups):
             if "peak_lr" in group:
                 group["lr"] = float(group["lr"])  # Release 0.1.0 saved tensors.
-        internals.set_global_step(trainer, self._method.updates)
+        internals.set_global_step(trainer, updates)
         quieten_checkpoints(trainer)
         self._begin_anew()
         return self.ranks
@@ -144,8 +170,20 @@ class Updater:
     def _batch_index(self) -> int:
         return self._trainer.fit_loop.epoch_loop.batch_idx
 
+    def make_due_updates(self, run: RunState) -> None:
+        """Work off one training step's share of the run's backlog."""
+        allowed, backlog = updates_before_next_limit(self._trainer, MAX_UPDATES_PER_STEP), run.backlog
+        with self._updating(stores_of(self._method).values()):
+            while backlog and allowed > 0:
+                name = next(iter(backlog))
+                self.means.add(*self._run(name))
+                run.updates, allowed, backlog[name] = run.updates + 1, allowed - 1, backlog[name] - 1
+                if not backlog[name]:
+                    del backlog[name]
+                self._count(run.updates)
+
     @contextmanager
-    def updating(self, stores: Iterable[object]) -> Iterator[None]:
+    def _updating(self, stores: Iterable[object]) -> Iterator[None]:
         """Around a training step's updates, between which no callback can change anything."""
         self._stores = list(stores)
         self._lend_rates()
@@ -165,7 +203,7 @@ class Updater:
             self._ran_python = False
         self.weights.require_optimized()
 
-    def run(self, name: str) -> Result:
+    def _run(self, name: str) -> Result:
         """Make one update, by the method of that ``name``."""
         runner = self._runner(name)
         if not isinstance(runner, CapturedUpdate):
@@ -185,7 +223,7 @@ class Updater:
             self._fall_back(failure)
         return result
 
-    def count(self, updates: int) -> None:
+    def _count(self, updates: int) -> None:
         """Do what Lightning does after an optimizer's step, now that ``updates`` are made."""
         trainer = self._trainer
         internals.set_global_step(trainer, updates)
@@ -199,20 +237,42 @@ class Updater:
         for averager in self._averagers:
             averager.on_train_batch_end(trainer, self._method, None, None, self._batch_index)
 
-    def finish_training_step(self) -> None:
-        trainer = self._trainer
+    @torch.no_grad()
+    def finish_training_step(self, run: RunState) -> None:
+        trainer, means = self._trainer, self.means.means()
+        # Every rank stops at once, before broken weights can reach a checkpoint.
+        if not self.ranks.sum(
+            internals.norms(self.weights.tensors).sum() + 0 * sum(means.values())
+        ).isfinite():
+            broken = [name for name, mean in means.items() if not math.isfinite(mean)]
+            raise TrainingError(
+                f"{', '.join(broken) or 'A weight'} became NaN or infinite by update {run.updates:,}. Try a "
+                "lower learning_rate, max_grad_norm, normalize_observations or normalize_returns."
+            )
+        offer_to_callbacks(trainer, means)
         if self._batch_index + 1 == trainer.num_training_batches:
             # Now, as in Lightning, so that every checkpoint of the epoch's end has the new rates.
             self._schedulers.step(trainer, "epoch", trainer.current_epoch + 1)
 
+    def finish_epoch(self, run: RunState) -> None:
+        if not self.ranks.agree_on(self.weights.tensors):
+            raise TrainingError(
+                "The devices' weights have drifted apart. Use self.minimize(loss) or "
+                "self.manual_backward(loss), never loss.backward()."
+            )
+        shared = self.ranks.share(self.means.means())
+        means = {name: fmean(rank[name] for rank in shared if name in rank) for name in shared[0]}
+        write_to_loggers(self._trainer, run, offer_to_callbacks(self._trainer, means))
+        self.means.clear()
+
     def _all_frozen(self) -> list[object]:
         """All that the updates' set-up rests on. If any of it changes, the captures are out of date."""
         optimizers = self._trainer.optimizers
-        if self._failed or self._method.capture is False:
+        if self._failed or self._owner.capture is False:
             # Eager updates read everything afresh, but for which weights and hooks there are.
             weights = [(id(weight), weight.requires_grad) for weight in self._method.parameters()]
             sizes = [len(group["params"]) for optimizer in optimizers for group in optimizer.param_groups]
-            return [weights, sizes, self._method.compile_losses, hooks_inside_updates(self._trainer)]
+            return [weights, sizes, self._owner.compile_losses, hooks_inside_updates(self._trainer)]
         return [
             frozen_settings(self._method, self._stores),
             frozen_groups(optimizers),
@@ -248,10 +308,10 @@ class Updater:
         # The fp16 scaler and anomaly detection read values, and a CPU's compiled kernels cannot be recorded.
         if self._failed or self._scaler or torch.is_anomaly_enabled():
             return False
-        if method.device.type not in (("cuda",) if method.compile_losses else ("cuda", "cpu")):
+        if method.device.type not in (("cuda",) if self._owner.compile_losses else ("cuda", "cpu")):
             return False
-        if method.capture is not None:
-            return method.capture
+        if self._owner.capture is not None:
+            return self._owner.capture
         return not self._hooks and is_library_code(method, self._trainer.optimizers, self._stores)
 
     def _obstacle(self) -> str | None:
@@ -271,7 +331,7 @@ class Updater:
             method = self._method
             update = getattr(method, name)
             runner: Update = partial(
-                _run_and_stack, compiled(update) if method.compile_losses else update, method.device
+                _run_and_stack, compiled(update) if self._owner.compile_losses else update, method.device
             )
             if self.captures:
                 runner = captured(runner, self.weights.tensors, self.ranks.first, method.device)

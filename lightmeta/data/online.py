@@ -1,0 +1,282 @@
+"""The DataModule for learning from a simulator."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningDataModule
+from tensordict import TensorDict
+
+from lightmeta.agents import Agent
+from lightmeta.data.batches import Batches, method_of, training_batches
+from lightmeta.data.clusters import ClusterFamily
+from lightmeta.data.collection import ScriptedAgent, TrialCollector
+from lightmeta.data.cuts import Cuts
+from lightmeta.data.splits import SPLITS, Splits, SplitSettings
+from lightmeta.envs.family import Task, task_numbers
+from lightmeta.envs.registry import make_family, name_of
+from lightmeta.errors import ConfigError
+from lightmeta.methods import Method
+from lightmeta.settings import checks
+from lightmeta.spec import Spec
+from lightmeta.storage.recipe import Rebuildable, Recipe
+from lightmeta.training.evaluation import Scores, score
+from lightmeta.training.randomness import draw_seed, separate_streams
+
+# Far above what a study needs. A larger number is a slip, which would fill the memory before any message.
+MOST_TRIALS, MOST_STEPS, MOST_EPISODES, MOST_WORKERS = 1_000_000, 10_000_000, 100_000, 1024
+
+
+def check_sizes(num_envs: int, episode_steps: int | None, episodes_per_trial: int | None) -> None:
+    checks.at_most(MOST_TRIALS, num_envs=num_envs)
+    checks.at_most(MOST_STEPS, episode_steps=episode_steps)
+    checks.at_most(MOST_EPISODES, episodes_per_trial=episodes_per_trial)
+
+
+class TaskDataModule(Rebuildable, LightningDataModule):
+    """Collects trials with the module's own agent: exploring on training tasks, greedily on held-out ones.
+
+    Args:
+        env: A built-in family, a Gymnasium id (``module:Env-v0`` too), or ``module:name`` of what makes
+            one: a class or a function that gives an env, a vector env or a ``TaskFamily``. In Python it may
+            be that callable itself.
+        env_kwargs: Arguments of the env's constructor.
+        wrappers: Innermost first, each ``module:Class`` or ``{"module:Class": {argument: value}}``.
+        hide: Entries of a Dict or a Tuple, or indices of an array, that the agent must not see.
+        clusters: A ``TrajectoryClustering``'s checkpoint, whose clusters replace the env's tasks and rewards.
+        vary: A distribution for each constructor argument, attribute or task key that tasks should differ
+            in, such as ``{g: {uniform: [2, 20]}}``; also ``log_uniform`` and ``choice``.
+        test_vary: Distributions that replace those of ``vary``, or add to them, for the test tasks.
+        train_tasks: A count, a list of tasks, null for a fresh task in every trial, or the family's default.
+        val_tasks: The tasks behind curves and the best checkpoint: a count, a list, or the family's default.
+        test_tasks: The tasks behind the final result: a count, a list, or the family's default.
+        task_seed: Decides the splits and the evaluations' starts. The training seed does not.
+        episodes_per_trial: How many episodes of one task the memory spans; by default the family's.
+        episode_steps: The time limit of an episode; by default the env's own, or else 10,000.
+        num_envs: The trials collected at once, summed over the devices. No more copies of an env are made.
+        workers: The processes on each device that step a Gymnasium env; 0 steps it in the training process.
+        batches_per_epoch: The training steps in an epoch, and so between validations.
+        val_trials: The least number of trials in a validation. Tasks repeat evenly to reach it.
+        test_trials: The same for a test.
+
+    Attributes:
+        spec: What a method's constructor needs to know.
+        family: The ``TaskFamily``.
+        tasks: The task list of each split; ``None`` for training on fresh tasks.
+        cuts: How many episodes reached ``episode_steps``.
+    """
+
+    def __init__(
+        self,
+        env: str | Callable[..., Any],
+        *,
+        env_kwargs: dict[str, Any] | None = None,
+        wrappers: list[Any] | None = None,
+        hide: list[Any] | None = None,
+        clusters: str | None = None,
+        vary: dict[str, Any] | None = None,
+        test_vary: dict[str, Any] | None = None,
+        train_tasks: int | list[Any] | Literal["default"] | None = "default",
+        val_tasks: int | list[Any] | Literal["default"] = "default",
+        test_tasks: int | list[Any] | Literal["default"] = "default",
+        task_seed: int = 0,
+        episodes_per_trial: int | None = None,
+        episode_steps: int | None = None,
+        num_envs: int = 8,
+        workers: int = 0,
+        batches_per_epoch: int = 50,
+        val_trials: int | None = None,
+        test_trials: int | None = None,
+    ) -> None:
+        super().__init__()
+        checks.positive(
+            episodes_per_trial=episodes_per_trial,
+            episode_steps=episode_steps,
+            num_envs=num_envs,
+            batches_per_epoch=batches_per_epoch,
+            val_trials=val_trials,
+            test_trials=test_trials,
+        )
+        checks.non_negative(task_seed=task_seed, workers=workers)
+        check_sizes(num_envs, episode_steps, episodes_per_trial)
+        checks.at_most(MOST_TRIALS, val_trials=val_trials, test_trials=test_trials)
+        checks.at_most(MOST_WORKERS, workers=workers)
+        if not isinstance(hide or [], list | tuple):
+            raise ConfigError(f"hide must be a list, as in [{hide}].")
+        self.env, self.task_seed = env, task_seed
+        self.num_envs, self.batches_per_epoch = num_envs, batches_per_epoch
+        settings = SplitSettings(
+            vary, test_vary, {"train": train_tasks, "val": val_tasks, "test": test_tasks}
+        )
+        parameters = None if clusters else settings.parameters
+        family = make_family(
+            env,
+            env_kwargs,
+            episode_steps,
+            wrappers=wrappers or (),
+            hide=hide or (),
+            parameters=parameters,
+            num_envs=num_envs,
+            workers=workers,
+        )
+        self.family = family = ClusterFamily(family, clusters) if clusters else family
+        self._splits = Splits(family, settings, task_seed)
+        self.tasks = self._splits.tasks
+        self.spec = family.spec()
+        if self._splits.training_varies:
+            example = self.sample_task(np.random.default_rng(0))
+            episodes = family.episodes_per_trial if self.spec.has_tasks else max(2, family.episodes_per_trial)
+            self.spec = dataclasses.replace(
+                self.spec, has_tasks=True, task_size=len(task_numbers(example)), episodes_per_trial=episodes
+            )
+        if episodes_per_trial:
+            self.spec = dataclasses.replace(self.spec, episodes_per_trial=episodes_per_trial)
+        alone = not self.spec.has_tasks and self.spec.episodes_per_trial == 1
+        self.spec = dataclasses.replace(self.spec, independent_episodes=alone)
+        self.cuts = Cuts(self.spec, chosen=bool(episode_steps))
+        self._least_trials = {
+            "val": val_trials or self.family.evaluation_trials["val"],
+            "test": test_trials or self.family.evaluation_trials["test"],
+        }
+        self._collectors: dict[tuple[Any, ...], TrialCollector] = {}
+
+    def recipe(self) -> Recipe:
+        return with_named_env(super().recipe(), self.env)
+
+    def sample_task(self, rng: np.random.Generator) -> Task:
+        """A fresh task from the training distribution."""
+        return self._splits.sample("train", rng)
+
+    def read_as(self, model: Spec) -> None:
+        """Flatten observations as a stored ``model`` does. Fitting and testing see to that themselves."""
+        if (
+            model.observation_fields != self.spec.observation_fields
+            and (spec := self.spec.read_as(model)).observation_fields != self.spec.observation_fields
+        ):
+            self._close_collectors()
+            self.family.read_as(model)
+            self.spec = spec
+
+    def train_dataloader(self) -> Any:
+        return training_batches(self, self.batches_per_epoch, self._fresh_trials)
+
+    def val_dataloader(self) -> Any:
+        return self._evaluation_batches("val")
+
+    def test_dataloader(self) -> Any:
+        return self._evaluation_batches("test")
+
+    def _fresh_trials(self, method: Method) -> TensorDict:
+        self.read_as(method.spec)
+        rows = method.per_device(self.num_envs)
+        rng = np.random.default_rng(draw_seed())
+        if (known := self.tasks["train"]) is None:
+            ids, tasks = [-1] * rows, [self.sample_task(rng) for _ in range(rows)]
+        else:
+            ids = np.resize(rng.permutation(len(known)), rows).tolist()
+            tasks = [known[index] for index in ids]
+        # A model that was built without masks could not learn what they do.
+        collector = self._collector(rows, method.device, masks=method.spec.has_action_mask)
+        agent = method.collecting_agent()
+        trials = collector.collect(agent, tasks, ids, draw_seed(), deterministic=False)
+        self.cuts.add("train", trials, self.trainer)
+        return trials
+
+    def _evaluation_batches(self, split: str) -> Any:
+        assert self.trainer is not None
+        trainer, count = self.trainer, len(self._evaluation_ids(split))
+
+        def batch(turn: int) -> TensorDict:
+            # Whole batches are dealt to the ranks, so a score does not depend on how many there are.
+            index, trials = turn * trainer.world_size + trainer.global_rank, TensorDict(batch_size=(0,))
+            method = method_of(self)
+            self.read_as(method.spec)
+            if index < count:
+                with method.timing("evaluating"):
+                    trials = self.evaluation_trials(method.agent(), split, index, device=method.device)
+            self.cuts.add(split, trials, trainer, anew=not turn)
+            return trials
+
+        return Batches(math.ceil(count / trainer.world_size), batch)
+
+    def _evaluation_ids(self, split: str) -> list[list[int]]:
+        """The task ids of each evaluation batch."""
+        count, width = len(self.tasks[split]), self.family.parallel_envs
+        ids = list(range(count)) * math.ceil(self._least_trials[split] / count)
+        return [ids[start : start + width] for start in range(0, len(ids), width)]
+
+    def evaluation_trials(
+        self, agent: Agent, split: str = "test", batch: int = 0, *, device: torch.device | str = "cpu"
+    ) -> TensorDict:
+        """Run ``agent`` greedily on one batch of a split. Every call meets the same tasks and starts."""
+        device, batches = torch.device(device), self._evaluation_ids(split)
+        tasks = [self.tasks[split][index] for index in batches[batch]]
+        env_seed, agent_seed = (
+            np.random.SeedSequence([self.task_seed, SPLITS.index(split)]).generate_state(2).tolist()
+        )
+        # Env i of a batch is seeded with its seed plus i, so a trial's start does not depend on the batches.
+        first = sum(map(len, batches[:batch]))
+        protocol = self.family.test_protocol if split == "test" else None
+        collector = self._collector(self.family.simulator_size(len(batches[0])), device, protocol)
+        with separate_streams(agent_seed + first, device):
+            return collector.collect(agent, tasks, batches[batch], env_seed + first, deterministic=True)
+
+    def reference_scores(
+        self, split: str = "test", *, device: torch.device | str = "cpu"
+    ) -> dict[str, Scores]:
+        """The scores of the family's oracle and other references, on the split's own tasks and starts."""
+        references = {}
+        for name, controller in self.family.reference_controllers(self.spec).items():
+            batches, agent = range(len(self._evaluation_ids(split))), ScriptedAgent(controller)
+            parts = [score(self.evaluation_trials(agent, split, batch, device=device)) for batch in batches]
+            references[name] = Scores(*(torch.cat(column).cpu() for column in zip(*parts, strict=True)))
+        return references
+
+    def _collector(
+        self, rows: int, device: torch.device, protocol: tuple[int, int] | None = None, *, masks: bool = True
+    ) -> TrialCollector:
+        spec = dataclasses.replace(self.spec, has_action_mask=masks and self.spec.has_action_mask)
+        if (key := (rows, device, protocol, spec.has_action_mask)) not in self._collectors:
+            example = (self.tasks["train"] or self.tasks["val"])[0]
+            self._collectors[key] = TrialCollector(self.family, spec, rows, device, example, protocol)
+        return self._collectors[key]
+
+    def setup(self, stage: str) -> None:
+        method = method_of(self)
+        self.spec.require_compatible(method.spec, training=stage == "fit")
+        self.family.share_among(method.trainer.world_size)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.cuts.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.cuts.load_state_dict(state_dict)
+
+    def _close_collectors(self) -> None:
+        for collector in self._collectors.values():
+            collector.close()
+        self._collectors.clear()
+
+    def teardown(self, stage: str) -> None:
+        self._close_collectors()
+        self.family.close()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown("fit")
+
+
+def evaluation_of(data: LightningDataModule | None) -> TaskDataModule | None:
+    """The simulator on which a DataModule scores agents, if it has one."""
+    simulator = getattr(data, "evaluation", data)
+    return simulator if isinstance(simulator, TaskDataModule) else None
+
+
+def with_named_env(recipe: Recipe, env: Any) -> Recipe:
+    """``recipe``, with the name of an env that was given as a class or a function, if it can be imported."""
+    if "env" in recipe["omitted"] and (name := name_of(env)):
+        recipe["omitted"].remove("env")
+        recipe["init_args"]["env"] = name
+    return recipe

@@ -1,0 +1,1 @@
+"""From a checkpoint to a control loop, an ONNX model or a video."""

@@ -1,0 +1,174 @@
+"""An agent for a plain control loop: NumPy in, NumPy out."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightmeta.agents.base import Agent, Experience
+from lightmeta.agents.stepping import advance, select_rows
+from lightmeta.errors import ConfigError, LightmetaError
+from lightmeta.functional.choices import opened
+from lightmeta.settings import checks
+from lightmeta.spec import Spec
+
+
+class DeployedAgent:
+    """A trained agent together with its memory, on the CPU. ``lightmeta.load`` makes one.
+
+    With ``num_envs``, every argument and result has the envs as its first axis.
+    """
+
+    def __init__(
+        self,
+        agent: Agent,
+        spec: Spec,
+        *,
+        deterministic: bool = True,
+        seed: int | None = None,
+        num_envs: int | None = None,
+    ) -> None:
+        checks.positive(num_envs=num_envs)
+        self.spec = spec
+        self._agent, self._deterministic = agent, deterministic
+        self._batched, self._rows = num_envs is not None, num_envs or 1
+        self._generator = torch.Generator()
+        self._generator.manual_seed(self._generator.seed() if seed is None else seed)
+        with torch.no_grad():
+            self._state = agent.initial_state(self._rows, torch.device("cpu"))
+        self._starts = torch.ones(self._rows, dtype=torch.bool)
+        self._acted: tuple[Tensor, Tensor] | None = None
+        self._unobserved = torch.zeros_like(self._starts)
+        self._untold = torch.full_like(self._starts, agent.needs_task)
+
+    @property
+    def needs_task(self) -> bool:
+        """Whether this is the ``TrueTask`` control, whose ``reset`` must be given the task."""
+        return self._agent.needs_task
+
+    @torch.no_grad()
+    def reset(self, mask: Any = None, *, task: Any = None) -> None:
+        """Begin a new task and forget the last one, in every env or in those where ``mask`` is true.
+
+        Args:
+            task: Only if it ``needs_task``: the numbers of each env's task, in the order of its sorted keys.
+        """
+        rows = torch.ones_like(self._starts) if mask is None else self._column("mask", mask).bool()
+        fresh = self._agent.initial_state(self._rows, rows.device)
+        if self.needs_task:
+            if task is None or np.size(task) != self._rows * self.spec.task_size or isinstance(task, Mapping):
+                raise ConfigError(self._ask_for_task())
+            fresh = self._agent.tell_task(fresh, torch.tensor(np.float32(task)).view(self._rows, -1))
+            self._untold = self._untold & ~rows
+        elif task is not None:
+            raise ConfigError("This agent infers its task, and cannot be told it. Leave out task.")
+        self._state = select_rows(rows, fresh, self._state)
+        self._starts = self._starts | rows
+        self._unobserved = self._unobserved & ~rows
+
+    @torch.no_grad()
+    def act(self, observation: Any, action_mask: Any = None) -> Any:
+        """The action for a raw observation, in the environment's own action space.
+
+        Args:
+            action_mask: 1 for each value of each choice that is allowed, as the env gives it.
+        """
+        if self._untold.any():
+            raise ConfigError(self._ask_for_task())
+        flat, mask = self._flatten(observation), self._mask(action_mask)
+        self._notice_silence(flat)
+        starts, self._starts = self._starts if self._starts.any() else None, torch.zeros_like(self._starts)
+        with self._own_randomness():
+            # What it sees is kept apart until observe(), so that asking twice does not count as two steps.
+            self._state, self._seen, action = advance(
+                self._agent,
+                self.spec,
+                self._state,
+                flat,
+                starts=starts,
+                mask=mask,
+                deterministic=self._deterministic,
+            )
+        self._acted, self._unobserved = (flat, action), torch.ones_like(self._starts)
+        codec = self.spec.actions
+        return codec.decode(action.numpy()) if self._batched else codec.decode_each(action.numpy())[0]
+
+    @torch.no_grad()
+    def observe(self, reward: Any, next_observation: Any, terminated: Any, truncated: Any) -> None:
+        """Learn what the last action led to. An episode's end keeps the memory; only ``reset`` clears it."""
+        if self._acted is None:
+            raise LightmetaError("observe() reports on the last action: call act() before each observe().")
+        experience = Experience(*self._acted, self._column("reward", reward), self._flatten(next_observation))
+        ended = self._column("terminated", terminated).bool() | self._column("truncated", truncated).bool()
+        # A row that was reset since it acted must not learn from its old task.
+        with self._own_randomness():
+            self._state = select_rows(
+                self._unobserved, self._agent.observe(self._seen, experience), self._state
+            )
+        self._starts, self._acted = self._starts | ended, None
+
+    @property
+    def belief(self) -> dict[str, np.ndarray]:
+        """What the agent thinks of the task. It is empty for an agent without memory."""
+        with torch.no_grad():
+            belief = self._agent.belief(self._state)
+        return {name: (value if self._batched else value[0]).numpy().copy() for name, value in belief.items()}
+
+    def _ask_for_task(self) -> str:
+        numbers = f"{self.spec.task_size} number(s) for each env"
+        return f"This agent must be told its task: call reset(task=...) with {numbers}."
+
+    def _notice_silence(self, observation: Tensor) -> None:
+        """Warn if the env has moved on since the last action, and the memory has not been told."""
+        if self._state and self._acted and (self._acted[0] != observation)[self._unobserved].any():
+            warnings.warn(
+                "act() got a new observation, but observe() was not called after the last action. This agent "
+                "has a memory, which stays empty without it, so it cannot adapt.",
+                stacklevel=4,
+            )
+
+    def _flatten(self, observation: Any) -> Tensor:
+        codec = self.spec.observations
+        flat = torch.as_tensor(
+            codec.encode(observation) if self._batched else codec.encode_each([observation])
+        )
+        if len(flat) != self._rows:
+            raise ConfigError(f"Expected {self._rows} observations, one for each env, but got {len(flat)}.")
+        return _finite("observation", flat.to("cpu", copy=True))
+
+    def _mask(self, raw: Any) -> Tensor | None:
+        codec = self.spec.actions
+        if raw is None:
+            return None
+        if not codec.groups:
+            raise ConfigError("action_mask does not apply: this agent's actions hold no choice.")
+        mask = torch.from_numpy(codec.encode_mask(raw, self._rows)).float()
+        if not torch.equal(mask, opened(mask, codec.groups)):
+            raise ConfigError("action_mask must allow at least one value of each choice.")
+        return mask
+
+    def _column(self, name: str, values: Any) -> Tensor:
+        values = values.detach().cpu() if isinstance(values, Tensor) else values
+        column = torch.tensor(np.asarray(values, dtype=np.float32).reshape(-1))
+        if len(column) != self._rows:
+            raise ConfigError(f"{name} must have one value for each of {self._rows} envs, not {len(column)}.")
+        return _finite(name, column)
+
+    @contextmanager
+    def _own_randomness(self) -> Iterator[None]:
+        """Agents draw from torch's global generator, so lend it this agent's own stream."""
+        with torch.random.fork_rng(devices=[]):
+            torch.set_rng_state(self._generator.get_state())
+            yield
+            self._generator.set_state(torch.get_rng_state())
+
+
+def _finite(name: str, values: Tensor) -> Tensor:
+    """Checked before anything changes, so that the memory outlives a faulty reading."""
+    if not values.isfinite().all():
+        raise ConfigError(f"{name} holds a NaN or an infinity. The agent's memory is as it was.")
+    return values

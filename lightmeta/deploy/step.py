@@ -1,0 +1,93 @@
+"""An agent as one pure function of raw tensors, which is the form that exporters need."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from lightmeta.agents.base import Agent
+from lightmeta.agents.stepping import advance, select_rows
+from lightmeta.spaces import Field
+from lightmeta.spec import Experience, Spec
+
+RAW_TYPES = {
+    "vector": torch.float32,
+    "categories": torch.float32,
+    "discrete": torch.int64,
+    "image": torch.uint8,
+}
+
+
+def _named(prefix: str, field: Field) -> str:
+    return prefix if field.name is None else f"{prefix}.{field.name}"
+
+
+class AgentStep(nn.Module):
+    """Learns what the last action led to, and chooses the next, greedily.
+
+    The memory is one tensor ``[batch, n]``: the agent's state, its last observation and action, and
+    whether it has acted at all. So zeros begin a trial.
+    """
+
+    def __init__(self, agent: Agent, spec: Spec) -> None:
+        super().__init__()
+        self.agent, self.spec = agent, spec
+        self.initial = {
+            name: each.detach() for name, each in agent.initial_state(1, torch.device("cpu")).items()
+        }
+        remembers = bool(self.initial)
+        self.sizes = [1, spec.observation_size * remembers, spec.action_size * remembers]
+        self.sizes += [value.numel() for value in self.initial.values()]
+
+    def example_inputs(self, batch: int) -> dict[str, Tensor]:
+        """Zeros for every input, in order and under its name."""
+        inputs = {}
+        for name in ("observation", "arrival"):
+            for field in self.spec.observation_fields:
+                dtype = torch.float64 if field.offset else RAW_TYPES[field.kind]
+                inputs[_named(name, field)] = torch.zeros(batch, *field.raw_shape, dtype=dtype)
+        choices = sum(self.spec.actions.groups)
+        mask = (
+            {"action_mask": torch.ones(batch, choices, dtype=torch.bool)} if self.spec.has_action_mask else {}
+        )
+        return (
+            inputs
+            | mask
+            | {
+                "reward": torch.zeros(batch),
+                "episode_start": torch.zeros(batch, dtype=torch.bool),
+                "noise": torch.zeros(batch, max(1, self.agent.noise_size)),
+                "memory": torch.zeros(batch, sum(self.sizes)),
+            }
+        )
+
+    def output_names(self) -> list[str]:
+        actions = [_named("action", field) for field in self.spec.actions.fields]
+        return [*actions, "next_memory", *(f"belief.{name}" for name in self.agent.belief(self.initial))]
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        *raw, reward, episode_start, noise, memory = inputs
+        agent, spec, count = self.agent, self.spec, len(self.spec.observation_fields)
+        observation, arrival = (
+            spec.observations.join(raw[at : at + count], check=False) for at in (0, count)
+        )
+        mask = pad(raw[-1].float(), (spec.actions.numbers, 0), value=1.0) if spec.has_action_mask else None
+        acted, *parts = memory.split(self.sizes, 1)
+        stored = zip(self.initial.items(), parts[2:], strict=True)
+        _, state, action = advance(
+            agent,
+            spec,
+            {name: part.reshape(-1, *like.shape[1:]).to(like.dtype) for (name, like), part in stored},
+            observation,
+            last=Experience(parts[0], parts[1], reward, arrival) if self.initial else None,
+            carry=lambda state: select_rows(acted[:, 0] > 0, state, self.initial),
+            starts=episode_start | (acted[:, 0] == 0),
+            noise=noise[:, : agent.noise_size],
+            mask=mask,
+        )
+        kept = [state[name].reshape(-1, like.numel()).float() for name, like in self.initial.items()]
+        next_memory = torch.cat([torch.ones_like(acted), *([observation, action, *kept] if kept else [])], 1)
+        return (
+            *spec.actions.split(action),
+            next_memory,
+            *(value.clone() for value in agent.belief(state).values()),
+        )

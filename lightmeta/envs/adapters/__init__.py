@@ -1,0 +1,1 @@
+"""A user's Gymnasium env or vector env as a task family."""

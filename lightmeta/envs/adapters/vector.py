@@ -1,0 +1,214 @@
+"""A Gymnasium vector env, in NumPy or torch, as a task family."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.vector import AutoresetMode
+from torch import Tensor
+
+from lightmeta.envs.adapters.fields import Hide
+from lightmeta.envs.adapters.group import attribute, mask_of, naming_crashes, require_announced
+from lightmeta.envs.adapters.gym import EnvFamily
+from lightmeta.envs.family import SEED_LIMIT, Outcome, Simulator, Task, host_flags
+from lightmeta.errors import ConfigError
+from lightmeta.spaces import Codec
+
+Info = Mapping[str, Any]
+
+
+class VectorFamily(EnvFamily):
+    """One vector env, for training and evaluation alike. It has ``set_tasks(tasks)`` if it has tasks.
+
+    Args:
+        make: Creates it, from ``num_envs``.
+        episode_steps: The time limit, if it should not be the env's own.
+        num_envs: Its rows, summed over the devices.
+        hide: What the agent must not see.
+
+    Attributes:
+        device: Where its tensors are, or ``None`` if it speaks NumPy.
+    """
+
+    def __init__(
+        self, make: Callable[..., Any], episode_steps: int | None, num_envs: int, hide: Hide
+    ) -> None:
+        self.make, self.num_envs, self.rows = make, num_envs, num_envs
+        self._env: Any = None
+        self.device: torch.device | None = None
+        env = self.env
+        self.observation_space, self.action_space = env.single_observation_space, env.single_action_space
+        limit = episode_steps or attribute(env, "episode_steps") or attribute(env, "max_episode_steps")
+        self.episode_steps, self.parallel_envs = int(limit) if limit else None, num_envs
+        self.mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        self._read_tasks("set_tasks", env)
+        self._read_spaces(hide)
+
+    @property
+    def env(self) -> Any:
+        if self._env is None:
+            self._env = self.make(num_envs=self.rows)
+            if (rows := self._env.num_envs) != self.rows:
+                raise ConfigError(f"env was given num_envs={self.rows}, but has {rows}. Set data.num_envs.")
+        return self._env
+
+    def begin(self, tasks: Sequence[Task], seed: int) -> tuple[Any, Info]:
+        if self.has_tasks:
+            attribute(self.env, "set_tasks")(list(tasks))
+        return self.env.reset(seed=seed % (SEED_LIMIT - self.rows))
+
+    def raw_actions(self, actions: Tensor) -> Any:
+        return self.actions.decode(actions.to(self.device) if self.device else actions.cpu().numpy())
+
+    def _first_step(self, task: Task) -> Iterator[tuple[Any, Any]]:
+        observation, info = self.begin([task] * self.rows, 0)
+        codec = self.reading.observations
+        leaves = (codec.pick(observation, field) for field in codec.fields)
+        self.device = next((leaf.device for leaf in leaves if isinstance(leaf, Tensor)), None)
+        yield observation, (mask := mask_of(self.env, info))
+        actions = torch.from_numpy(self._gentle_actions(_stacked(mask, self.actions), self.rows))
+        observation, *_, info = self.env.step(self.raw_actions(actions))
+        yield observation, info.get("action_mask")
+
+    def share_among(self, devices: int) -> None:
+        self._resize(-(-self.num_envs // devices))
+
+    def simulator_size(self, trials: int) -> int:
+        return self.rows
+
+    def simulator(self, num_envs: int, device: torch.device) -> Simulator:
+        self._resize(num_envs)
+        return VectorSimulator(self, device)
+
+    def _resize(self, rows: int) -> None:
+        if rows != self.rows:
+            self.close()
+            self.rows = rows
+
+    def close(self) -> None:
+        if self._env is not None:
+            self._env.close()
+            self._env = None
+
+
+class VectorSimulator(Simulator):
+    """Steps every row, and resets them all at once.
+
+    Resetting single rows has no one spelling, and some envs reset every row when asked to. So a row whose
+    episode is over plays on, unheard, until all are. That is the same in each autoreset mode.
+    """
+
+    resets_together = True
+
+    def __init__(self, family: VectorFamily, device: torch.device) -> None:
+        self.family, self.device, self.env = family, device, family.env
+        self.observations, self.actions, self.masked = family.reading
+        self._mask: Tensor | None = None
+
+    def start(self, tasks: Sequence[Task], seed: int) -> Tensor:
+        with naming_crashes(lambda: "set_tasks or reset"):
+            return self._read(*self.family.begin(tasks, seed))
+
+    def reset(self, rows: np.ndarray) -> Tensor:
+        with naming_crashes(lambda: "reset"):
+            return self._read(*self.env.reset())
+
+    def action_mask(self) -> Tensor | None:
+        return self._mask
+
+    def step(self, action: Tensor, rows: np.ndarray) -> Outcome:
+        with naming_crashes(lambda: "step"):
+            observation, reward, terminated, truncated, info = self.env.step(self.family.raw_actions(action))
+            terminated, truncated = host_flags(terminated), host_flags(truncated)
+            reward = self._tensor(reward).reshape(-1).clone()
+            arrival = self._read(observation, info)
+            outcome = Outcome(
+                arrival, reward, *self._signals(info, reward), terminated, truncated, self._mask
+            )
+            ended = terminated | truncated
+            if (ended & rows).any() and (self.family.mode is AutoresetMode.SAME_STEP or "final_obs" in info):
+                outcome = self._before_reset(outcome, info, ended & rows)
+            if ended.any() and self.family.mode is AutoresetMode.DISABLED:
+                # It refuses to step a finished row.
+                outcome, mask = outcome._replace(observation=arrival.clone()), self._mask
+                self._read(*self.env.reset(options={"reset_mask": ended.copy()}))
+                self._mask = self._where(ended, self._mask, mask)
+            return outcome
+
+    def _before_reset(self, outcome: Outcome, info: Info, ended: np.ndarray) -> Outcome:
+        """``outcome``, with the true arrivals of the rows that the env has already reset."""
+        final = info.get("final_obs", info.get("final_observation"))
+        if final is None:
+            raise ConfigError(
+                'It reset a row in the step that ended it, but info["final_obs"] does not say where that '
+                "step led. Turn that on in the simulator, or disable its autoreset."
+            )
+        arrival, indices = outcome.observation.clone(), ended.nonzero()[0]
+        if isinstance(final, list) or getattr(final, "dtype", None) == np.dtype(object):
+            arrival[indices] = torch.cat([self._encode_one(final[row]) for row in indices])
+        else:
+            leaves = [self.observations.pick(final, field)[indices] for field in self.observations.fields]
+            arrival[indices] = self._tensor(self.observations.join(leaves))
+        last = info.get("final_info")
+        last = last if isinstance(last, Mapping) else info
+        dense_reward, success = self._signals(last, outcome.reward)
+        mask = self._read_mask(last, None if last is info else last.get("action_mask"))
+        return outcome._replace(
+            observation=arrival,
+            dense_reward=self._where(ended, dense_reward, outcome.dense_reward),
+            success=self._where(ended, success, outcome.success),
+            action_mask=self._where(ended, mask, outcome.action_mask),
+        )
+
+    def _encode_one(self, observation: Any) -> Tensor:
+        leaves = [self.observations.pick(observation, field) for field in self.observations.fields]
+        batch = [leaf[None] if isinstance(leaf, Tensor) else [leaf] for leaf in leaves]
+        return self._tensor(self.observations.join(batch))
+
+    def _read(self, observation: Any, info: Info) -> Tensor:
+        if self.masked:
+            self._mask = self._read_mask(info, mask_of(self.env, info))
+        else:
+            require_announced(info, self.actions)
+        return self._tensor(self.observations.encode(observation))
+
+    def _read_mask(self, info: Info, mask: Any) -> Tensor | None:
+        if not self.masked:
+            return None
+        flags = self.actions.encode_mask(_stacked(mask, self.actions), self.env.num_envs)
+        if "_action_mask" in info:
+            flags[~host_flags(info["_action_mask"])] = True
+        return torch.from_numpy(flags).to(self.device)
+
+    def _signals(self, info: Info, reward: Tensor) -> tuple[Tensor, Tensor]:
+        """The dense reward and the success flag. Gymnasium marks the rows that have a key under ``_key``."""
+
+        def column(names: Sequence[str], default: Tensor) -> Tensor:
+            for name in filter(info.__contains__, names):
+                values = self._tensor(info[name]).reshape(-1).clone()
+                return (
+                    self._where(host_flags(info[f"_{name}"]), values, default)
+                    if f"_{name}" in info
+                    else values
+                )
+            return default
+
+        no_flag = torch.full_like(reward, torch.nan)
+        return column(["dense_reward"], reward), column(["success", "is_success"], no_flag)
+
+    def _where(self, rows: np.ndarray, chosen: Any, others: Any) -> Any:
+        if chosen is None:
+            return None
+        return chosen.where(torch.from_numpy(rows).to(self.device).view(-1, *[1] * (chosen.ndim - 1)), others)
+
+    def _tensor(self, values: Any) -> Tensor:
+        values = values if isinstance(values, Tensor) else torch.from_numpy(np.array(values, np.float32))
+        return values.to(self.device, torch.float32)
+
+
+def _stacked(mask: Any, actions: Codec) -> Any:
+    """Gymnasium batches what is not an array as one object for each row."""
+    if getattr(mask, "dtype", None) != np.dtype(object):
+        return mask
+    return np.concatenate([actions.encode_mask(each, 1) for each in mask])[:, actions.numbers :]

@@ -1,0 +1,100 @@
+"""``data.wrappers``, and the names by which settings refer to code."""
+
+import copy
+import importlib
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+from gymnasium import wrappers as stock
+
+from lightmeta.envs.adapters.group import crash_message
+from lightmeta.errors import ConfigError
+
+Wrapping = tuple[Callable[..., Any], dict[str, Any]]
+
+# Each copy of the env would keep statistics of its own, and no checkpoint would hold them.
+STATEFUL = {
+    (stock.NormalizeObservation, stock.vector.NormalizeObservation): "normalize_observations",
+    (stock.NormalizeReward, stock.vector.NormalizeReward): "normalize_returns",
+}
+
+
+def import_named(name: str, setting: str) -> Any:
+    """What ``module:name`` refers to, or ``None`` if there is no such thing. The working folder counts."""
+    module, _, member = name.partition(":")
+    if module.endswith(".py"):
+        raise ConfigError(
+            f"{setting} {name} must name a module, not a file: write {Path(module).stem}:{member}."
+        )
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    found: Any = importlib.import_module(module)
+    for key in member.split("."):
+        found = getattr(found, key, None)
+    return found
+
+
+def read_wrappers(entries: Sequence[Any]) -> list[Wrapping]:
+    """Each wrapper and its arguments."""
+    if not isinstance(entries, list | tuple):
+        raise ConfigError(f"wrappers must be a list, but is {entries!r}.")
+    return [_read(entry) for entry in entries]
+
+
+def _read(entry: Any) -> Wrapping:
+    name, arguments = (
+        next(iter(entry.items())) if isinstance(entry, Mapping) and len(entry) == 1 else (entry, {})
+    )
+    if not (
+        isinstance(arguments or {}, Mapping) and (callable(name) or (isinstance(name, str) and ":" in name))
+    ):
+        raise ConfigError(
+            f'wrappers has {entry!r}, but takes module:Class or {{"module:Class": {{argument: value}}}}.'
+        )
+    try:
+        wrapper = name if callable(name) else import_named(name, "wrappers")
+    except ImportError as error:
+        raise ConfigError(f"wrappers has {name}, which cannot be loaded: {error}") from None
+    if not callable(wrapper):
+        raise ConfigError(f"wrappers has {name}, but that module has no such class or function.")
+    return wrapper, dict(arguments or {})
+
+
+def make_wrapped(make: Callable[..., Any], wrappers: Sequence[Wrapping], kind: Any, /, **kwargs: Any) -> Any:
+    """A new env of this ``kind``, inside ``wrappers``."""
+    # Envs that shared a dict or a list would all run the task that was set last.
+    env = make(**copy.deepcopy(kwargs))
+    expected = "gymnasium.Env" if kind is gymnasium.Env else "gymnasium.vector.VectorEnv"
+    if not isinstance(env, kind):
+        raise ConfigError(
+            f"env must give a {expected}, but gave a {type(env).__name__}. A vector env, and only that, "
+            "takes an argument num_envs."
+        )
+    for wrapper, arguments in wrappers:
+        name = getattr(wrapper, "__name__", wrapper)
+        try:
+            env = wrapper(env, **copy.deepcopy(arguments))
+        except Exception as error:
+            raise ConfigError(
+                f"wrappers has {name}, which cannot wrap the env. {crash_message(error)}"
+            ) from error
+        if not isinstance(env, kind):
+            raise ConfigError(f"wrappers has {name}, which gave a {type(env).__name__}, not a {expected}.")
+    _require_stateless(env)
+    return env
+
+
+def _require_stateless(env: Any) -> None:
+    for classes, setting in STATEFUL.items():
+        if isinstance(env, classes) and getattr(env, "update_running_mean", True):
+            raise ConfigError(
+                f"env is wrapped in {type(env).__name__}, whose running statistics no checkpoint would hold. "
+                f"Remove it, and set model.{setting} to true."
+            )
+    if isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
+        _require_stateless(env.env)
+    elif isinstance(env, gymnasium.vector.SyncVectorEnv):
+        _require_stateless(env.envs[0])

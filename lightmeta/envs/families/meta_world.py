@@ -1,0 +1,148 @@
+"""Meta-World's meta-learning benchmarks (Yu et al., 2019), through the package's classes.
+
+Its Gymnasium ids and its evaluator are not used: ``ML1-train`` serves the test goals, and the evaluator
+keeps the episodes that end first, which are the successes.
+"""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any, Literal
+
+import gymnasium
+import metaworld
+import numpy as np
+from metaworld import env_dict
+
+from lightmeta.envs.family import Task
+from lightmeta.errors import ConfigError
+from lightmeta.settings import checks
+
+GOALS = 50
+VALIDATION_GOALS = 10
+
+
+@cache
+def _benchmark(name: str, arguments: tuple[str, ...], seed: int) -> Any:
+    return getattr(metaworld, name)(*arguments, seed=seed)
+
+
+class MetaWorld(gymnasium.Env):
+    """A task is ``{"env": "reach-v3", "split": "train", "goal": 7}``, since the package's own is a pickle.
+
+    Args:
+        seed: Decides the benchmark's goals.
+        adaptation_episodes: A test trial adapts for this many episodes.
+        scored_episodes: It then scores this many.
+        reward_function_version: Meta-World's ``v1`` or ``v2``.
+    """
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 80}  # noqa: RUF012
+    observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (39,), np.float64)
+    action_space = gymnasium.spaces.Box(-1, 1, (4,))
+    episodes_per_trial = 2
+    evaluation_trials: Mapping[str, int] = {"val": 1, "test": 1}
+    benchmark: str
+    arguments: tuple[str, ...] = ()
+    classes: Mapping[str, Mapping[str, type]]
+
+    def __init__(
+        self,
+        *,
+        seed: int = 0,
+        episode_steps: int = 500,
+        adaptation_episodes: int = 10,
+        scored_episodes: int = 3,
+        reward_function_version: Literal["v1", "v2"] = "v2",
+        render_mode: str | None = None,
+    ) -> None:
+        checks.non_negative(seed=seed, adaptation_episodes=adaptation_episodes)
+        checks.positive(episode_steps=episode_steps, scored_episodes=scored_episodes)
+        checks.one_of(["v1", "v2"], reward_function_version=reward_function_version)
+        if episode_steps > 500:
+            raise ConfigError(f"episode_steps must be at most Meta-World's 500, but is {episode_steps}.")
+        self.goal_seed, self.episode_steps, self.render_mode = seed, episode_steps, render_mode
+        self.test_protocol = (adaptation_episodes, scored_episodes)
+        self._settings = {"render_mode": render_mode, "reward_function_version": reward_function_version}
+        self.split_tasks: dict[str, list[Task]] = {
+            split: [
+                {"env": name, "split": split, "goal": goal}
+                for name in self.classes["test" if split == "test" else "train"]
+                for goal in range(VALIDATION_GOALS if split == "val" else GOALS)
+            ]
+            for split in ("train", "val", "test")
+        }
+        self.task, self._env = self.split_tasks["train"][0], None
+
+    def sample_task(self, rng: np.random.Generator) -> Task:
+        return dict(self.split_tasks["train"][int(rng.integers(len(self.split_tasks["train"])))])
+
+    def check_task(self, task: Task) -> None:
+        if not any(task in tasks for tasks in self.split_tasks.values()):
+            raise ConfigError(f"The task {task} is not one of {self.benchmark}'s.")
+
+    def set_task(self, task: Task) -> None:
+        self.check_task(task)
+        self.task = task
+
+    def _payload(self) -> Any:
+        # Validation takes other goals of the training classes. ML1 draws its test goals from seed + 1.
+        benchmark = _benchmark(
+            self.benchmark, self.arguments, self.goal_seed + 2 * (self.task["split"] == "val")
+        )
+        tasks = benchmark.test_tasks if self.task["split"] == "test" else benchmark.train_tasks
+        return [each for each in tasks if each.env_name == self.task["env"]][self.task["goal"]]
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
+        super().reset(seed=seed)
+        cls = {**self.classes["train"], **self.classes["test"]}[self.task["env"]]
+        if type(self._env) is not cls:
+            self.close()
+            self._env = cls(**self._settings)
+        env: Any = self._env
+        env.set_task(self._payload())
+        # Its reset ignores a seed.
+        env.seed(int(self.np_random.integers(2**31)))
+        return env.reset()[0], {}
+
+    def step(self, action: np.ndarray) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        env: Any = self._env
+        observation, reward, terminated, _, info = env.step(action)
+        truncated = env.curr_path_length >= self.episode_steps
+        return observation, float(reward), terminated, truncated, {"success": bool(info["success"])}
+
+    def render(self) -> Any:
+        return self._env and self._env.render()
+
+    def close(self) -> None:
+        if self._env:
+            self._env.close()
+        self._env = None
+
+
+class MetaWorldML1(MetaWorld):
+    """One kind of manipulation, with 50 goals to train on and 50 others to test on.
+
+    Args:
+        name: The kind, such as ``reach-v3``.
+    """
+
+    benchmark = "ML1"
+
+    def __init__(self, *, name: str = "reach-v3", **kwargs: Any) -> None:
+        if name not in metaworld.ML1.ENV_NAMES:
+            raise ConfigError(f"name must be one of Meta-World's, such as reach-v3, but is {name!r}.")
+        self.arguments = (name,)
+        self.classes = {split: {name: env_dict.ALL_V3_ENVIRONMENTS[name]} for split in ("train", "test")}
+        super().__init__(**kwargs)
+
+
+class MetaWorldML10(MetaWorld):
+    """10 kinds to train on, and 5 others to test on."""
+
+    benchmark, classes = "ML10", env_dict.ML10_V3
+
+
+class MetaWorldML45(MetaWorld):
+    """45 kinds to train on, and 5 others to test on."""
+
+    benchmark, classes = "ML45", env_dict.ML45_V3

@@ -1,0 +1,1 @@
+"""Values of actions: means, quantiles, and distances to goals."""

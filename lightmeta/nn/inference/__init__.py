@@ -1,0 +1,1 @@
+"""From steps to a belief about the task."""

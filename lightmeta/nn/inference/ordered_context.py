@@ -1,0 +1,77 @@
+"""Encoders that infer a task from a context in the order in which it happened."""
+
+from typing import TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from lightmeta.functional.sequences import gather_steps
+from lightmeta.nn.inference.context import CausalEncoder, ContextEncoder, ProductEncoder
+from lightmeta.nn.inference.task_latents import Posterior, TaskLatent
+from lightmeta.nn.layers import MLP
+from lightmeta.nn.memory.attention import TransformerMemory
+from lightmeta.nn.memory.base import Memory, State
+from lightmeta.nn.memory.gru import GRUMemory
+from lightmeta.settings import checks
+from lightmeta.spec import Spec
+
+Kind = TypeVar("Kind", bound=ContextEncoder)
+
+
+class OrderedEncoder(CausalEncoder):
+    """Embeds each transition, feeds it to a ``Memory``, and reads the posterior off the summary."""
+
+    needs_order = True
+
+    def __init__(self, memory: Memory) -> None:
+        super().__init__()
+        self._unbuilt = (memory,)
+
+    def build(self, spec: Spec, transition_size: int, latent: TaskLatent) -> None:
+        super().build(spec, transition_size, latent)
+        (memory,) = self._unbuilt
+        self.embed = MLP(transition_size, [2 * memory.input_size], memory.input_size)
+        self.head = MLP(memory.size, (), latent.parameter_size)
+        self.memory = memory.built(memory.input_size, spec.memory_steps)
+
+    def forward(self, context: Tensor, weight: Tensor) -> Posterior:
+        length, summaries = (weight > 0).sum(1, keepdim=True), self.memory.summaries(self.embed(context))
+        return self.recall({"summary": gather_steps(summaries, length)[:, 0], "context_length": length})
+
+    def prefixes(self, context: Tensor, weight: Tensor) -> Posterior:
+        length = pad(weight.cumsum(1), (1, 0)).unsqueeze(-1)
+        return self.recall({"summary": self.memory.summaries(self.embed(context)), "context_length": length})
+
+    def empty_memory(self, batch_size: int, device: torch.device) -> State:
+        length = torch.zeros(batch_size, 1, device=device)
+        return self.memory.initial_state(batch_size, device) | {"context_length": length}
+
+    def remember(self, memory: State, transition: Tensor) -> State:
+        length = memory["context_length"] + 1
+        return self.memory.step(memory, self.embed(transition)) | {"context_length": length}
+
+    def recall(self, memory: State) -> Posterior:
+        parameters = self.latent.constrain(self.head(memory["summary"]))
+        return self.latent.posterior(parameters, memory["context_length"])
+
+
+class RecurrentEncoder(OrderedEncoder):
+    """A ``GRUMemory`` of this ``size`` over the context."""
+
+    def __init__(self, *, size: int = 32) -> None:
+        super().__init__(GRUMemory(size=size))
+
+
+class CausalAttentionEncoder(OrderedEncoder):
+    """A ``TransformerMemory`` with these settings over the context, in SNAIL's role."""
+
+    def __init__(self, *, size: int = 32, heads: int = 2, layers: int = 1) -> None:
+        super().__init__(TransformerMemory(size=size, heads=heads, layers=layers))
+
+
+def context_encoder(setting: ContextEncoder | Memory | None, kind: type[Kind]) -> Kind:
+    """What a method's ``encoder`` stands for, if that is of this ``kind``."""
+    encoder = OrderedEncoder(setting) if isinstance(setting, Memory) else setting or ProductEncoder()
+    checks.instance_of(kind, encoder=encoder)
+    return cast(Kind, encoder)

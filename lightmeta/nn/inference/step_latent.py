@@ -1,0 +1,71 @@
+"""OCEAN's second latent, which follows what changes within an episode (Ren et al., 2020)."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from lightmeta.functional.sequences import gather_steps
+from lightmeta.nn.inference.context import CausalEncoder
+from lightmeta.nn.inference.ordered_context import RecurrentEncoder, context_encoder
+from lightmeta.nn.inference.task_latents import LatentBlock, Posterior, TaskLatent
+from lightmeta.nn.memory.base import Memory, State
+from lightmeta.nn.part import Part
+from lightmeta.settings import checks
+from lightmeta.spec import Spec
+
+
+class StepLatent(Part):
+    """z_t, inferred from the current episode's transitions before t. At t = 0 it comes from the prior.
+
+    Args:
+        encoder: By default a ``RecurrentEncoder``.
+        latent: The blocks of z_t; by default one ``GaussianBlock``.
+        latent_size: The size of each block that has none of its own.
+        refresh_steps: z_t changes only at every this many steps.
+        kl_weight: The weight of its KL to the prior.
+    """
+
+    def __init__(
+        self,
+        *,
+        encoder: CausalEncoder | Memory | None = None,
+        latent: Sequence[LatentBlock] | None = None,
+        latent_size: int = 4,
+        refresh_steps: int = 1,
+        kl_weight: float = 1e-4,
+    ) -> None:
+        super().__init__()
+        checks.positive(latent_size=latent_size, refresh_steps=refresh_steps)
+        checks.non_negative(kl_weight=kl_weight)
+        self.latent = TaskLatent.of(latent, latent_size)
+        self.encoder = context_encoder(encoder or RecurrentEncoder(), CausalEncoder)
+        self.refresh_steps, self.kl_weight = refresh_steps, kl_weight
+
+    def build(self, spec: Spec, transition_size: int) -> None:
+        self.encoder = self.encoder.built(spec, transition_size, self.latent)
+
+    def forward(self, episodes: Tensor, valid: Tensor, time: Tensor) -> Posterior:
+        """The posteriors in force at ``time [tasks, n]`` of ``episodes [tasks, steps, transition_size]``."""
+        refreshed = time - time % self.refresh_steps
+        return self.encoder.prefixes(episodes, valid).map(lambda each: gather_steps(each, refreshed))
+
+    def sample(self, episodes: Tensor, valid: Tensor, time: Tensor) -> tuple[Sequence[Tensor], Tensor]:
+        """z_t and z_{t+1} at ``time [tasks, n]``, with one noise for each episode; and the KL loss."""
+        posterior = self(episodes, valid, torch.cat([time, time + 1], 1))
+        z = posterior.sample(posterior.new_noise()[:, :1].expand(-1, 2 * time.shape[1], -1))
+        return z.chunk(2, 1), self.kl_weight * posterior.kl().mean()
+
+    def start(self, noise: Tensor) -> State:
+        """The memory at an episode's start. Every z_t of the episode is sampled with this ``noise``."""
+        memory = self.encoder.empty_memory(noise.shape[0], noise.device)
+        clock = noise.new_zeros(noise.shape[0], 1)
+        return {**memory, "noise": noise, "clock": clock, "latent": self.encoder.recall(memory).sample(noise)}
+
+    def remember(self, memory: State, transition: Tensor) -> State:
+        """The memory after ``transition [batch, transition_size]``. Its entry ``latent`` is z_t."""
+        following = memory | self.encoder.remember(memory, transition) | {"clock": memory["clock"] + 1}
+        fresh = self.encoder.recall(following).sample(memory["noise"])
+        return following | {
+            "latent": fresh.where(following["clock"] % self.refresh_steps == 0, memory["latent"])
+        }

@@ -1,0 +1,1 @@
+"""From raw observations and rewards to what networks read."""

@@ -1,0 +1,1 @@
+"""Summaries of the steps so far."""

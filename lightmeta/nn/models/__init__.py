@@ -1,0 +1,1 @@
+"""Models of observations and of dynamics."""

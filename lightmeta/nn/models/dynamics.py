@@ -1,0 +1,47 @@
+"""A one-step model of an env."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits, mse_loss
+
+from lightmeta.nn.inputs.normalizer import Normalizer
+from lightmeta.nn.layers import MLP
+from lightmeta.spec import Spec, Steps
+
+
+class Dynamics(nn.Module):
+    """Predicts Δ(s, a) = s′ - s, the reward, and whether the episode terminates."""
+
+    def __init__(self, spec: Spec, hidden_sizes: Sequence[int]) -> None:
+        super().__init__()
+        self.sizes = [spec.observation_size, 1, 1]
+        self.network = MLP(
+            spec.observation_size + spec.action_size, hidden_sizes, sum(self.sizes), activation=nn.SiLU
+        )
+
+    def _outputs(self, observation: Tensor, action: Tensor, normalizer: Normalizer) -> list[Tensor]:
+        return self.network(torch.cat([normalizer.observation(observation), action], -1)).split(
+            self.sizes, -1
+        )
+
+    def forward(
+        self, observation: Tensor, action: Tensor, normalizer: Normalizer
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The raw next observation ``[..., size]``, the reward ``[...]`` and the chance of going on."""
+        change, reward, ending = self._outputs(observation, action, normalizer)
+        return (
+            observation + normalizer.raw_change(change),
+            normalizer.raw_reward(reward),
+            (-ending[..., 0]).sigmoid(),
+        )
+
+    def losses(self, steps: Steps, normalizer: Normalizer) -> dict[str, Tensor]:
+        seen = normalizer.step_features(steps)
+        change, reward, ending = self._outputs(steps.observation, seen.action, normalizer)
+        return {
+            "dynamics_loss": mse_loss(change, seen.change),
+            "reward_loss": mse_loss(reward, seen.reward),
+            "termination_loss": binary_cross_entropy_with_logits(ending[..., 0], steps.terminated),
+        }

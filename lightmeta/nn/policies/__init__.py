@@ -1,0 +1,1 @@
+"""Distributions over actions, for a critic's gradient or for likelihood ratios."""

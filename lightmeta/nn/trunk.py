@@ -1,0 +1,108 @@
+"""From raw steps to the features that the heads of a method with memory read."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from lightmeta.functional.sequences import clock_features, episode_clock, with_final
+from lightmeta.nn.inference.belief import BeliefVAE
+from lightmeta.nn.inputs.images import Perception
+from lightmeta.nn.inputs.normalizer import Normalizer
+from lightmeta.nn.memory.base import State
+from lightmeta.nn.memory.encoders import HistoryEncoder
+from lightmeta.spec import Experience, Spec, Steps, Transitions
+
+# Bounds on one pass of an encoder: on the steps, and on the pairs of steps that attention compares.
+STEPS_AT_ONCE, PAIRS_AT_ONCE = 2**17, 2**24
+
+
+class Trunk(nn.Module):
+    """Joins the observation, the time within the episode and a summary of the trial so far.
+
+    It does so for whole trials and for single steps alike, with weights that its method owns. It has no clock
+    for the trial, so it keeps working past the episodes that it trained with.
+    """
+
+    def __init__(
+        self, spec: Spec, normalizer: Normalizer, perception: Perception, encoder: HistoryEncoder
+    ) -> None:
+        super().__init__()
+        self.spec, self.normalizer, self.encoder = spec, normalizer, encoder
+        self.perception = self.encoder_perception = perception
+
+    @staticmethod
+    def extra_features(summary_size: int) -> int:
+        """How many features follow the observation's."""
+        return 2 + summary_size
+
+    def knowledge(self, summary: Tensor) -> Tensor:
+        """What the heads read of the encoder's ``summary [..., size]``."""
+        return summary
+
+    def belief(self, summary: Tensor) -> dict[str, Tensor]:
+        """What a user is shown of it."""
+        return {"summary": summary}
+
+    def forward(self, observation: Tensor, clock: Tensor, summary: Tensor) -> Tensor:
+        """For a perceived ``observation [..., size]``, ``clock [..., 1]`` steps into its episode."""
+        times = clock_features(clock.squeeze(-1), self.spec.episode_steps, self.spec.open_ended)
+        return torch.cat([observation, times, self.knowledge(summary)], -1)
+
+    def step(self, memory: State, experience: Experience) -> State:
+        """The encoder's ``memory`` after one raw step."""
+        return self.encoder.remember(
+            memory, self.encoder_perception.step_features(experience, self.normalizer)
+        )
+
+    def summaries(self, trials: Steps, *start: Tensor) -> Tensor:
+        """The summary before each step of ``trials`` and after the last, ``[trials, time + 1, size]``."""
+        return self.encoder(self.encoder_perception.step_features(trials, self.normalizer), *start)
+
+    def transitions(self, trials: Steps, summaries: Tensor, clock: Tensor | None = None) -> Transitions:
+        """``trials [trials, time]`` as an agent lives them: one long episode, across the inner resets.
+
+        Pixels stay in the features, for ``Perception.encode``. A window of a trial needs its ``clock``.
+        """
+        clock = (episode_clock(trials.episode_start) if clock is None else clock).float().unsqueeze(-1)
+        valid = trials.valid
+        observation = self.normalizer.observation(
+            with_final(trials.observation, trials.next_observation, valid)
+        )
+        # After the last step the clock stands still: a later time has no trained value to bootstrap from.
+        features = self(observation, with_final(clock, clock, valid), summaries)
+        batch = Transitions.of(trials, features[:, :-1], features[:, 1:])
+        if batch.mask is not None and batch.next_mask is not None:
+            batch = batch._replace(next_mask=with_final(batch.mask, batch.next_mask, valid)[:, 1:])
+        return batch._replace(terminated=trials.trial_terminated)
+
+    @torch.no_grad()
+    def stored_summaries(self, trials: Steps) -> Tensor:
+        """``summaries`` without gradient, a few trials at a time, so that long ones fit in memory."""
+        count, steps = trials.valid.shape
+        size = max(1, STEPS_AT_ONCE // steps if self.encoder.can_resume else PAIRS_AT_ONCE // steps**2)
+        return torch.cat([self.summaries(trials[first : first + size]) for first in range(0, count, size)])
+
+
+class BeliefTrunk(Trunk):
+    """VariBAD's. Of the past it gives the belief's mean and log-variance, standardised."""
+
+    def __init__(self, spec: Spec, normalizer: Normalizer, perception: Perception, vae: BeliefVAE) -> None:
+        super().__init__(spec, normalizer, perception, vae.encoder)
+        self.vae, self.encoder_perception = vae, vae.perception
+
+    def _statistics(self, summary: Tensor) -> Tensor:
+        belief = self.vae.belief(summary)
+        return torch.cat([belief.mean, belief.variance.log()], -1)
+
+    def knowledge(self, summary: Tensor) -> Tensor:
+        return self.vae.moments(self._statistics(summary))
+
+    def belief(self, summary: Tensor) -> dict[str, Tensor]:
+        return self.vae.belief(summary)._asdict()
+
+    def tracked_summaries(self, trials: Steps, sum_over_devices: Callable[[Tensor], Tensor]) -> Tensor:
+        """``stored_summaries``, towards whose beliefs the standardisation moves."""
+        summaries = self.stored_summaries(trials)
+        self.vae.moments.update(self._statistics(summaries[:, :-1][trials.valid.bool()]), sum_over_devices)
+        return summaries

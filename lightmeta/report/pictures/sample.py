@@ -1,0 +1,109 @@
+"""The register of pictures, and the test trials that they are drawn from."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from tensordict import TensorDict
+from torch import Tensor
+
+from lightmeta.agents import Agent, Experience, State
+from lightmeta.agents.stepping import advance, select_rows
+from lightmeta.data import TaskDataModule
+from lightmeta.envs.family import TaskFamily
+from lightmeta.functional.sequences import episode_index
+from lightmeta.methods import Method
+from lightmeta.report.figures.behaviour import Trial
+from lightmeta.spec import Spec, Steps
+
+Figures = Iterator[tuple[str, Figure]]
+
+SHOWN_TRIALS = 4
+
+
+Picture = Callable[[Any, "Sample"], Figures]
+
+# What is drawn of each class of method, and so of its subclasses.
+PICTURES: defaultdict[type[Method], list[Picture]] = defaultdict(list)
+
+
+def picture_of(*methods: type[Method]) -> Callable[[Picture], Picture]:
+    """Register a function of a trained method and a ``Sample``, which yields named figures."""
+
+    def register(picture: Picture) -> Picture:
+        for method in methods:
+            PICTURES[method].append(picture)
+        return picture
+
+    return register
+
+
+class Sample:
+    """One batch of test trials. It is played only if a picture asks for it."""
+
+    def __init__(self, method: Method, data: TaskDataModule, mark_training_tasks: bool) -> None:
+        self.method, self.data, self.mark_training_tasks = method, data, mark_training_tasks
+
+    @cached_property
+    def _batch(self) -> TensorDict:
+        return self.data.evaluation_trials(self.method.agent(), "test", device=self.method.device)
+
+    @cached_property
+    def trials(self) -> Steps:
+        """All of them, ``[trials, time]``."""
+        return Steps.from_trials(self._batch)
+
+    @cached_property
+    def _rows(self) -> list[int]:
+        spec, trials = self.data.spec, self.trials
+        keys = trials.task[:, 0] if spec.has_tasks and spec.task_size else trials.reward[:, :1]
+        _, distinct = np.unique(array(keys), axis=0, return_index=True)
+        count = min(SHOWN_TRIALS, len(distinct))
+        return distinct[((np.arange(count) + 0.5) * len(distinct) / count).astype(int)].tolist()
+
+    @cached_property
+    def shown(self) -> Steps:
+        """A few with unlike tasks, chosen without a look at how the agent did."""
+        return self.trials[self._rows]
+
+    @cached_property
+    def paths(self) -> list[Trial]:
+        """Those on their scenes, if the family has any."""
+        family, tasks = self.data.family, self.data.tasks["test"]
+        if family.scene(tasks[0]) is None:
+            return []
+        scenes = [family.scene(tasks[index]) for index in self._batch["task_id"][self._rows, 0]]
+        return [Trial(scene, *_path(self.shown[row], family)) for row, scene in enumerate(scenes) if scene]
+
+
+def array(values: Any) -> np.ndarray:
+    return values.float().cpu().numpy()
+
+
+def on_valid(values: Tensor, trials: Steps) -> np.ndarray:
+    """``values [trials, time]``, with NaN on the padding."""
+    return array(values.where(trials.valid.bool(), float("nan")))
+
+
+def relive(agent: Agent, spec: Spec, trials: Steps) -> list[State]:
+    """The agent's memory at each step of ``trials``, and after the last."""
+    states = [agent.initial_state(len(trials.valid), trials.valid.device)]
+    if agent.needs_task:
+        states = [agent.tell_task(states[0], trials.task[:, 0])]
+    for time in range(trials.valid.shape[1]):
+        step = trials[:, time]
+        states[-1], seen, _ = advance(
+            agent, spec, states[-1], step.observation, starts=step.episode_start.bool()
+        )
+        experience = Experience(step.observation, step.action, step.reward, step.next_observation)
+        states.append(select_rows(step.valid.bool(), agent.observe(seen, experience), states[-1]))
+    return states
+
+
+def _path(trial: Steps, family: TaskFamily) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    trial = trial[trial.valid.bool()]
+    before, after = family.position(trial.observation), family.position(trial.next_observation)
+    return array(before), array(after), array(episode_index(trial.episode_start))

@@ -1,0 +1,1 @@
+"""Checking, bounding and comparing what users set."""

@@ -1,0 +1,76 @@
+"""Meta-World, on the real package. It pins an older MuJoCo, so it has an environment of its own in CI."""
+
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from lightmeta import ConfigError, TaskDataModule
+from lightmeta.cli import main
+from lightmeta.data.collection import ScriptedAgent
+from lightmeta.training.evaluation import score
+from support import result
+
+metaworld = pytest.importorskip("metaworld")
+
+
+def goals(data, split):
+    env, found = data.family.make(), []
+    for task in data.tasks[split]:
+        env.set_task(task)
+        assert not env.reset()[0][-3:].any()
+        found.append(tuple(env._env._target_pos))
+    return found
+
+
+def test_ml1_keeps_its_splits_apart():
+    data, benchmark = TaskDataModule("MetaWorldML1"), metaworld.ML1("reach-v3", seed=0)
+    train, val, test = (goals(data, split) for split in ("train", "val", "test"))
+    for ours, theirs in [(train, benchmark.train_tasks), (test, benchmark.test_tasks)]:
+        assert ours == [tuple(pickle.loads(task.data)["rand_vec"][-3:]) for task in theirs]
+    assert len({*train, *val, *test}) == 50 + 10 + 50
+
+
+@pytest.mark.parametrize(("name", "kinds"), [("MetaWorldML10", 10), ("MetaWorldML45", 45)])
+def test_held_out_kinds_serve_only_the_test(name, kinds):
+    tasks = TaskDataModule(name).tasks
+    train, val, test = ({task["env"] for task in tasks[split]} for split in ("train", "val", "test"))
+    assert (len(train), len(test), len(tasks["train"]), len(tasks["test"])) == (kinds, 5, 50 * kinds, 250)
+    assert train == val and not train & test
+
+
+@pytest.mark.parametrize("parallel_envs", [2, 16])
+def test_one_solved_goal_in_three_scores_a_third(parallel_envs):
+    protocol = {"adaptation_episodes": 1, "scored_episodes": 2}
+    data = TaskDataModule("MetaWorldML1", env_kwargs=protocol, test_tasks=3, episode_steps=70)
+    data.family.parallel_envs, found = parallel_envs, []
+    targets = torch.tensor([goals(data, "test")[0], [0.4, 0.5, 0.4], [0.4, 0.5, 0.4]]).float()
+    for batch, part in enumerate(targets.split(parallel_envs)):
+        agent = ScriptedAgent(
+            lambda seen, *_, goal=part: torch.nn.functional.pad(10 * (goal - seen[:, :3]), (0, 1))
+        )
+        found += score(data.evaluation_trials(agent, batch=batch)).success.tolist()
+    assert found == [1, 0, 0]
+
+
+def test_bad_settings_are_named():
+    with pytest.raises(ConfigError, match="such as reach-v3"):
+        TaskDataModule("MetaWorldML1", env_kwargs={"name": "reach-v2"})
+    with pytest.raises(ConfigError, match="not one of ML1's"):
+        TaskDataModule("MetaWorldML1", test_tasks=[{"env": "reach-v3", "split": "test", "goal": 50}])
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["ML1", pytest.param("ML10", marks=pytest.mark.slow), pytest.param("ML45", marks=pytest.mark.slow)],
+)
+def test_a_run_follows_the_protocol(name):
+    short = ["--data.episode_steps=5", "--data.num_envs=2", "--data.val_tasks=2", "--data.test_tasks=2"]
+    short += ["--model.warmup_steps=0", "--total_steps=40", "--trainer.default_root_dir=run"]
+    main(["fit", "--config=pearl-metaworld.yaml", f"--data.env=MetaWorld{name}", *short])
+    found = result(Path("run"))
+    assert (
+        len(found["returns_by_episode"]) == 13 and np.isfinite(found["success_rate"]) and found["updates"] > 0
+    )
