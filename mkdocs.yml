@@ -24,7 +24,7 @@ nav:
       - methods/dqn.md
       - methods/ppo.md
       - methods/images.md
-  - Project: [comparison.md, benchmarks.md, speed.md, architecture.md, stability.md]
+  - Project: [comparison.md, benchmarks.md, speed.md, architecture.md, stability.md, contributing.md]
   - API reference: [reference/core.md, reference/methods.md, reference/parts.md, reference/building.md]
 
 validation:

@@ -27,6 +27,7 @@ TABLES = {
         timings.beside_peer,
         timings.phases,
         timings.updates,
+        timings.recurrence,
         timings.scaling,
         timings.simulators,
         timings.start_up,

@@ -20,6 +20,7 @@ import torch
 import lightmeta
 from lightmeta import cli
 from lightmeta.data.collection import TrialCollector
+from lightmeta.nn import GRUMemory
 
 Rows = list[dict[str, Any]]
 
@@ -144,6 +145,30 @@ def updates() -> Rows:
             torch.compiler.reset()
             fit(f"--config={config}.yaml --trainer.max_steps={count} {flags} {UNSCORED}")
             row[mode] = Laps.milliseconds_per_update()
+    return rows
+
+
+def recurrence(rounds: int = 30) -> Rows:
+    """A pass forwards and backwards, by the GRU's own gradient and by autograd's."""
+    rows = []
+    for trials, steps, size in [(32, 60, 64), (16, 120, 32), (4, 400, 64)]:
+        memory, inputs = (
+            GRUMemory(size=size).built(size, steps),
+            torch.randn(trials, steps, size).requires_grad_(),
+        )
+        passes = {"lightmeta": memory, "`nn.GRU`": lambda inputs, gru=memory.gru: gru(inputs)[0]}
+        times = {name: [] for name in passes}
+        for name, forward in [*passes.items()] * rounds:
+            times[name].append(1000 * seconds_of(lambda: forward(inputs).sum().backward()))  # noqa: B023
+        ours, theirs = map(statistics.median, times.values())
+        rows.append(
+            {
+                "Trials × steps × width": f"{trials} × {steps} × {size}",
+                "lightmeta": ours,
+                "`nn.GRU`": theirs,
+                "Ratio": theirs / ours,
+            }
+        )
     return rows
 
 

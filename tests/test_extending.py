@@ -27,10 +27,10 @@ def test_the_new_method_learns():
 def test_the_on_policy_method_learns_what_ppo_cannot():
     settings = {"hidden_sizes": [16], "learning_rate": 1e-2, "batch_size": 256, "discount": 0.7}
     returns = [
-        sum(returns_after(method, "toys:TwoArms", 12_000, {"num_envs": 64}, **settings)[1])
-        for method in (documented.LastRewardPPO, lightmeta.PPO)
+        sum(returns_after(method, "toys:TwoArms", 20_000, {"num_envs": 64}, **settings)[1])
+        for method in (documented.LastStepPPO, lightmeta.PPO)
     ]
-    assert returns[0] > returns[1] + 0.9
+    assert returns[0] > returns[1] + 1.5
 
 
 @pytest.mark.parametrize(

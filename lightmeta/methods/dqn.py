@@ -86,8 +86,7 @@ class DQN(OffPolicyMethod):
         """One step on the sum of the critic's loss and any others, then move Q̄."""
         losses = {"critic_loss": self.critic_loss(batch)} | other_losses
         if self.cql_weight:
-            penalty = cql_penalty(self.critic, self.policy, self.spec, batch, self.cql_samples)
-            losses["cql_loss"] = self.cql_weight * penalty
+            losses["cql_loss"] = self.cql_loss(batch)
         self.minimize(losses)
         polyak_update(self.target_critic, self.critic, self.target_rate)
         return losses
@@ -104,3 +103,6 @@ class DQN(OffPolicyMethod):
     def critic_loss(self, batch: Transitions) -> Tensor:
         """The mean Huber error of Q(s, a) against y."""
         return self.critic.loss(batch.features, batch.action, *self.critic_target(batch))
+
+    def cql_loss(self, batch: Transitions) -> Tensor:
+        return self.cql_weight * cql_penalty(self.critic, self.policy, self.spec, batch, self.cql_samples)

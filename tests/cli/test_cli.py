@@ -206,7 +206,7 @@ def test_a_missing_extra_names_the_install_command(capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "mujoco", None)
     monkeypatch.setitem(sys.modules, "metaworld", None)
     for name in ("bodies.base", "bodies.cheetah", "meta_world"):
-        monkeypatch.delitem(sys.modules, f"lightmeta.envs.{name}", raising=False)
+        monkeypatch.delitem(sys.modules, f"lightmeta.envs.families.{name}", raising=False)
     assert "mujoco extra" in refusal(capsys, "fit", "--config=tiny.yaml", "--data.env=CheetahDir")
     assert "metaworld extra" in refusal(capsys, "fit", "--config=tiny.yaml", "--data.env=MetaWorldML1")
 

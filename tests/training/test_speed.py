@@ -123,7 +123,7 @@ def compiled_and_eager(case, **settings):
 def test_every_loss_compiles_once(case, monkeypatch):
     """The graphs run eagerly here, so that this needs no C++ compiler."""
     calls, compiled_in, read, weights = Counter(), [], set(), {}
-    compile, run = torch.compile, Updater.run
+    compile, run = torch.compile, Updater._run
 
     def counted(updater, name):
         if updater._method.compile_losses:
@@ -136,7 +136,7 @@ def test_every_loss_compiles_once(case, monkeypatch):
         function = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
         return lambda *given: read.update(map(id, given)) or function(*given)
 
-    monkeypatch.setattr(Updater, "run", counted)
+    monkeypatch.setattr(Updater, "_run", counted)
     monkeypatch.setattr(
         torch, "compile", lambda update, **options: compile(update, backend=backend, **options)
     )
