@@ -314,7 +314,7 @@ class Method(Rebuildable, LightningModule):
         self.update_statistics(steps)
         if self.learning_rate_decay_steps:
             decay_rates(self.trainer.optimizers, self.env_steps / self.learning_rate_decay_steps)
-        # As in collection, so that a policy's likelihoods here are those that it acted with.
+        # As in collection, so that rounding does not set a policy's likelihoods here apart.
         with torch.autocast(self.device.type, enabled=False):
             self.take_in(steps, trials["task_id"][:, 0])
         plan = self.plan_updates(new_steps, new_trials)

@@ -101,7 +101,7 @@ class DQN(OffPolicyMethod):
         return target, (mass * best).flatten(-2)
 
     def critic_loss(self, batch: Transitions) -> Tensor:
-        """The mean Huber error of Q(s, a) against y."""
+        """The mean error of Q(s, a) against y: Huber's, with the default critic."""
         return self.critic.loss(batch.features, batch.action, *self.critic_target(batch))
 
     def cql_loss(self, batch: Transitions) -> Tensor:

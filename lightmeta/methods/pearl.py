@@ -1,6 +1,7 @@
 """PEARL: off-policy meta-RL with probabilistic context variables (Rakelly et al., 2019)."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -26,6 +27,9 @@ STEP = "step_"
 class PEARL(ActorCriticMethod):
     """Infers a posterior q(z|c) over the task from context c, and runs soft actor-critic on (s, z).
 
+    ``PosteriorSamplingAgent`` gathers each trial, in meta-training and meta-testing alike, and the trials go
+    to the replay B. ``update`` is one training step.
+
     Args:
         encoder: By default a ``ProductEncoder``, the product of one Gaussian factor for each transition.
             A ``Memory`` reads the context in order.
@@ -45,12 +49,6 @@ class PEARL(ActorCriticMethod):
         critic_reward: ``dense`` trains the critic on a sparse family's shaped reward, as the paper does.
             The context keeps the sparse one.
     """
-
-    _replaced: ClassVar = {
-        "describe": "context_features",
-        "infer": "infer_posterior",
-        "condition": "with_latents",
-    }
 
     def __init__(
         self,
@@ -117,11 +115,10 @@ class PEARL(ActorCriticMethod):
         context, weight = self.sample_context(tasks)  # c ~ S_c(B)
         posterior = self.infer_posterior(context, weight)  # q(z|c)
         z = posterior.sample().unsqueeze(1).expand(-1, self.steps_per_task, -1)  # z ~ q(z|c)
-        steps, step_z, losses = self.sample_batch(tasks)  # b ~ B
+        steps, step_z, step_losses = self.sample_batch(tasks)  # b ~ B
         seen = self.perception.step_features(steps, self.normalizer, augment=True)
-        losses |= self.encoder_losses(posterior, seen, z)  # L_KL
-        mean = posterior.mean
-        losses |= self.auxiliary_losses(context, mean.unsqueeze(1).expand(-1, weight.shape[1] + 1, -1))
+        losses = step_losses | self.encoder_losses(posterior, seen, z)  # L_KL, and any reward loss
+        losses |= self._auxiliary_losses(context, weight, mean := posterior.mean)
         # L_critic and L_actor are SAC's, on (s, z). The first also trains the encoder, through z.
         metrics = self.learn(self.with_latents(steps, seen, z, step_z), **losses)
         return metrics | {"posterior_mean": mean.abs(), "posterior_variance": posterior.variance}
@@ -136,16 +133,16 @@ class PEARL(ActorCriticMethod):
         trials = self.replay.sample_task_trials(tasks, latest_trials=self.context_trials)
         most_episodes = max(1, self.spec.episodes_per_trial - 1)
         last_episode = torch.randint(most_episodes, (len(tasks), 1), device=tasks.device)
-        seen = trials.valid * (episode_index(trials.episode_start * trials.valid) <= last_episode)
+        in_context = trials.valid * (episode_index(trials.episode_start * trials.valid) <= last_episode)
         longest = min(most_episodes * self.replay.episode_steps, self.replay.trial_steps)
         if self.encoder.needs_order or longest <= self.context_size:
-            return trials[:, :longest], seen[:, :longest]
+            return trials[:, :longest], in_context[:, :longest]
         # A long context is thinned evenly, and weighted so that the posterior is as sharp as on all of it.
-        time, weight = stratified_times(seen.sum(1).long(), longest, self.context_size)
+        time, weight = stratified_times(in_context.sum(1).long(), longest, self.context_size)
         return trials.map(lambda sequence: gather_steps(sequence, time)), weight
 
     def infer_posterior(self, context: Steps, weight: Tensor) -> Posterior:
-        """q(z|c) ∝ Π_n Ψ(z|c_n) for each task, with the default encoder."""
+        """q(z|c) ∝ Π_n N(μ_n, σ_n²) by default, so 1/σ² = Σ_n 1/σ_n² and μ = σ²·Σ_n μ_n/σ_n²."""
         told = self.encoder.needs_task
         return self.encoder(
             self.normalizer.task(context.task) if told else self.context_features(context), weight
@@ -166,14 +163,19 @@ class PEARL(ActorCriticMethod):
     ) -> Transitions:
         """``steps [tasks, n]`` from (s, z) to (s′, z). Only Q(s, a, z) has a gradient for the encoder."""
         z = z if self.critic_trains_encoder else z.detach()
-        after = torch.cat([seen.next_observation, z, *step_z[1:]], -1).detach()
-        batch = Transitions.of(steps, torch.cat([seen.observation, z, *step_z[:1]], -1), after)
+        z_now, z_next = step_z[:1], step_z[1:]  # OCEAN's, if there are any.
+        after = torch.cat([seen.next_observation, z, *z_next], -1).detach()
+        batch = Transitions.of(steps, torch.cat([seen.observation, z, *z_now], -1), after)
         return batch._replace(reward=steps.dense_reward) if self.critic_reward == "dense" else batch
 
     def encoder_losses(self, posterior: Posterior, seen: StepFeatures, z: Tensor) -> dict[str, Tensor]:
         """What trains the encoder, beside the critic's loss."""
         losses = {"kl_loss": self.kl_loss(posterior)} if posterior.latent.noise_size else {}
         return losses | ({"reward_loss": self.reward_loss(seen, z)} if self.reward_prediction_weight else {})
+
+    def _auxiliary_losses(self, context: Steps, weight: Tensor, mean: Tensor) -> Metrics:
+        summaries = mean.unsqueeze(1).expand(-1, weight.shape[1] + 1, -1)
+        return self.auxiliary_losses(replace(context, valid=weight.sign()), summaries)
 
     def kl_loss(self, posterior: Posterior) -> Tensor:
         """The information bottleneck, β·KL(q(z|c) ‖ prior), as a mean over tasks."""
@@ -195,6 +197,13 @@ class PEARL(ActorCriticMethod):
             [seen.next_observation, seen.change] if self.next_observation_in_context else [seen.observation]
         )
         return torch.cat([*states, seen.action, seen.reward], -1)
+
+    # 0.1.0's names, whose overrides are refused.
+    _replaced: ClassVar = {
+        "describe": "context_features",
+        "infer": "infer_posterior",
+        "condition": "with_latents",
+    }
 
 
 class PosteriorSamplingAgent(PolicyAgent):

@@ -53,7 +53,7 @@ class Rollout(NamedTuple):
     Attributes:
         features: ``[..., feature_size]``.
         action: ``[..., action_size]``.
-        log_prob: ``[...]``, of the action under the policy that took it.
+        log_prob: ``[...]``, of the action under π_old, the policy before this batch's updates.
         advantage: ``[...]``, standardised.
         target: ``[...]``, the λ-return.
         valid: ``[...]``; 0 on padding.
@@ -186,12 +186,16 @@ class OnPolicyMethod(Method):
             discount=self.discount,
             gae_lambda=self.gae_lambda,
         )
-        powers = torch.stack([(valid * advantage.double() ** power).sum() for power in range(3)])
-        _, mean, square = (self.sum_over_devices(powers) / powers[0]).unbind()
-        standardised = (advantage - mean) / ((square - mean**2).clamp(min=0).sqrt() + 1e-8)
+        standardised = self._standardised(advantage, valid)
         return Rollout(
             batch.features, batch.action, log_prob, standardised, advantage + value, valid, batch.mask
         )
+
+    def _standardised(self, advantage: Tensor, valid: Tensor) -> Tensor:
+        """Over the valid steps of all devices."""
+        powers = torch.stack([(valid * advantage.double() ** power).sum() for power in range(3)])
+        _, mean, square = (self.sum_over_devices(powers) / powers[0]).unbind()
+        return (advantage - mean) / ((square - mean**2).clamp(min=0).sqrt() + 1e-8)
 
     def _value_and_log_prob(self, steps: Transitions) -> Tensor:
         """V(s) and log π(a|s), ``[n, 2]``."""
@@ -204,6 +208,7 @@ class OnPolicyMethod(Method):
         self.rollout.fill_valid(rollout._asdict(), rollout.valid, passes=self.epochs)
 
     def plan_updates(self, new_steps: int, new_trials: int) -> dict[str, int]:
+        """K epochs, each of one ``update`` for every minibatch of the rollout."""
         return {"update": self.epochs * math.ceil(new_steps / self.batch_size)}
 
     def update(self) -> Metrics:

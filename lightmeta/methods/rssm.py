@@ -19,7 +19,7 @@ class RSSM(ModelBasedMethod):
 
     def agent(self) -> Agent:
         if self.planner is None:
-            return RandomAgent(self.spec)
+            return RandomAgent(self.spec, stickiness=self.warmup_stickiness)
         return PlanningAgent(self.world_model, self.normalizer, self.planner, value=None)
 
     def update(self) -> Metrics:

@@ -1,4 +1,7 @@
-"""Soft actor-critic (Haarnoja et al., 2018): its losses, the base of the methods that use them, and SAC."""
+"""Soft actor-critic (Haarnoja et al., 2018).
+
+``SAC.update`` draws a batch, and ``ActorCriticMethod.learn`` takes one step on the three losses below.
+"""
 
 import copy
 import math
@@ -39,8 +42,9 @@ def soft_target(
     It comes as values and their weights ``[..., n]``, of which the weighted sum is y: n is 1 for a plain
     critic and continuous actions, and otherwise counts the discrete actions times the quantiles.
     """
-    next_action = policy(batch.for_actor()[1], **masking(batch.next_mask))
-    next_value, mass = target_critic.atoms(batch.next_features, next_action.actions)
+    _, next_state = batch.for_actor()
+    next_action = policy(next_state, **masking(batch.next_mask))
+    next_value, mass = target_critic.atoms(batch.next_features, next_action.actions)  # min_j Q̄_j
     soft_value = (next_value - temperature * next_action.log_prob.unsqueeze(-1)).flatten(-2)
     target = td_target(reward.unsqueeze(-1), batch.terminated.unsqueeze(-1), soft_value, discount)
     return target, (mass * next_action.weight.unsqueeze(-1)).flatten(-2)
@@ -49,7 +53,7 @@ def soft_target(
 def soft_actor_loss(critic: Critic, temperature: Tensor, batch: Transitions, choices: Choices) -> Tensor:
     """J_π = mean [α log π(ã|s) - min_j Q_j(s, ã)], for the policy's reparameterised ``choices`` ã."""
     with frozen(critic):
-        value = critic.value(batch.features.detach(), choices.actions)
+        value = critic.value(batch.features.detach(), choices.actions)  # min_j Q_j
     return (choices.weight * (temperature * choices.log_prob - value)).sum(-1).mean()
 
 
@@ -137,12 +141,13 @@ class ActorCriticMethod(OffPolicyMethod):
         if self.cql_weight:
             losses["cql_loss"] = self.cql_loss(batch)
         if self.policy_learns:
-            choices = self.policy(batch.for_actor()[0], **masking(batch.mask))  # ã ~ π(·|s)
+            state, _ = batch.for_actor()  # Detached, so the actor trains no encoder of the critic's.
+            choices = self.policy(state, **masking(batch.mask))  # ã ~ π(·|s)
             metrics = {"entropy": choices.entropy().mean(), "temperature": self.temperature}
             losses["actor_loss"] = self.actor_loss(batch, choices)
         if self.log_temperature.requires_grad:
             losses["temperature_loss"] = self.temperature_loss(
-                metrics["entropy"] + self.masked_entropy(batch)
+                metrics["entropy"] + self.unreachable_entropy(batch)
             )
         return losses, metrics
 
@@ -175,7 +180,7 @@ class ActorCriticMethod(OffPolicyMethod):
     def scaled_reward(self, batch: Transitions) -> Tensor:
         return self.reward_scale * self.normalizer.reward(batch.reward)
 
-    def masked_entropy(self, batch: Transitions) -> Tensor | float:
+    def unreachable_entropy(self, batch: Transitions) -> Tensor | float:
         """The part of the target entropy that masks put out of reach. Asked for it, α would grow for ever."""
         if batch.mask is None or not self._choice_entropy:
             return 0.0
@@ -258,7 +263,7 @@ class SecondLearner(nn.Module):
             metrics = {"entropy": choices.entropy().mean(), "temperature": alpha}
             losses["actor_loss"] = soft_actor_loss(critic, alpha, batch, choices)
         if self.log_temperature.requires_grad:
-            entropy = metrics["entropy"] + method.masked_entropy(batch)
+            entropy = metrics["entropy"] + method.unreachable_entropy(batch)
             losses["temperature_loss"] = soft_temperature_loss(
                 self.log_temperature, entropy, method.target_entropy
             )

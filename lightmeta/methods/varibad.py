@@ -22,9 +22,10 @@ from lightmeta.spec import Spec, Steps
 def negative_elbo(
     vae: BeliefVAE, beliefs: Gaussian, trials: Steps, normalizer: Normalizer
 ) -> dict[str, Tensor]:
-    """The terms of mean_t [Σ_j -log p(step j | z_t) + β·KL(q_t ‖ q_{t-1})], for z_t ~ q_t.
+    """The terms of mean_t [Σ_j ℓ(step j | z_t) + β·KL(q_t ‖ q_{t-1})], for z_t ~ q_t.
 
-    ``beliefs [trials, time + 1]`` are q_0 to q_T. Each decodes its whole trial, the future included.
+    ``beliefs [trials, time + 1]`` are q_0 to q_T. Each decodes its whole trial, the future included. A
+    decoder's ℓ is -log p up to its scale, and ``BeliefVAE.kl_loss`` takes q_{-1} = N(0, I).
     """
     length = trials.valid.sum(1).long()
     time, weight = stratified_times(length + 1, beliefs.mean.shape[1], vae.belief_samples)  # Some of the t.
@@ -108,6 +109,7 @@ class VariBAD(OnPolicyMethod):
         self.store_rollout(self.compute_advantages(self.trunk.transitions(trials, summaries), trials.valid))
 
     def plan_updates(self, new_steps: int, new_trials: int) -> dict[str, int]:
+        """PPO's own ``update`` on the hyper-states, and then the VAE's."""
         policy = super().plan_updates(new_steps, new_trials) if self.env_steps > self.warmup_steps else {}
         return policy | {"update_vae": self.vae_updates}
 
