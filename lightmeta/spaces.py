@@ -277,13 +277,15 @@ class Codec:
     def encode_mask(self, mask: Any, rows: int) -> np.ndarray:
         """``[rows, size]``, true on what may be chosen and on every number.
 
-        A mask has a flag for each value of each choice: in one array, or in the form of the space.
+        A mask has a flag for each value of each choice: in one array, or in the form of the space. A batch
+        has the envs as the first axis of each array, or is a list with each env's mask.
         """
-        if isinstance(mask, Mapping) or (self.fields[0].keys and _is_parts(mask, self.size - self.numbers)):
-            parts = [(self.pick(mask, field), field.size) for field in self.fields if field.groups]
+        if _is_by_env(mask, rows):
+            return np.concatenate([self.encode_mask(each, 1) for each in mask])
+        if isinstance(mask, Mapping) or (self.fields[0].keys and _has_parts(mask)):
+            flags = [_flags(mask, rows, field.size, field.keys) for field in self.fields if field.groups]
         else:
-            parts = [(mask, self.size - self.numbers)]
-        flags = [_flags(part, rows, size) for part, size in parts]
+            flags = [_flags(mask, rows, self.size - self.numbers)]
         return np.concatenate([np.ones((rows, self.numbers), dtype=bool), *flags], 1)
 
 
@@ -298,27 +300,64 @@ def _branch(leaves: list[tuple[Field, Any]], depth: int) -> Any:
     return {key: _branch(child, depth + 1) for key, child in children.items()}
 
 
-def _is_parts(mask: Any, size: int) -> bool:
-    """Whether ``mask`` has an item for each part of an action, rather than for each flag or each env."""
+def _has_parts(mask: Any) -> bool:
+    """Whether ``mask`` is a sequence of more than flags."""
     if not isinstance(mask, tuple | list):
         return False
-    return any(
-        each is None or isinstance(each, Mapping) or _is_parts(each, 0) or np.shape(each) not in ((), (size,))
-        for each in mask
-    )
+    return any(isinstance(each, Mapping | tuple | list | None) or np.ndim(each) for each in mask)
 
 
-def _flags(mask: Any, rows: int, size: int | None) -> np.ndarray:
+def _holds_batch(mask: Any, rows: int) -> bool:
+    """Whether an array or a list in ``mask`` could have the envs as its first axis."""
+    if isinstance(mask, Mapping | tuple):
+        return any(_holds_batch(each, rows) for each in (mask if isinstance(mask, tuple) else mask.values()))
+    nested = _has_parts(mask) or getattr(mask, "ndim", 0) > 1 or _is_objects(mask)
+    return nested and len(mask) == rows
+
+
+def _is_objects(mask: Any) -> bool:
+    """Gymnasium batches what is not an array as one object for each env."""
+    return isinstance(mask, np.ndarray) and mask.dtype == object and mask.ndim > 0
+
+
+def _is_by_env(mask: Any, rows: int) -> bool:
+    """Whether ``mask`` has an item for each env, rather than for each part of an action."""
+    if not (_is_objects(mask) or _has_parts(mask)) or len(mask) != rows:
+        return False
+    if _is_objects(mask) or rows == 1:
+        return not isinstance(mask, tuple)
+    if (batches := _holds_batch(tuple(mask), rows)) and isinstance(mask, list):
+        raise ConfigError(
+            f"action_mask lists {rows} items, which could be the envs or the parts of an action. Give one "
+            "array with a row for each env, a tuple of such arrays, or a list with a tuple for each env."
+        )
+    return not batches
+
+
+def _flags(mask: Any, rows: int, size: int | None, keys: Sequence[str | int] = ()) -> np.ndarray:
+    """``[rows, size]``, from the part of ``mask`` that ``keys`` lead to."""
     if mask is None and size is not None:
         return np.ones((rows, size), dtype=bool)
-    if _is_parts(mask, size or 0):
+    if _is_by_env(mask, rows):
+        return np.concatenate([_flags(each, 1, size, keys) for each in mask])
+    if keys:
+        if keys[0] not in (
+            mask if isinstance(mask, Mapping) else range(len(mask) if _has_parts(mask) else 0)
+        ):
+            raise ConfigError(f"action_mask must have the form of the space, but its {keys[0]!r} is missing.")
+        return _flags(mask[keys[0]], rows, size, keys[1:])
+    if _has_parts(mask):
         flags = np.concatenate([_flags(part, rows, None) for part in mask], 1)
     else:
         flags = np.asarray(mask.cpu() if isinstance(mask, Tensor) else mask)
-    if flags.size % rows or (size and flags.size != rows * size) or not (flags == flags.astype(bool)).all():
+    fits = (rows == 1 or (flags.ndim > 1 and len(flags) == rows)) and size in (None, flags.size // rows)
+    if not (fits and flags.dtype.kind in "biuf" and (flags == flags.astype(bool)).all()):
         raise ConfigError(
             f"action_mask must hold a 0 or a 1 for each value of each choice, {size or 'all'} for an env, "
             f"but is {np.array2string(flags, threshold=12, max_line_width=200)} of shape {flags.shape}."
+            + f" Its first axis must be the {rows} envs." * (rows > 1)
+            + " A MultiBinary entry takes two flags, and not Gymnasium's 0, 1 or 2."
+            * (2 * flags.size == rows * (size or 0))
         )
     return flags.reshape(rows, -1).astype(bool)
 

@@ -196,3 +196,42 @@ def test_a_mask_is_flat_or_has_the_form_of_the_space(mask):
 def test_a_mask_that_is_not_one_flag_for_each_value_is_refused(mask):
     with pytest.raises(ConfigError, match="a 0 or a 1 for each value of each choice, 6"):
         action_codec(spaces.MultiBinary(3)).encode_mask(mask, 1)
+
+
+E = np.eye(3, dtype=np.int8)
+PAIR = spaces.Tuple([spaces.Discrete(3)] * 2)
+
+
+def objects(*items):
+    return np.fromiter(items, object)
+
+
+@pytest.mark.parametrize("space", [PAIR, spaces.MultiDiscrete([3, 3]), spaces.Dict(arm=PAIR)])
+@pytest.mark.parametrize(
+    "mask",
+    [
+        (E[[0, 1]], torch.tensor(E[[2, 2]])),
+        [(E[0], E[2]), (E[1], E[2])],
+        ((E[0], E[2]), (E[1], E[2])),
+        objects((E[0], E[2]), (E[1], E[2])),
+        (objects([1, 0, 0], [0, 1, 0]), objects([0, 0, 1], [0, 0, 1])),
+    ],
+)
+def test_a_batch_of_masks_keeps_envs_and_parts_apart(space, mask):
+    mask = {"arm": mask, "_arm": np.ones(2, bool)} if isinstance(space, spaces.Dict) else mask
+    assert action_codec(space).encode_mask(mask, 2).tolist() == [[1, 0, 0, 0, 0, 1], [0, 1, 0, 0, 0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("space", "mask", "message"),
+    [
+        (spaces.Discrete(4), np.eye(4)[[0, 3]].T, "first axis must be the 2 envs"),
+        (spaces.Discrete(4), np.ones(8), "first axis must be the 2 envs"),
+        (PAIR, [E[[0, 1]], E[[2, 2]]], "could be the envs or the parts"),
+        (spaces.Dict(arm=PAIR), {"arm": np.ones((2, 3))}, "form of the space"),
+        (spaces.MultiBinary(3), np.int8([[0, 1, 2]] * 2), "not Gymnasium's 0, 1 or 2"),
+    ],
+)
+def test_a_batch_of_masks_that_could_be_misread_is_refused(space, mask, message):
+    with pytest.raises(ConfigError, match=message):
+        action_codec(space).encode_mask(mask, 2)

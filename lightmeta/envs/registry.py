@@ -55,9 +55,9 @@ def make_family(
             _require_no_workers(label, workers)
             if "num_envs" in kwargs:
                 raise ConfigError("env_kwargs must not hold num_envs. Set data.num_envs.")
-            make = partial(make_wrapped, make, wrapping, VectorEnv, **kwargs)
+            make = partial(make_wrapped, make, wrapping, VectorEnv, episode_steps, **kwargs)
             return VectorFamily(make, episode_steps, num_envs, hide)
-        make = partial(make_wrapped, make, wrapping, gymnasium.Env, **kwargs)
+        make = partial(make_wrapped, make, wrapping, gymnasium.Env, episode_steps, **kwargs)
         if parameters:
             make = partial(_parameterized, make, arguments, parameters)
         return GymFamily(make, episode_steps, workers, num_envs, hide)

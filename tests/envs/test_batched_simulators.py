@@ -2,8 +2,12 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+from gymnasium.wrappers import TimeLimit
 
 import lightmeta
 from documented import blocks
@@ -11,7 +15,7 @@ from lightmeta import ConfigError, TaskDataModule, TrainingError, nn
 from lightmeta.agents.base import RandomAgent
 from lightmeta.cli import main
 from lightmeta.envs.families.point import PointRobot
-from strangers import TorchWalkers, Walkers
+from strangers import Doors, Locks, TorchWalkers, Walkers
 from support import fit, returns_after
 
 MODES = ["NextStep", "SameStep", "Disabled"]
@@ -147,3 +151,67 @@ def test_rl2_adapts_in_the_vector_example_only_if_it_remembers_what_it_did(hears
     data = {"num_envs": 64, "episode_steps": 5, "test_tasks": 100}
     _, (_, last) = returns_after(lightmeta.RL2, "carts:Carts", 25_000, data, encoder=encoder, **settings)
     assert least < last < most
+
+
+class Keys(Doors):
+    """Its mask is a method, or in the form of a Dict that holds a Tuple."""
+
+    def __init__(self, nested):
+        super().__init__()
+        self.nested = nested
+        if nested:
+            self.action_space = spaces.Dict(hand=spaces.Tuple([spaces.Discrete(3)]))
+        else:
+            self.action_masks = self.allowed
+
+    def allowed(self):
+        return np.int8([1 - self.bit, self.bit, 0])
+
+    def info(self):
+        return {"action_mask": {"hand": (self.allowed(),)}} if self.nested else {}
+
+    def pay(self, action):
+        return float(self.allowed()[action["hand"][0] if self.nested else action])
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("vector", [SyncVectorEnv, AsyncVectorEnv])
+def test_the_sub_envs_masks_and_time_limit_are_read(vector, nested):
+    data = TaskDataModule(
+        lambda num_envs: vector([lambda: TimeLimit(Keys(nested), 3)] * num_envs), num_envs=2
+    )
+    trials = data.evaluation_trials(RandomAgent(data.spec))
+    data.family.close()
+    assert (data.spec.episode_steps, data.spec.open_ended) == (3, False)
+    assert trials["reward"].eq(1).all() and trials["action_mask"].sum(-1).eq(1).all()
+
+
+def test_sub_envs_with_tasks_and_a_list_of_infos_are_refused():
+    with pytest.raises(ConfigError, match=r"sub-envs have tasks.*data\.workers"):
+        TaskDataModule(lambda num_envs: SyncVectorEnv([Locks] * num_envs))
+    with pytest.raises(ConfigError, match="info as a list"):
+        TaskDataModule(CARTPOLES, wrappers=["gymnasium.wrappers.vector:DictInfoToList"])
+
+
+@pytest.mark.parametrize("key", ["final_obs", "final_observation"])
+def test_an_undeclared_same_step_reset_keeps_its_arrival(key):
+    class Undeclared(Walkers):
+        def __init__(self, num_envs):
+            super().__init__(num_envs, "SameStep")
+            self.metadata = {}
+
+        def step(self, actions):
+            *results, info = super().step(actions)
+            return *results, {key if name == "final_obs" else name: each for name, each in info.items()}
+
+    data = TaskDataModule(Undeclared, num_envs=1, test_tasks=[{"length": 2}], test_trials=1)
+    trials = data.evaluation_trials(RandomAgent(data.spec))
+    assert trials["next_observation"][trials["valid"]][:, 0].tolist() == [1, 2, 1, 2]
+
+
+@pytest.mark.parametrize("limit", [None, 4])
+def test_a_wrapper_finds_a_built_in_familys_time_limit(limit):
+    wrapper = {"gymnasium.wrappers:TimeAwareObservation": {"normalize_time": True}}
+    data = TaskDataModule("PointRobot", wrappers=[wrapper], episode_steps=limit, test_tasks=1, test_trials=1)
+    times = data.evaluation_trials(RandomAgent(data.spec))["next_observation"][0, : limit or 20, -1]
+    torch.testing.assert_close(times, torch.arange(1, len(times) + 1) / (limit or 20))

@@ -21,6 +21,8 @@ MOST_CHOICES = 16
 # The shorter and the longer side of the smallest image. Smaller grids of bytes are boards.
 LEAST_IMAGE = (6, 8)
 MOST_COLUMNS = 10_000_000
+# In ``hide``: a number or a slice.
+INDEX = r"(?:-?\d+|(?:-?\d+)?(?::(?:-?\d+)?){1,2})"
 
 
 def spec_of_spaces(observation_space: Space, action_space: Space, hide: Hide = ()) -> Spec:
@@ -64,7 +66,7 @@ def _bounded(field: Field, low: Any, high: Any, **changes: Any) -> Field:
 
 def observation_fields(space: Space, hide: Hide = ()) -> tuple[Field, ...]:
     """The fields that the agent sees, with the images last."""
-    wanted = {re.sub(r"\[\s*(-?\d+)\s*\]", r".\1", str(entry)).lstrip("."): entry for entry in hide}
+    wanted = {re.sub(rf"\[\s*({INDEX})\s*\]", r".\1", str(entry)).lstrip("."): entry for entry in hide}
     fields, found, leaves = [], set(), list(_leaves(space, Field(shape=())))
     for place, part in leaves:
         if above := [name for name in wanted if f"{place.name}.".startswith(f"{name}.")]:
@@ -99,17 +101,21 @@ def _is_image(space: Space, field: Field) -> bool:
 
 
 def _flat_indices(field: Field, name: str) -> list[int]:
-    """The entries of ``field`` that a name such as ``joints.2`` picks, as NumPy would."""
+    """The entries of ``field`` that a name such as ``joints.2`` or ``1:3`` picks, as NumPy would."""
     prefix = "" if field.name is None else f"{field.name}."
-    if not re.fullmatch(rf"{re.escape(prefix)}-?\d+(\.-?\d+)*", name):
+    if not re.fullmatch(rf"{re.escape(prefix)}{INDEX}(\.{INDEX})*", name):
         return []
     if field.kind == "image":
         raise ConfigError(f"hide names {name}, which is part of an image. Crop it with data.wrappers.")
     entries = np.arange(math.prod(field.raw_shape)).reshape(field.raw_shape)
     try:
-        return np.ravel(entries[tuple(map(int, name.removeprefix(prefix).split(".")))]).tolist()
-    except IndexError:
+        return np.ravel(entries[tuple(map(_index, name.removeprefix(prefix).split(".")))]).tolist()
+    except (IndexError, ValueError):
         return []
+
+
+def _index(text: str) -> int | slice:
+    return slice(*(int(each) if each else None for each in text.split(":"))) if ":" in text else int(text)
 
 
 def centred(fields: Sequence[Field], samples: Sequence[np.ndarray]) -> tuple[Field, ...]:

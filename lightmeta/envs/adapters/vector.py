@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.vector import AutoresetMode
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from torch import Tensor
 
 from lightmeta.envs.adapters.fields import Hide
@@ -13,9 +13,9 @@ from lightmeta.envs.adapters.group import attribute, mask_of, naming_crashes, re
 from lightmeta.envs.adapters.gym import EnvFamily
 from lightmeta.envs.family import SEED_LIMIT, Outcome, Simulator, Task, host_flags
 from lightmeta.errors import ConfigError
-from lightmeta.spaces import Codec
 
 Info = Mapping[str, Any]
+FINAL_KEYS = ("final_obs", "final_observation")
 
 
 class VectorFamily(EnvFamily):
@@ -40,10 +40,26 @@ class VectorFamily(EnvFamily):
         env = self.env
         self.observation_space, self.action_space = env.single_observation_space, env.single_action_space
         limit = episode_steps or attribute(env, "episode_steps") or attribute(env, "max_episode_steps")
+        limits = _of_sub_envs(env, "_max_episode_steps") or _of_sub_envs(env, "episode_steps")
+        limit = limit or (max(limits) if limits and all(limits) else None)
         self.episode_steps, self.parallel_envs = int(limit) if limit else None, num_envs
         self.mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         self._read_tasks("set_tasks", env)
+        if not self.has_tasks and any(_sub_envs_have(env, "set_task") + _sub_envs_have(env, "sample_task")):
+            raise ConfigError(
+                "env is a vector env whose sub-envs have tasks, which it cannot hand out. Name the single "
+                "env, and set data.workers for processes; or give it sample_task(rng) and set_tasks(tasks)."
+            )
+        self._info_type: type = dict
+        self._sub_masks = any(_sub_envs_have(env, "action_masks"))
+        if self._sub_masks and not all(_sub_envs_have(env, "action_masks")):
+            raise ConfigError("env is a vector env, and only some of its sub-envs have action_masks.")
         self._read_spaces(hide)
+        if not issubclass(self._info_type, Mapping):
+            raise ConfigError(
+                f"env gives its info as a {self._info_type.__name__}, but a vector env's must be one dict. "
+                "Remove the wrapper that converts it, such as DictInfoToList."
+            )
 
     @property
     def env(self) -> Any:
@@ -58,16 +74,22 @@ class VectorFamily(EnvFamily):
             attribute(self.env, "set_tasks")(list(tasks))
         return self.env.reset(seed=seed % (SEED_LIMIT - self.rows))
 
+    def mask(self, info: Info) -> Any:
+        """The raw mask of the vector env, or else those of its sub-envs, if there are any."""
+        if (mask := mask_of(self.env, info)) is not None or not self._sub_masks:
+            return mask
+        return np.fromiter(self.env.unwrapped.call("action_masks"), object)
+
     def raw_actions(self, actions: Tensor) -> Any:
         return self.actions.decode(actions.to(self.device) if self.device else actions.cpu().numpy())
 
     def _first_step(self, task: Task) -> Iterator[tuple[Any, Any]]:
         observation, info = self.begin([task] * self.rows, 0)
-        codec = self.reading.observations
+        codec, self._info_type = self.reading.observations, type(info)
         leaves = (codec.pick(observation, field) for field in codec.fields)
         self.device = next((leaf.device for leaf in leaves if isinstance(leaf, Tensor)), None)
-        yield observation, (mask := mask_of(self.env, info))
-        actions = torch.from_numpy(self._gentle_actions(_stacked(mask, self.actions), self.rows))
+        yield observation, (mask := self.mask(info))
+        actions = torch.from_numpy(self._gentle_actions(mask, self.rows))
         observation, *_, info = self.env.step(self.raw_actions(actions))
         yield observation, info.get("action_mask")
 
@@ -127,7 +149,9 @@ class VectorSimulator(Simulator):
                 arrival, reward, *self._signals(info, reward), terminated, truncated, self._mask
             )
             ended = terminated | truncated
-            if (ended & rows).any() and (self.family.mode is AutoresetMode.SAME_STEP or "final_obs" in info):
+            # The info gives away a same-step reset that the metadata does not declare.
+            same_step = self.family.mode is AutoresetMode.SAME_STEP or any(key in info for key in FINAL_KEYS)
+            if same_step and (ended & rows).any():
                 outcome = self._before_reset(outcome, info, ended & rows)
             if ended.any() and self.family.mode is AutoresetMode.DISABLED:
                 # It refuses to step a finished row.
@@ -138,7 +162,7 @@ class VectorSimulator(Simulator):
 
     def _before_reset(self, outcome: Outcome, info: Info, ended: np.ndarray) -> Outcome:
         """``outcome``, with the true arrivals of the rows that the env has already reset."""
-        final = info.get("final_obs", info.get("final_observation"))
+        final = next((info[key] for key in FINAL_KEYS if key in info), None)
         if final is None:
             raise ConfigError(
                 'It reset a row in the step that ended it, but info["final_obs"] does not say where that '
@@ -168,7 +192,7 @@ class VectorSimulator(Simulator):
 
     def _read(self, observation: Any, info: Info) -> Tensor:
         if self.masked:
-            self._mask = self._read_mask(info, mask_of(self.env, info))
+            self._mask = self._read_mask(info, self.family.mask(info))
         else:
             require_announced(info, self.actions)
         return self._tensor(self.observations.encode(observation))
@@ -176,7 +200,7 @@ class VectorSimulator(Simulator):
     def _read_mask(self, info: Info, mask: Any) -> Tensor | None:
         if not self.masked:
             return None
-        flags = self.actions.encode_mask(_stacked(mask, self.actions), self.env.num_envs)
+        flags = self.actions.encode_mask(mask, self.env.num_envs)
         if "_action_mask" in info:
             flags[~host_flags(info["_action_mask"])] = True
         return torch.from_numpy(flags).to(self.device)
@@ -207,8 +231,12 @@ class VectorSimulator(Simulator):
         return values.to(self.device, torch.float32)
 
 
-def _stacked(mask: Any, actions: Codec) -> Any:
-    """Gymnasium batches what is not an array as one object for each row."""
-    if getattr(mask, "dtype", None) != np.dtype(object):
-        return mask
-    return np.concatenate([actions.encode_mask(each, 1) for each in mask])[:, actions.numbers :]
+def _sub_envs_have(env: VectorEnv, name: str) -> tuple[bool, ...]:
+    """One flag for each sub-env, if ``env`` is made of single envs."""
+    inner = env.unwrapped
+    return inner.call("has_wrapper_attr", name) if isinstance(inner, SyncVectorEnv | AsyncVectorEnv) else ()
+
+
+def _of_sub_envs(env: Any, name: str) -> tuple[Any, ...]:
+    """An attribute of each sub-env, if all have it."""
+    return env.unwrapped.call(name) if set(_sub_envs_have(env, name)) == {True} else ()

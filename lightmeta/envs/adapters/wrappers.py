@@ -1,6 +1,7 @@
 """``data.wrappers``, and the names by which settings refer to code."""
 
 import copy
+import dataclasses
 import importlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -9,8 +10,9 @@ from typing import Any
 
 import gymnasium
 from gymnasium import wrappers as stock
+from gymnasium.envs.registration import EnvSpec
 
-from lightmeta.envs.adapters.group import crash_message
+from lightmeta.envs.adapters.group import attribute, crash_message
 from lightmeta.errors import ConfigError
 
 Wrapping = tuple[Callable[..., Any], dict[str, Any]]
@@ -63,8 +65,10 @@ def _read(entry: Any) -> Wrapping:
     return wrapper, dict(arguments or {})
 
 
-def make_wrapped(make: Callable[..., Any], wrappers: Sequence[Wrapping], kind: Any, /, **kwargs: Any) -> Any:
-    """A new env of this ``kind``, inside ``wrappers``."""
+def make_wrapped(
+    make: Callable[..., Any], wrappers: Sequence[Wrapping], kind: type, limit: int | None, /, **kwargs: Any
+) -> Any:
+    """A new env of this ``kind``, inside ``wrappers``. ``limit`` is ``data.episode_steps``."""
     # Envs that shared a dict or a list would all run the task that was set last.
     env = make(**copy.deepcopy(kwargs))
     expected = "gymnasium.Env" if kind is gymnasium.Env else "gymnasium.vector.VectorEnv"
@@ -73,6 +77,10 @@ def make_wrapped(make: Callable[..., Any], wrappers: Sequence[Wrapping], kind: A
             f"env must give a {expected}, but gave a {type(env).__name__}. A vector env, and only that, "
             "takes an argument num_envs."
         )
+    if wrappers and isinstance(env, gymnasium.Env) and not attribute(env, "_max_episode_steps"):
+        # Without a TimeLimit, wrappers such as TimeAwareObservation look for the limit here.
+        spec, limit = env.unwrapped.spec or EnvSpec("Unregistered"), limit or attribute(env, "episode_steps")
+        env.unwrapped.spec = dataclasses.replace(spec, max_episode_steps=limit or spec.max_episode_steps)
     for wrapper, arguments in wrappers:
         name = getattr(wrapper, "__name__", wrapper)
         try:
