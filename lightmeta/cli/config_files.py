@@ -14,6 +14,8 @@ from lightmeta.errors import ConfigError
 from lightmeta.settings.limits import MOST_BYTES, MOST_NESTING, MOST_VALUES
 
 SCIENTIFIC = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
+# YAML 1.1 reads 1:3 as 63 and 010 as 8. Here they are text and ten, as in YAML 1.2.
+OTHER_BASE = re.compile(r"(?<![\w.])[-+]?(?:\d[\d_]*(?::[0-5]?\d)+(?:\.[\d_]*)?|0[0-7_]+)(?![\w.])")
 
 
 def scientific_number(text: str | float) -> int | float:
@@ -35,6 +37,8 @@ class _Loader(yaml.CSafeLoader):
     def resolve(self, kind: type, value: Any, implicit: Any) -> str:
         if kind is yaml.ScalarNode and implicit[0] and (not value or SCIENTIFIC.match(value)):
             return "!scientific" if value else "!blank"
+        if kind is yaml.ScalarNode and implicit[0] and OTHER_BASE.fullmatch(value):
+            return "tag:yaml.org,2002:str" if ":" in value else "!decimal"
         return super().resolve(kind, value, implicit)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
@@ -47,6 +51,7 @@ class _Loader(yaml.CSafeLoader):
 
 
 _Loader.add_constructor("!scientific", lambda _, node: _Scientific(node.value))
+_Loader.add_constructor("!decimal", lambda _, node: int(node.value.replace("_", "")))
 _Loader.add_constructor("!blank", lambda *_: _BLANK)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 

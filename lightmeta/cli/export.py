@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import lightmeta
 from lightmeta.cli import add_trust_option
 from lightmeta.cli.trainers import prepare_process
+from lightmeta.spec import Spec
+from lightmeta.storage.checkpoint import KEY, read_checkpoint
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -22,3 +24,6 @@ def run(arguments: Sequence[str]) -> None:
     prepare_process()
     lightmeta.export(options.ckpt_path, options.out)
     print(f"Wrote {options.out}")
+    spec = Spec.from_dict(read_checkpoint(options.ckpt_path)[KEY]["spec"])
+    if spec.actions.groups and not spec.has_action_mask:
+        print("The agent was trained without action masks, so the model has no action_mask input.")

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from jsonargparse import Namespace
 from lightning.pytorch import Callback, LightningDataModule, Trainer, seed_everything
-from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.callbacks import LambdaCallback, ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser
 
 from lightmeta import internals
@@ -22,7 +22,7 @@ from lightmeta.cli.parsing import blaming, make_parser, parse
 from lightmeta.cli.results import print_results, write_results
 from lightmeta.cli.run_folder import LAST, run_folder
 from lightmeta.cli.trainers import as_list, make_trainer, prepare_process
-from lightmeta.data import OfflineDataModule
+from lightmeta.data import OfflineDataModule, TaskDataModule
 from lightmeta.data.online import evaluation_of
 from lightmeta.errors import CheckpointError, ConfigError, Interrupted, LightmetaError
 from lightmeta.methods import Method
@@ -112,6 +112,7 @@ def _check_run_settings(config: Namespace) -> None:
 def _make_trainer(built: Namespace, checkpoints: RunCheckpoints, metrics: MetricsFile) -> Trainer:
     settings: dict[str, Any] = dict(vars(built.trainer))
     callbacks: list[Callback] = [Pictures(), *([StepBudget(built.total_steps)] if built.total_steps else [])]
+    callbacks.append(LambdaCallback(on_train_start=lambda _, method: _notice_masks(built.data, method)))
     has_own_bar = any(isinstance(callback, ProgressBar) for callback in as_list(settings["callbacks"]))
     if settings["enable_progress_bar"] is not False and not has_own_bar:
         callbacks.append(StepProgressBar())
@@ -123,6 +124,11 @@ def _make_trainer(built: Namespace, checkpoints: RunCheckpoints, metrics: Metric
     )
     internals.leave_signals_alone(trainer)
     return trainer
+
+
+def _notice_masks(data: TaskDataModule | OfflineDataModule, method: Method) -> None:
+    if data.spec.has_action_mask and not method.spec.has_action_mask and method.trainer.is_global_zero:
+        print("This run began without action masks, and goes on ignoring them. A new run would use them.")
 
 
 def _train(

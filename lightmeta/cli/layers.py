@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lightmeta.cli.config_files import SCIENTIFIC, find_config, read_config, read_value, scientific_number
+from lightmeta.cli.config_files import OTHER_BASE, SCIENTIFIC, find_config, read_config, read_value
 from lightmeta.cli.free_form import FREE_FORM_KEYS, Tickets
 from lightmeta.errors import ConfigError
 
@@ -60,10 +60,13 @@ class Flag:
         value, place = read_value(self.value, self.key), self.key.lstrip("-").rstrip("+").split(".")
         if self.key.endswith("+") and not isinstance(value, list):
             value = [value]
-        if (hidden := _hidden(value, place, tickets)) != value:
+        hidden = _hidden(value, place, tickets)
+        # The parser's own YAML would read these numbers in another way.
+        if hidden != value or (isinstance(value, list | dict) and OTHER_BASE.search(self.value)):
             return f"{self.key}={hidden if isinstance(hidden, str) else _as_json(hidden, self.key)}"
-        is_number = SCIENTIFIC.match(self.value) and not self.key.endswith(("_dir", "_path", ".name"))
-        return f"{self.key}={scientific_number(self.value) if is_number else self.value}"
+        is_number = SCIENTIFIC.match(self.value) or OTHER_BASE.fullmatch(self.value)
+        is_name = self.key.endswith(("_dir", "path", ".name", "--out"))
+        return f"{self.key}={value if is_number and not is_name else self.value}"
 
 
 Layer = File | Flag

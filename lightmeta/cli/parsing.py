@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import yaml
 from jsonargparse import Namespace, set_parsing_settings
 from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser
@@ -16,7 +17,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lightmeta import callbacks, internals, nn, planners
 from lightmeta.catalog import METHODS
-from lightmeta.cli.config_files import as_yaml
+from lightmeta.cli.config_files import OTHER_BASE, as_yaml
 from lightmeta.cli.free_form import FREE_FORM_KEYS, Tickets
 from lightmeta.cli.layers import Layer, source_of
 from lightmeta.errors import CheckpointError, ConfigError
@@ -103,6 +104,7 @@ def parse(parser: LightningArgumentParser, layers: Sequence[Layer]) -> Namespace
         with blaming(layers):
             for key in filter(config.get, ("out", "video", "trainer.default_root_dir")):
                 local_path(config[key], key.rpartition(".")[2])
+            _refuse_other_bases(config, layers, parser.tickets)
             _refuse_nulls(config)
         return _with_free_form(config, parser.tickets.reveal)
     culprit = next(
@@ -121,6 +123,14 @@ def _error_of(parser: Parser, layers: Sequence[Layer]) -> str | None:
     except ArgumentError as error:
         return parser.tickets.reveal_in(str(error), repr)
     return None
+
+
+def _refuse_other_bases(config: Namespace, layers: Sequence[Layer], tickets: Tickets) -> None:
+    """Where it wants a number, jsonargparse reads text as YAML 1.1, in which 1:30 is 90."""
+    for layer in layers:
+        for text in re.findall(rf'(?<=["=])({OTHER_BASE.pattern})(?="|$)', layer.argument(tickets)):
+            if text not in (parsed := repr(config)) and re.search(rf"\b{yaml.safe_load(text)}\b", parsed):
+                raise ConfigError(f"{layer.name} has {text} where a number belongs. Write it in base 10.")
 
 
 def _refuse_nulls(value: Any) -> None:

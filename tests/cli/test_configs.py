@@ -8,11 +8,13 @@ import numpy as np
 import pytest
 
 import lightmeta
+import strangers
 import support
 import toys
 from lightmeta.cli import main
 from lightmeta.cli.check_env import checking_parser
 from lightmeta.cli.config_files import read_config
+from lightmeta.cli.fit import fit_parser
 from lightmeta.cli.layers import read_layers
 from lightmeta.cli.parsing import parse
 from support import refusal
@@ -136,3 +138,32 @@ def test_help_survives_an_output_without_unicode_and_an_earlier_listing(monkeypa
     with pytest.raises(SystemExit) as stop:
         main(["fit", "--model.help", "PEARL"])
     assert stop.value.code == 0 and rb"\u03b3" in printed.getvalue()
+
+
+def test_no_number_is_read_in_base_60_or_8(capsys):
+    flags = ["--data.env=CartPole-v1", "--data.hide=[1:3]", "--data.num_envs=010"]
+    flags += ["--data.env_kwargs={a: 010, b: 1:30.5}"]
+    data = parse(checking_parser(), read_layers(flags)).data
+    assert (data.hide, data.num_envs, data.env_kwargs) == (["1:3"], 10, {"a": 10, "b": "1:30.5"})
+    assert lightmeta.TaskDataModule(data.env, hide=data.hide).spec.observation_fields[0].hidden == (1, 2)
+    Path("mine.yaml").write_text(f"{SMALL}  task_seed: 1:30\n")
+    assert "mine.yaml has 1:30 where a number" in refusal(capsys, "check-env", "--config=mine.yaml")
+    assert "has 1:3 where a number" in refusal(capsys, "check-env", "--data.env=Wind", "--data.num_envs=1:3")
+    config = parse(fit_parser(), read_layers(["--config=sac.yaml", "--model.hidden_sizes=[010, 064]"]))
+    assert list(config.model.init_args.hidden_sizes) == [10, 64]
+
+
+def test_a_run_that_began_without_masks_says_so(capsys, monkeypatch):
+    Path("mine.yaml").write_text(SMALL.replace("test_configs:Listens", "strangers:Locks"))
+    command = ["fit", "--config=mine.yaml", "--trainer.default_root_dir=run"]
+    with monkeypatch.context() as patch:
+        patch.delattr(strangers.Locks, "action_masks")
+        patch.setattr(strangers.Locks, "pay", lambda self, action: 0.0)
+        main(command)
+    assert "masks" not in capsys.readouterr().out
+    monkeypatch.setattr(strangers.Locks, "pay", lambda self, action: 0.0)
+    main([*command, "--total_steps=20"])
+    assert capsys.readouterr().out.count("began without action masks") == 1
+    monkeypatch.setattr(lightmeta, "export", lambda *_: None)
+    main(["export", "--ckpt_path=run/checkpoints/last.ckpt"])
+    assert "has no action_mask input" in capsys.readouterr().out
