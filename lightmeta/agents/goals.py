@@ -11,6 +11,8 @@ from lightmeta.nn import DistanceCritic, GoalCritic, Policy
 from lightmeta.nn.inputs.goal_space import GoalSpace
 from lightmeta.planners import GoalModel, GoalPlanner
 
+Cost = Callable[[Tensor, Tensor], Tensor]
+
 
 class LearnedModel(GoalModel):
     """A critic and its actor, in the env's own units.
@@ -20,12 +22,7 @@ class LearnedModel(GoalModel):
     """
 
     def __init__(
-        self,
-        space: GoalSpace,
-        actor: Policy,
-        critic: GoalCritic,
-        cost: Callable[[Tensor, Tensor], Tensor],
-        **kwargs: Any,
+        self, space: GoalSpace, actor: Policy, critic: GoalCritic, cost: Cost, **kwargs: Any
     ) -> None:
         self.goal_size = space.size
         super().__init__(action_size=space.spec.action_size, max_steps_left=space.max_steps_left, **kwargs)
@@ -36,10 +33,8 @@ class LearnedModel(GoalModel):
         steps_left = state.new_zeros(leading) + steps_left
         return self.space.features(state.expand(*leading, -1), goal.expand(*leading, -1), steps_left)
 
-    def _question(
-        self, state: Tensor, action: Tensor, goal: Tensor, steps_left: Tensor | int
-    ) -> tuple[Tensor, Tensor]:
-        features = self._features(state, goal, steps_left, *action.shape[:-1])
+    def _question(self, state: Tensor, action: Tensor, goal: Tensor, tau: Tensor | int) -> tuple[Tensor, ...]:
+        features = self._features(state, goal, tau, *action.shape[:-1])
         return torch.cat([features, action], -1), self.space.offset(state, goal)
 
     def policy(self, state: Tensor, goal: Tensor, steps_left: Tensor | int) -> Tensor:
@@ -47,9 +42,8 @@ class LearnedModel(GoalModel):
 
     def predict(self, state: Tensor, action: Tensor, goal: Tensor, steps_left: Tensor | int) -> Tensor:
         assert isinstance(self.critic, DistanceCritic)
-        return goal - self.space.unit * self.critic.miss(
-            *self._question(state, action, goal, steps_left)
-        ).mean(0)
+        miss = self.critic.miss(*self._question(state, action, goal, steps_left))
+        return goal - self.space.unit * miss.mean(0)
 
     def value(self, state: Tensor, action: Tensor, goal: Tensor, steps_left: Tensor | int) -> Tensor:
         return self.critic.value(*self._question(state, action, goal, steps_left))
@@ -90,19 +84,16 @@ class GoalAgent(Agent):
 
     def see(self, state: State, observation: Tensor) -> State:
         if not torch.is_inference_mode_enabled():
-            space = self.model.space
-            return self.planner(
-                self.model, self.survey, state, space.state(observation), space.goal(observation)
-            )
+            here, goal = self.model.space.state(observation), self.model.space.goal(observation)
+            return self.planner(self.model, self.survey, state, here, goal)
         # A planner may need gradients, which cannot pass by a tensor that was made in inference mode.
         with torch.inference_mode(False), torch.no_grad():
             return self.see({name: value.clone() for name, value in state.items()}, observation.clone())
 
     def act(self, state: State, observation: Tensor, *, deterministic: bool) -> Tensor:
-        action = state["action"]
-        return (
-            action.clone() if deterministic else (action + self.noise * torch.randn_like(action)).clamp(-1, 1)
-        )
+        if deterministic:
+            return state["action"].clone()
+        return (state["action"] + self.noise * torch.randn_like(state["action"])).clamp(-1, 1)
 
     def belief(self, state: State) -> dict[str, Tensor]:
         return {name: state[name] for name in ("waypoints",) if name in state}

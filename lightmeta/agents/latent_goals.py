@@ -16,6 +16,8 @@ WANDER_STICKINESS = 0.8
 class LatentGoalAgent(PolicyAgent):
     """Heads for the code of the env's ``desired_goal``."""
 
+    policy: Policy
+
     def __init__(self, spec: Spec, vae: FrameVAE, policy: Policy, normalizer: Normalizer) -> None:
         super().__init__(policy, normalizer)
         self.spec, self.vae = spec, vae
@@ -31,14 +33,8 @@ class LatentGoalAgent(PolicyAgent):
         return torch.cat([numbers, context, code, goal, goal - code], -1)
 
     def initial_state(self, batch_size: int, device: torch.device) -> State:
-        vae = self.vae
-        sizes = {
-            "code": vae.latent_size,
-            "goal": vae.latent_size,
-            "context": vae.context_size,
-            "memory": vae.memory_size,
-            "clock": 1,
-        }
+        sizes = dict.fromkeys(["code", "goal"], self.vae.latent_size)
+        sizes |= {"context": self.vae.context_size, "memory": self.vae.memory_size, "clock": 1}
         return {name: torch.zeros(batch_size, size, device=device) for name, size in sizes.items() if size}
 
     def start_episode(self, state: State, noise: Tensor) -> State:
@@ -67,7 +63,7 @@ class LatentGoalAgent(PolicyAgent):
 
 
 class GoalSettingAgent(LatentGoalAgent):
-    """Ignores the env's goal, and draws its own for each episode.
+    """Acts as ``agent`` does, but ignores the env's goal, and draws its own for each episode.
 
     Args:
         proposals: Codes ``[n, latent_size]`` and their weights ``[n]``. Without them it draws from the prior.
@@ -75,17 +71,11 @@ class GoalSettingAgent(LatentGoalAgent):
     """
 
     def __init__(
-        self,
-        spec: Spec,
-        vae: FrameVAE,
-        policy: Policy,
-        normalizer: Normalizer,
-        proposals: tuple[Tensor, Tensor] | None,
-        wander_steps: int,
+        self, agent: LatentGoalAgent, proposals: tuple[Tensor, Tensor] | None, wander_steps: int
     ) -> None:
-        super().__init__(spec, vae, policy, normalizer)
-        self.proposals, self.noise_size = proposals, vae.latent_size
-        self.wander_steps, self.wanderer = wander_steps, RandomAgent(spec, stickiness=WANDER_STICKINESS)
+        super().__init__(agent.spec, agent.vae, agent.policy, agent.normalizer)
+        self.proposals, self.noise_size, self.wander_steps = proposals, agent.vae.latent_size, wander_steps
+        self.wanderer = RandomAgent(agent.spec, stickiness=WANDER_STICKINESS)
 
     def propose(self, noise: Tensor) -> Tensor:
         """A goal for each row of standard normal ``noise [batch, latent_size]``."""

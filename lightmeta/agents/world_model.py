@@ -15,6 +15,8 @@ from lightmeta.planners import ActionPlanner
 from lightmeta.planners.actions import choices_of
 from lightmeta.spec import Experience
 
+Value = Callable[[Tensor], Tensor]
+
 
 class FilteringAgent(Agent):
     """Keeps the model's likeliest state for the whole trial. A subclass acts on it."""
@@ -24,13 +26,9 @@ class FilteringAgent(Agent):
         self.model, self.normalizer = model, normalizer
 
     def initial_state(self, batch_size: int, device: torch.device) -> State:
-        shapes = {
-            "state": [self.model.size],
-            "action": [self.model.spec.action_size],
-            "reward": [],
-            "clock": [],
-        }
-        return {name: torch.zeros(batch_size, *shape, device=device) for name, shape in shapes.items()}
+        zeros, model = partial(torch.zeros, batch_size, device=device), self.model
+        state = {"state": zeros(model.size), "action": zeros(model.spec.action_size)}
+        return state | {"reward": zeros(), "clock": zeros()}
 
     def start_episode(self, state: State, noise: Tensor) -> State:
         # A model that trained on single episodes has never seen a reset, so it starts afresh.
@@ -40,12 +38,8 @@ class FilteringAgent(Agent):
 
     def see(self, state: State, observation: Tensor) -> State:
         embedding = self.model.embed(observation, state["clock"], state["reward"], self.normalizer)
-        return {
-            **state,
-            "state": self.model.dynamics.filter(
-                state["state"], state["action"], embedding, deterministic=True
-            )[0],
-        }
+        seen, _ = self.model.dynamics.filter(state["state"], state["action"], embedding, deterministic=True)
+        return {**state, "state": seen}
 
     def observe(self, state: State, experience: Experience) -> State:
         step = {"action": experience.action.clamp(-1, 1), "reward": experience.reward}
@@ -74,11 +68,7 @@ class PlanningAgent(FilteringAgent):
     """
 
     def __init__(
-        self,
-        model: WorldModel,
-        normalizer: Normalizer,
-        planner: ActionPlanner,
-        value: Callable[[Tensor], Tensor] | None,
+        self, model: WorldModel, normalizer: Normalizer, planner: ActionPlanner, value: Value | None
     ) -> None:
         super().__init__(model, normalizer)
         self.planner, self.value, self.discrete = planner, value, choices_of(model.spec)

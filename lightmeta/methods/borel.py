@@ -1,7 +1,7 @@
 """BOReL: Bayesian offline reinforcement learning (Dorfman et al., 2021)."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -9,10 +9,13 @@ from torch import Tensor
 from lightmeta.errors import ConfigError
 from lightmeta.methods.base import Method
 from lightmeta.methods.off_policy_varibad import OffPolicyVariBAD
+from lightmeta.methods.varibad import VariBAD, VariBADVAE
 from lightmeta.nn import BeliefVAE, EpsilonGreedyPolicy, Policy
 from lightmeta.settings import checks
 from lightmeta.spec import Spec, Steps, Transitions
 from lightmeta.storage.recipe import Recipe, rebuild
+
+Source = VariBAD | OffPolicyVariBAD | VariBADVAE
 
 
 class BOReL(OffPolicyVariBAD):
@@ -45,13 +48,12 @@ class BOReL(OffPolicyVariBAD):
     ) -> None:
         checks.non_negative(vae_steps=vae_steps)
         checks.finite(terminal_reward=terminal_reward)
-        source, reused = _trained_source(vae_checkpoint, spec) if vae_checkpoint else None, {}
+        source = _trained_source(vae_checkpoint, spec) if vae_checkpoint else None
+        reused: dict[str, Any] = {}
         if source:
             spec = spec.read_as(source.spec)
-            reused = {
-                "vae": source.vae.recipe(),
-                "normalize_observations": bool(source.normalizer.observations),
-            }
+            reused["vae"] = source.vae.recipe()
+            reused["normalize_observations"] = bool(source.normalizer.observations)
             kwargs |= reused | {"vae": rebuild(type(source.vae), reused["vae"])}
         if policy is None and isinstance(spec, Spec) and spec.discrete:
             policy = EpsilonGreedyPolicy()
@@ -80,10 +82,8 @@ class BOReL(OffPolicyVariBAD):
         at_goal = (trials.reward >= self.terminal_reward).float()
         return transitions._replace(terminated=torch.maximum(transitions.terminated, at_goal))
 
-    def _copy_vae(self, source: Any, path: Any) -> None:
-        inputs = {
-            name: value for name, value in source.normalizer.state_dict().items() if "returns" not in name
-        }
+    def _copy_vae(self, source: Source, path: str | Path | None) -> None:
+        inputs = {key: each for key, each in source.normalizer.state_dict().items() if "returns" not in key}
         self.normalizer.load_state_dict(inputs, strict=False)
         try:
             self.vae.load_state_dict(source.vae.state_dict())
@@ -101,7 +101,7 @@ class BOReL(OffPolicyVariBAD):
         return recipe
 
 
-def _trained_source(path: str | Path, spec: Spec) -> Any:
+def _trained_source(path: str | Path, spec: Spec) -> Source:
     source = Method.load_from_checkpoint(Path(path).expanduser())
     if not isinstance(getattr(source, "vae", None), BeliefVAE):
         raise ConfigError(f"vae_checkpoint {path} holds a {type(source).__name__}, which has no VAE.")
@@ -109,4 +109,4 @@ def _trained_source(path: str | Path, spec: Spec) -> Any:
         spec.require_compatible(source.spec, training=False)
     except ConfigError as error:
         raise ConfigError(f"vae_checkpoint {path} does not fit. {error}") from None
-    return source
+    return cast(Source, source)

@@ -70,12 +70,8 @@ class TrajectoryClustering(WatchingMethod):
             raise ConfigError(
                 f"labelled_trials must be at least the {clusters} clusters, but is {labelled_trials}."
             )
-        self.labelled_trials, self.states_per_trial, self.batch_size = (
-            labelled_trials,
-            states_per_trial,
-            batch_size,
-        )
-        self.perception = Perception(spec, image_encoder)
+        self.labelled_trials, self.states_per_trial = labelled_trials, states_per_trial
+        self.batch_size, self.perception = batch_size, Perception(spec, image_encoder)
         self.encoder = MLP(self.perception.size, hidden_sizes, embedding_size)
         self.classifier = MLP(embedding_size, (), clusters)
         self.register_buffer("shares", torch.zeros(clusters))
@@ -103,14 +99,11 @@ class TrajectoryClustering(WatchingMethod):
         if self.env_steps <= self.warmup_steps:
             return
         stored = self.replay.sample_trials(self.per_device(self.labelled_trials))
+        times = spread_over(stored.valid, self.states_per_trial)
         # Every device fits the same mixture, on the trials of all.
-        states = self.gather_over_devices(
-            gather_steps(stored.next_observation, spread_over(stored.valid, self.states_per_trial))
-        )
-        labels = self.fit_mixture(states)
-        self.labelled.fill(
-            {"observation": states.flatten(0, 1), "label": labels.repeat_interleave(self.states_per_trial)}
-        )
+        states = self.gather_over_devices(gather_steps(stored.next_observation, times))
+        labels = self.fit_mixture(states).repeat_interleave(self.states_per_trial)
+        self.labelled.fill({"observation": states.flatten(0, 1), "label": labels})
 
     def fit_mixture(self, states: Tensor) -> Tensor:
         """One label for each trial of ``states [trials, states_per_trial, observation_size]``."""
@@ -143,6 +136,5 @@ class TrajectoryClustering(WatchingMethod):
 
     def held_out_losses(self, trials: Steps) -> Metrics:
         labels = self.labels(trials).view(-1, 1, 1).expand(*trials.valid.shape, 1)
-        return {
-            "label_loss": masked_mean(-self(trials.next_observation).gather(-1, labels)[..., 0], trials.valid)
-        }
+        errors = -self(trials.next_observation).gather(-1, labels)[..., 0]
+        return {"label_loss": masked_mean(errors, trials.valid)}

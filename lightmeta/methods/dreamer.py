@@ -84,26 +84,20 @@ class Dreamer(ModelBasedMethod):
         checks.positive(hidden_sizes=hidden_sizes, actor_learning_rate=actor_learning_rate)
         checks.positive(horizon=horizon, imagined_starts=imagined_starts)
         checks.fraction(return_lambda=return_lambda)
-        checks.non_negative(
-            discrete_entropy_weight=discrete_entropy_weight,
-            continuous_entropy_weight=continuous_entropy_weight,
-            replay_value_weight=replay_value_weight,
-        )
+        checks.non_negative(discrete_entropy_weight=discrete_entropy_weight)
+        checks.non_negative(continuous_entropy_weight=continuous_entropy_weight)
+        checks.non_negative(replay_value_weight=replay_value_weight)
         checks.one_of(["reinforce", "dynamics"], actor_gradient=actor_gradient)
-        self.actor_learning_rate, self.horizon, self.imagined_starts = (
-            actor_learning_rate,
-            horizon,
-            imagined_starts,
-        )
+        self.actor_learning_rate = actor_learning_rate
+        self.horizon, self.imagined_starts = horizon, imagined_starts
         self.return_lambda, self.replay_value_weight = return_lambda, replay_value_weight
         self.entropy_weight = continuous_entropy_weight if spec.actions.numbers else discrete_entropy_weight
         self.through_dynamics = actor_gradient == "dynamics" and spec.continuous
 
         actor = actor or (BoundedGaussianActor() if spec.actions.numbers else CategoricalActor())
         require_masking(actor, spec, "actor")
-        self.actor = actor.built(
-            spec, partial(normalized_mlp, self.world_model.size, hidden_sizes, output_scale=0.01)
-        )
+        network = partial(normalized_mlp, self.world_model.size, hidden_sizes, output_scale=0.01)
+        self.actor = actor.built(spec, network)
         self.critic = self.world_model.new_head(hidden_sizes)
         self.target_critic = copy.deepcopy(self.critic).requires_grad_(False)
         self.register_buffer("return_range", torch.zeros(2))
@@ -132,10 +126,8 @@ class Dreamer(ModelBasedMethod):
     def _choose_starts(self, states: Tensor, arrivals: Arrivals) -> tuple[Tensor, Tensor]:
         """Posterior states ``[starts, size]``, and whether anything can follow each."""
         states, alive = states.flatten(0, 1), (arrivals.valid * (1 - arrivals.terminated)).flatten()
-        count = min(
-            len(states), self.per_device(self.imagined_starts) if self.imagined_starts else len(states)
-        )
-        rows = (alive + torch.rand_like(alive)).topk(count).indices
+        count = self.per_device(self.imagined_starts) if self.imagined_starts else len(states)
+        rows = (alive + torch.rand_like(alive)).topk(min(count, len(states))).indices
         return states[rows], alive[rows]
 
     def imagine(self, start: Tensor, alive: Tensor) -> Dream:
@@ -153,14 +145,8 @@ class Dreamer(ModelBasedMethod):
             target = lambda_returns(model.reward(reached), next_value, goes_on, self.return_lambda)
             value = torch.cat([self.critic(start).unsqueeze(1), next_value[:, :-1].detach()], 1)
         weight = torch.cat([alive.unsqueeze(1), goes_on[:, :-1].detach()], 1).cumprod(1)
-        return Dream(
-            state,
-            torch.stack(actions, 1).detach(),
-            value,
-            target,
-            weight,
-            torch.stack(masks, 1) if masks else None,
-        )
+        allowed = torch.stack(masks, 1) if masks else None
+        return Dream(state, torch.stack(actions, 1).detach(), value, target, weight, allowed)
 
     @torch.no_grad()
     def update_return_scale(self, target: Tensor) -> Tensor:
@@ -183,10 +169,8 @@ class Dreamer(ModelBasedMethod):
     def replay_value_loss(self, states: Tensor, arrivals: Arrivals) -> Tensor:
         """The critic's loss on real steps. Its gradient also reaches the world model."""
         with torch.no_grad():
-            reward, goes_on = (
-                self.normalizer.reward(arrivals.reward),
-                self.discount * (1 - arrivals.terminated),
-            )
+            reward = self.normalizer.reward(arrivals.reward)
+            goes_on = self.discount * (1 - arrivals.terminated)
             # A return stops at the last valid arrival, and bootstraps there.
             trace = self.return_lambda * pad(arrivals.valid[:, 2:], (0, 1))
             target = lambda_returns(reward[:, 1:], self.critic(states[:, 1:]), goes_on[:, 1:], trace)

@@ -63,10 +63,8 @@ class MPC(OffPolicyMethod):
         """Minus the distance of ``arrival`` from a shown goal, or else the ``predicted`` reward."""
         if not self.spec.has_goals:
             return predicted
-        achieved, desired = (
-            arrival[..., self.spec.columns(key)] for key in ("achieved_goal", "desired_goal")
-        )
-        return -(achieved - desired).norm(dim=-1)
+        achieved = arrival[..., self.spec.columns("achieved_goal")]
+        return -(achieved - arrival[..., self.spec.columns("desired_goal")]).norm(dim=-1)
 
     def score(self, observation: Tensor, actions: Tensor) -> Tensor:
         """The sum over time ``[envs, candidates]``, for ``actions [envs, candidates, horizon, n]``."""
@@ -75,16 +73,13 @@ class MPC(OffPolicyMethod):
         total, weight = torch.zeros_like(observation[..., 0]), torch.ones_like(observation[..., 0])
         for action in actions.unbind(2):
             observation, reward, goes_on = self.dynamics(observation, action, self.normalizer)
-            total, weight = (
-                total + weight * self.planning_reward(observation, reward),
-                weight * self.discount * goes_on,
-            )
+            total = total + weight * self.planning_reward(observation, reward)
+            weight = weight * self.discount * goes_on
         return total
 
     def update(self) -> Metrics:
-        losses = self.dynamics.losses(
-            self.replay.sample_steps(self.per_device(self.batch_size)), self.normalizer
-        )
+        steps = self.replay.sample_steps(self.per_device(self.batch_size))
+        losses = self.dynamics.losses(steps, self.normalizer)
         self.minimize(losses)
         return losses
 
@@ -98,7 +93,7 @@ class PredictiveAgent(Agent):
 
     def __init__(self, spec: Spec, planner: ActionPlanner, score: Callable[[Tensor, Tensor], Tensor]) -> None:
         super().__init__()
-        self.spec, self.planner, self.score = spec, planner, score
+        self.spec, self.planner, self.score, self.discrete = spec, planner, score, choices_of(spec)
 
     def initial_state(self, batch_size: int, device: torch.device) -> State:
         return {"plan": torch.zeros(batch_size, self.planner.horizon, self.spec.action_size, device=device)}
@@ -111,6 +106,4 @@ class PredictiveAgent(Agent):
         return {"plan": self.planner.replan(model, state["plan"], self.spec, state.get(MASK))}
 
     def act(self, state: State, observation: Tensor, *, deterministic: bool) -> Tensor:
-        return self.planner.first_action(
-            state["plan"], discrete=choices_of(self.spec), deterministic=deterministic
-        )
+        return self.planner.first_action(state["plan"], discrete=self.discrete, deterministic=deterministic)

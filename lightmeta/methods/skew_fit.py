@@ -86,12 +86,8 @@ class SkewFit(ActorCriticMethod):
         )
         self.vae, self.columns = vae.built(spec.field("achieved_goal")), spec.columns("achieved_goal")
         self.skew, self.goals, self.future_share, self.max_distance = skew, goals, future_share, max_distance
-        self.estimator, self.likelihood_samples = estimator, likelihood_samples
-        self.weighted_frames, self.encoded_episodes, self.batch_size = (
-            weighted_frames,
-            encoded_episodes,
-            batch_size,
-        )
+        self.estimator, self.likelihood_samples, self.batch_size = estimator, likelihood_samples, batch_size
+        self.weighted_frames, self.encoded_episodes = weighted_frames, encoded_episodes
         self.vae_learning_rate, self.vae_batch_size = vae_learning_rate, vae_batch_size
         self.vae_updates_per_step, self.wander_steps = vae_updates_per_step, wander_steps
 
@@ -105,9 +101,7 @@ class SkewFit(ActorCriticMethod):
     def exploring_agent(self) -> GoalSettingAgent:
         drawn = self.goals == "replay" and "code" in self.weighted
         proposals = (self.weighted["code"], self.weighted["weight"]) if drawn else None
-        return GoalSettingAgent(
-            self.spec, self.vae, self.policy, self.normalizer, proposals, self.wander_steps
-        )
+        return GoalSettingAgent(self.agent(), proposals, self.wander_steps)
 
     def learning_rates(self) -> dict[str, float | None]:
         return super().learning_rates() | {"vae": self.vae_learning_rate}
@@ -117,9 +111,7 @@ class SkewFit(ActorCriticMethod):
         self.encoded, self.weighted = WorkingSet(self.device), WorkingSet(self.device)
 
     def take_in(self, trials: Steps, task_ids: Tensor) -> None:
-        frames = trials.next_observation[..., self.columns]
-        self.vae.require_fit(frames)
-        self.vae.calibrate(frames[trials.valid.bool()], self.sum_over_devices)
+        self.vae.take_in(trials, self.columns, self.sum_over_devices)
         super().take_in(trials, task_ids)
         self.weigh_frames()
         if self.env_steps > self.warmup_steps:
@@ -127,17 +119,13 @@ class SkewFit(ActorCriticMethod):
 
     def weigh_frames(self) -> None:
         """Draw frames from replay, and give each the weight softmax(α log p̂(x))."""
-        windows, first = self.replay.sample_episode_windows(
-            self.per_device(self.weighted_frames), self.vae.window_steps
-        )
-        frames, first_frame = (
-            windows.next_observation[..., self.columns],
-            first.observation[..., self.columns],
-        )
-        context = self.vae.context(first_frame)
-        log_density = self.vae.log_likelihood(
-            frames[:, -1], context, samples=self.likelihood_samples, estimator=self.estimator
-        )
+        count = self.per_device(self.weighted_frames)
+        windows, first = self.replay.sample_episode_windows(count, self.vae.window_steps)
+        frames = windows.next_observation[..., self.columns]
+        first_frame = first.observation[..., self.columns]
+        context, last = self.vae.context(first_frame), frames[:, -1]
+        samples, estimator = self.likelihood_samples, self.estimator
+        log_density = self.vae.log_likelihood(last, context, samples=samples, estimator=estimator)
         # An untrained density would put all the weight on a few frames.
         weight = skewed_weights(log_density, self.skew if self.env_steps > self.warmup_steps else 0)
         code = self.vae.codes(frames[:, -1:], context)[0][:, 0]
@@ -146,9 +134,8 @@ class SkewFit(ActorCriticMethod):
     def encode_episodes(self) -> None:
         """Draw episodes from replay, and put the current VAE's codes in place of their frames."""
         episodes, agent = self.replay.sample_episodes(self.per_device(self.encoded_episodes)), self.agent()
-        frames = torch.cat(
-            [episodes.observation[:, :1, self.columns], episodes.next_observation[..., self.columns]], 1
-        )
+        first_frame = episodes.observation[:, :1, self.columns]
+        frames = torch.cat([first_frame, episodes.next_observation[..., self.columns]], 1)
         context = self.vae.context(frames[:, 0])
         codes, _ = self.vae.codes(frames, context)
         time = torch.arange(episodes.valid.shape[1], device=self.device)
@@ -162,18 +149,16 @@ class SkewFit(ActorCriticMethod):
             "row": torch.arange(episodes.valid.numel(), device=self.device).view_as(episodes.valid),
             "steps_left": episodes.valid.sum(1, keepdim=True) - time,
         } | {name: each for name, each in episodes.columns().items() if name.endswith("action_mask")}
-        self.encoded.fill(
-            {name: each.flatten(0, 1) for name, each in steps.items()}, usable=episodes.valid.flatten()
-        )
+        rows = {name: each.flatten(0, 1) for name, each in steps.items()}
+        self.encoded.fill(rows, usable=episodes.valid.flatten())
 
     def sample_batch(self) -> Transitions:
         """Encoded steps, each with a new goal and its reward. No goal ends an episode."""
         steps, agent = self.encoded.next_minibatch(self.per_device(self.batch_size)), self.exploring_agent()
         later = steps["row"] + (torch.rand_like(steps["steps_left"]) * steps["steps_left"]).long()
         in_hindsight = torch.rand_like(steps["code"][:, :1]) < self.future_share
-        goal = self.encoded["next_code"][later].where(
-            in_hindsight, agent.propose(torch.randn_like(steps["code"]))
-        )
+        proposed = agent.propose(torch.randn_like(steps["code"]))
+        goal = self.encoded["next_code"][later].where(in_hindsight, proposed)
         reward = -(steps["next_code"] - goal).norm(dim=-1).clamp(max=self.max_distance or math.inf)
         before = agent.joined(steps["numbers"], steps["context"], steps["code"], goal)
         after = agent.joined(steps["next_numbers"], steps["context"], steps["next_code"], goal)

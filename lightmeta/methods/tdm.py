@@ -97,10 +97,8 @@ class TDM(OffPolicyMethod):
         checks.non_negative(max_steps_left=max_steps_left, octaves=octaves, cost_weights=cost_weights)
         checks.non_negative(temperature=temperature, exploration_noise=exploration_noise)
         checks.fraction(future_share=future_share, nearby_share=nearby_share, target_rate=target_rate)
-        if future_share + nearby_share > 1:
-            raise ConfigError(
-                f"nearby_share and future_share must sum to at most 1, not {future_share + nearby_share}."
-            )
+        if (total := future_share + nearby_share) > 1:
+            raise ConfigError(f"nearby_share and future_share must sum to at most 1, not {total}.")
         self.future_steps, self.nearby_share = future_steps, nearby_share
         self.goal_radius, self.future_share, self.batch_size = goal_radius, future_share, batch_size
         self.target_rate, self.temperature = target_rate, temperature
@@ -176,10 +174,8 @@ class TDM(OffPolicyMethod):
 
     def sample_batch(self) -> GoalBatch:
         """Steps from replay, each with a new τ and most with a new goal."""
-        space = self.space
-        steps, later = self.replay.sample_hindsight(
-            self.per_device(self.batch_size), within=self.future_steps
-        )
+        space, count = self.space, self.per_device(self.batch_size)
+        steps, later = self.replay.sample_hindsight(count, within=self.future_steps)
         before, after = space.state(steps.observation), space.state(steps.next_observation)
         here, future = space.achieved(before), space.achieved(space.state(later.next_observation))
         nearby, kind = here + (future - here).roll(1, 0), torch.rand_like(here[:, :1])
@@ -194,11 +190,9 @@ class TDM(OffPolicyMethod):
         features = self.space.features(batch.next_state, batch.goal, batch.steps_left - 1)
         inputs = torch.cat([features, self.target_policy.act(features, deterministic=True)], -1)
         to_goal = self.space.offset(batch.next_state, batch.goal)
-        return torch.where(
-            ((batch.steps_left == 0) | (batch.terminated > 0)).unsqueeze(-1),
-            self.critic.on_arrival(to_goal, self.goal_radius / self.space.unit),
-            self.target_critic.outlook(inputs, to_goal),
-        )
+        over = ((batch.steps_left == 0) | (batch.terminated > 0)).unsqueeze(-1)
+        arrived = self.critic.on_arrival(to_goal, self.goal_radius / self.space.unit)
+        return torch.where(over, arrived, self.target_critic.outlook(inputs, to_goal))
 
     def critic_loss(self, batch: GoalBatch, features: Tensor) -> Tensor:
         inputs, to_goal = torch.cat([features, batch.action], -1), self.space.offset(batch.state, batch.goal)
@@ -215,10 +209,8 @@ class TDM(OffPolicyMethod):
     def update(self) -> Metrics:
         batch = self.sample_batch()
         features = self.space.features(batch.state, batch.goal, batch.steps_left)
-        losses = {
-            "critic_loss": self.critic_loss(batch, features),
-            "actor_loss": self.actor_loss(batch, features),
-        }
+        losses = {"critic_loss": self.critic_loss(batch, features)}
+        losses["actor_loss"] = self.actor_loss(batch, features)
         if self.planner:
             with frozen(self.critic), frozen(self.policy):
                 losses |= self.planner.losses(self.goal_model(), batch.state, batch.goal)

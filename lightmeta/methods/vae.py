@@ -48,18 +48,15 @@ class VAE(WatchingMethod):
         names = [field.name for field in spec.observation_fields]
         key = key or ("achieved_goal" if spec.has_goals else names[0] if len(names) == 1 else None)
         if key not in names:
-            parts = (
-                "left out, as it is no Dict" if names == [None] else f"one of {', '.join(map(str, names))}"
-            )
+            parts = f"one of {', '.join(map(str, names))}"
+            parts = "left out, as it is no Dict" if names == [None] else parts
             raise ConfigError(f"key names a part of the observation, and must be {parts}; but is {key}.")
         self.vae, self.batch_size = (vae or FrameVAE()).built(spec.field(key)), batch_size
         self.columns = spec.columns(key)
 
     def _flat(self, frames: Any, first_frames: Any) -> tuple[Tensor, Tensor]:
-        flat, first = (
-            torch.as_tensor(self.vae.field.flatten(each), device=self.device)
-            for each in (frames, frames if first_frames is None else first_frames)
-        )
+        both = frames, frames if first_frames is None else first_frames
+        flat, first = (torch.as_tensor(self.vae.field.flatten(each), device=self.device) for each in both)
         return flat, self.vae.context(first)
 
     def forward(self, frames: Any, first_frames: Any = None) -> Gaussian:
@@ -83,23 +80,17 @@ class VAE(WatchingMethod):
         estimator: Estimator = "importance",
     ) -> Tensor:
         """An estimate of log p(x), ``[frames]``."""
-        return self.vae.log_likelihood(
-            *self._flat(frames, first_frames), samples=samples, estimator=estimator
-        )
+        flat, context = self._flat(frames, first_frames)
+        return self.vae.log_likelihood(flat, context, samples=samples, estimator=estimator)
 
     def take_in(self, trials: Steps, task_ids: Tensor) -> None:
-        frames = trials.next_observation[..., self.columns]
-        self.vae.require_fit(frames)
-        self.vae.calibrate(frames[trials.valid.bool()], self.sum_over_devices)
+        self.vae.take_in(trials, self.columns, self.sum_over_devices)
         super().take_in(trials, task_ids)
 
     def update(self) -> Metrics:
-        windows, first = self.replay.sample_episode_windows(
-            self.per_device(self.batch_size), self.vae.window_steps
-        )
-        losses = self.vae.losses(
-            windows.next_observation[..., self.columns], first.observation[..., self.columns]
-        )
+        count, columns = self.per_device(self.batch_size), self.columns
+        windows, first = self.replay.sample_episode_windows(count, self.vae.window_steps)
+        losses = self.vae.losses(windows.next_observation[..., columns], first.observation[..., columns])
         self.minimize(losses)
         return losses
 

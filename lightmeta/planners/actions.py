@@ -79,9 +79,8 @@ class ActionPlanner(Planner):
             numbers = numbers + spread * torch.randn(numbers.shape, device=plan.device)
         if groups:
             # The floor keeps every value in play, whatever an earlier plan preferred.
-            choices = per_choice(
-                partial(choose, deterministic=std is None), (choices + self.min_std).log(), groups
-            )
+            logits = (choices + self.min_std).log()
+            choices = per_choice(partial(choose, deterministic=std is None), logits, groups)
         return torch.cat([numbers, choices], -1)
 
     def require_fit(self, spec: Spec) -> None:
@@ -125,10 +124,8 @@ class SamplingPlanner(ActionPlanner):
         for _ in range(self.iterations):
             actions = self._draw(plan.unsqueeze(1).expand(shape), std.unsqueeze(1), discrete).clamp(-1, 1)
             scores, best = model(actions).topk(self.elites)
-            elites, weight = (
-                actions.take_along_dim(best[..., None, None], 1),
-                self.weights(scores)[..., None, None],
-            )
+            elites = actions.take_along_dim(best[..., None, None], 1)
+            weight = self.weights(scores)[..., None, None]
             plan = (weight * elites).sum(1)
             std = (weight * (elites - plan.unsqueeze(1)).square()).sum(1).sqrt().clamp(min=self.min_std)
         return plan

@@ -16,16 +16,11 @@ class Countdown(GoalPlanner):
 
     needs_prediction = False
 
-    def __init__(self) -> None:
-        super().__init__()
-
     def blank(self, model: GoalModel, envs: int) -> Plan:
         return super().blank(model, envs) | {"steps_left": model.landmarks.new_zeros(envs)}
 
     def forward(self, model: GoalModel, survey: Plan, plan: Plan, state: Tensor, goal: Tensor) -> Plan:
-        steps_left = torch.where(
-            plan["steps_left"] > 0, plan["steps_left"] - 1, self.steps_between(model) - 1
-        )
+        steps_left = plan["steps_left"].where(plan["steps_left"] > 0, self.steps_between(model)) - 1
         return self.choose(model, plan, state, goal, steps_left) | {"steps_left": steps_left}
 
     def choose(self, model: GoalModel, plan: Plan, state: Tensor, goal: Tensor, steps_left: Tensor) -> Plan:
@@ -82,14 +77,12 @@ class GoalSampling(Countdown):
         self.candidates = candidates
 
     def choose(self, model: GoalModel, plan: Plan, state: Tensor, goal: Tensor, steps_left: Tensor) -> Plan:
-        drawn = model.landmarks[
-            torch.randint(len(model.landmarks), (len(state), self.candidates), device=state.device)
-        ]
+        rows = torch.randint(len(model.landmarks), (len(state), self.candidates), device=state.device)
+        drawn = model.landmarks[rows]
         drawn[:, ::2] = torch.where(model.cost_weights > 0, goal.unsqueeze(1), drawn[:, ::2])
         ends = model.follow(state.unsqueeze(1), drawn, steps_left.unsqueeze(1))
-        return super().choose(
-            model, plan, state, cheapest(drawn, model.cost(ends, goal.unsqueeze(1))), steps_left
-        )
+        best = cheapest(drawn, model.cost(ends, goal.unsqueeze(1)))
+        return super().choose(model, plan, state, best, steps_left)
 
 
 class GoalChooser(Countdown):
@@ -118,9 +111,8 @@ class GoalChooser(Countdown):
         return goal + shift * torch.where(shift > 0, high - goal, goal - low).clamp(min=0)
 
     def choose(self, model: GoalModel, plan: Plan, state: Tensor, goal: Tensor, steps_left: Tensor) -> Plan:
-        return super().choose(
-            model, plan, state, self.chosen_goal(model, state, goal, steps_left), steps_left
-        )
+        chosen = self.chosen_goal(model, state, goal, steps_left)
+        return super().choose(model, plan, state, chosen, steps_left)
 
     def losses(self, model: GoalModel, state: Tensor, goal: Tensor) -> dict[str, Tensor]:
         steps_left = torch.randint_like(goal[:, 0], self.steps_between(model))

@@ -44,9 +44,8 @@ class GraphPlanner(WaypointPlanner):
         sides = normalize(torch.cat([axes, axes[:-1] + axes[1:], axes[:-1] - axes[1:]]))
         offsets = self.margin * model.radius * (torch.cat([sides, -sides]) if self.margin else sides[:1])
         starts = (model.moved_to(model.visited, landmarks + offset) for offset in offsets)
-        return torch.stack(
-            [model.log_reach(start, targets.unsqueeze(1), steps_left) for start in starts]
-        ).amin(0)
+        reach = [model.log_reach(start, targets.unsqueeze(1), steps_left) for start in starts]
+        return torch.stack(reach).amin(0)
 
     def first_edges(self, model: GoalModel, state: Tensor, goal: Tensor) -> tuple[Tensor, Tensor]:
         """Each env's nodes, the landmarks and then its goal, and log β ``[envs, nodes]`` of going to them."""

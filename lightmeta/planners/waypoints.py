@@ -38,9 +38,8 @@ class WaypointPlanner(GoalPlanner):
     def forward(self, model: GoalModel, survey: Plan, plan: Plan, state: Tensor, goal: Tensor) -> Plan:
         due = plan["steps_left"] == 0
         if due.any():
-            new = self.replan(
-                model, survey, {name: value[due] for name, value in plan.items()}, state[due], goal[due]
-            )
+            old = {name: value[due] for name, value in plan.items()}
+            new = self.replan(model, survey, old, state[due], goal[due])
             plan = plan | {name: plan[name].index_put((due,), value) for name, value in new.items()}
         steps_left = torch.where(due, self.steps_between(model), plan["steps_left"]) - 1
         return plan | {"steps_left": steps_left, "action": self.first_action(model, plan, state, steps_left)}
@@ -78,11 +77,9 @@ class ChainPlanner(WaypointPlanner):
         return super().blank(model, envs) | {"actions": actions}
 
     def first_action(self, model: GoalModel, plan: Plan, state: Tensor, steps_left: Tensor) -> Tensor:
-        return (
-            plan["actions"][:, 0]
-            if self.free_actions
-            else super().first_action(model, plan, state, steps_left)
-        )
+        if self.free_actions:
+            return plan["actions"][:, 0]
+        return super().first_action(model, plan, state, steps_left)
 
     def bounds(self, model: GoalModel) -> tuple[Tensor, Tensor]:
         """The least and the greatest link: points lie within ``radius`` of the landmarks' box."""
@@ -125,9 +122,8 @@ class ImplicitShooting(ChainPlanner):
         points = model.achieved(state)[:, None, None] + reach * moves.cumsum(2)
         chains = torch.cat([points, actions], -1).clamp(low, high)
         final = model.cost(chains[:, :, -1, : goal.shape[1]], goal.unsqueeze(1))
-        return self.as_plan(
-            model, cheapest(chains, final + self.multiplier * self.violation(model, state, chains))
-        )
+        cost = final + self.multiplier * self.violation(model, state, chains)
+        return self.as_plan(model, cheapest(chains, cost))
 
 
 class Collocation(ChainPlanner):
@@ -167,9 +163,8 @@ class Collocation(ChainPlanner):
         """The chain ``[envs, horizon, n]`` that the descent starts from."""
         last = torch.cat([plan["waypoints"], plan["actions"]], -1)
         resting = torch.cat([model.achieved(state), torch.zeros_like(plan["actions"][:, 0])], -1).unsqueeze(1)
-        return torch.where(
-            plan["multiplier"][:, None, None] > 0, torch.cat([last[:, 1:], last[:, -1:]], 1), resting
-        )
+        shifted = torch.cat([last[:, 1:], last[:, -1:]], 1)
+        return shifted.where(plan["multiplier"][:, None, None] > 0, resting)
 
     def next_multiplier(self, model: GoalModel, plan: Plan, state: Tensor) -> Tensor:
         """λ ``[envs]``, now that the agent should be at the last plan's first waypoint."""

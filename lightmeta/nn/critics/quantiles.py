@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Literal, get_args
 
 import torch
@@ -74,14 +75,9 @@ class QuantileCritic(Critic):
 
     def build(self, feature_size: int, spec: Spec, hidden_sizes: Sequence[int]) -> None:
         self.discrete = spec.discrete
-        inputs, outputs = (
-            (feature_size, spec.action_size) if spec.discrete else (feature_size + spec.action_size, 1)
-        )
-
-        def network(inputs: int, hidden: Sequence[int], outputs: int) -> StackedMLP:
-            return StackedMLP(
-                self.members, inputs, hidden, outputs, layer_norm=self.layer_norm, dropout=self.dropout
-            )
+        inputs = feature_size if spec.discrete else feature_size + spec.action_size
+        outputs = spec.action_size if spec.discrete else 1
+        network = partial(StackedMLP, self.members, layer_norm=self.layer_norm, dropout=self.dropout)
 
         if self.fractions == "fixed":
             self.head = network(inputs, hidden_sizes, outputs * self.quantiles)
@@ -154,10 +150,8 @@ class QuantileCritic(Critic):
         widths = self._widths(inputs)
         fractions = midpoints(widths.detach())
         values = self._values(inputs, actions, fractions)
-        loss = (
-            self.members
-            * quantile_loss(values, fractions, target.unsqueeze(-2), mass.unsqueeze(-2), self.kappa).mean()
-        )
+        errors = quantile_loss(values, fractions, target.unsqueeze(-2), mass.unsqueeze(-2), self.kappa)
+        loss = self.members * errors.mean()
         if self.fractions != "fqf":
             return loss
         edges = widths.cumsum(-1)[..., :-1]

@@ -89,10 +89,8 @@ class StepDecoder(Decoder):
     def loss(self, z: Tensor, trials: Steps, normalizer: Normalizer, decoded: Tensor) -> Tensor:
         seen = self._seen(trials, normalizer)
         time, weight = stratified_times(decoded, trials.valid.shape[1], self.step_samples)
-        inputs, labels = (
-            gather_steps(sequence, time.flatten(1)).unflatten(1, time.shape[1:])
-            for sequence in (self.inputs(seen), self.labels(trials, seen))
-        )
+        inputs = gather_steps(self.inputs(seen), time.flatten(1)).unflatten(1, time.shape[1:])
+        labels = gather_steps(self.labels(trials, seen), time.flatten(1)).unflatten(1, time.shape[1:])
         return (weight * self.error(self(z.unsqueeze(2), inputs), labels)).sum(-1)
 
 
@@ -107,7 +105,9 @@ class RewardDecoder(Decoder):
 
 
 class _StepRewardDecoder(StepDecoder, RewardDecoder):
-    reads: RewardInputs
+    def __init__(self, *, reads: RewardInputs = "transition", **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.reads = reads
 
     def build(self, spec: Spec, latent_size: int) -> None:
         checks.one_of(["next_state", "transition"], reads=self.reads)
@@ -128,10 +128,6 @@ class GaussianRewardDecoder(_StepRewardDecoder):
         reads: ``next_state`` is s′ alone, and ``transition`` adds s′ - s and the action.
     """
 
-    def __init__(self, *, reads: RewardInputs = "transition", **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.reads = reads
-
     def labels(self, steps: Steps, seen: StepFeatures) -> Tensor:
         return seen.reward
 
@@ -147,8 +143,7 @@ class BernoulliRewardDecoder(_StepRewardDecoder):
     """
 
     def __init__(self, *, reads: RewardInputs = "next_state", **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.reads = reads
+        super().__init__(reads=reads, **kwargs)
 
     def build(self, spec: Spec, latent_size: int) -> None:
         self.low, self.high = _two_rewards(self, spec)

@@ -211,11 +211,8 @@ class TaskLatent(nn.Module):
     @classmethod
     def of(cls, blocks: Sequence[LatentBlock] | None, latent_size: int) -> "TaskLatent":
         """That for a ``latent`` setting, which by default is one Gaussian."""
-        if blocks is not None and not (
-            isinstance(blocks, Sequence)
-            and blocks
-            and all(isinstance(block, LatentBlock) for block in blocks)
-        ):
+        is_list = isinstance(blocks, Sequence) and all(isinstance(block, LatentBlock) for block in blocks)
+        if blocks is not None and not (is_list and blocks):
             raise ConfigError(f"latent must be a list of one or more LatentBlocks, but is {blocks}.")
         return cls(blocks or [GaussianBlock()], latent_size)
 

@@ -17,25 +17,18 @@ class Dynamics(nn.Module):
     def __init__(self, spec: Spec, hidden_sizes: Sequence[int]) -> None:
         super().__init__()
         self.sizes = [spec.observation_size, 1, 1]
-        self.network = MLP(
-            spec.observation_size + spec.action_size, hidden_sizes, sum(self.sizes), activation=nn.SiLU
-        )
+        inputs = spec.observation_size + spec.action_size
+        self.network = MLP(inputs, hidden_sizes, sum(self.sizes), activation=nn.SiLU)
 
     def _outputs(self, observation: Tensor, action: Tensor, normalizer: Normalizer) -> list[Tensor]:
-        return self.network(torch.cat([normalizer.observation(observation), action], -1)).split(
-            self.sizes, -1
-        )
+        inputs = torch.cat([normalizer.observation(observation), action], -1)
+        return self.network(inputs).split(self.sizes, -1)
 
-    def forward(
-        self, observation: Tensor, action: Tensor, normalizer: Normalizer
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, observation: Tensor, action: Tensor, normalizer: Normalizer) -> tuple[Tensor, ...]:
         """The raw next observation ``[..., size]``, the reward ``[...]`` and the chance of going on."""
         change, reward, ending = self._outputs(observation, action, normalizer)
-        return (
-            observation + normalizer.raw_change(change),
-            normalizer.raw_reward(reward),
-            (-ending[..., 0]).sigmoid(),
-        )
+        goes_on = (-ending[..., 0]).sigmoid()
+        return observation + normalizer.raw_change(change), normalizer.raw_reward(reward), goes_on
 
     def losses(self, steps: Steps, normalizer: Normalizer) -> dict[str, Tensor]:
         seen = normalizer.step_features(steps)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -64,9 +65,8 @@ class FrameVAE(Part):
     ) -> None:
         super().__init__()
         checks.one_of(["bernoulli", "gaussian", "learned"], decoder=decoder)
-        checks.positive(
-            latent_size=latent_size, variance=variance, hidden_sizes=hidden_sizes, channels=channels
-        )
+        checks.positive(latent_size=latent_size, variance=variance)
+        checks.positive(hidden_sizes=hidden_sizes, channels=channels)
         checks.non_negative(kl_weight=kl_weight)
         self.latent_size, self.kind, self.variance, self.kl_weight = latent_size, decoder, variance, kl_weight
         self.hidden_sizes, self.channels = hidden_sizes, channels
@@ -78,9 +78,8 @@ class FrameVAE(Part):
         self.reader, size = self._new_reader()
         self.encoder = normalized_mlp(size + self.context_size, self.hidden_sizes, 2 * self.latent_size)
         inputs, width = self.latent_size + self.context_size, 64 if self.channels else field.size
-        self.decoder = nn.Sequential(
-            MLP(inputs, self.hidden_sizes[::-1], width, activation=nn.SiLU, output_scale=0.1)
-        )
+        dense = MLP(inputs, self.hidden_sizes[::-1], width, activation=nn.SiLU, output_scale=0.1)
+        self.decoder = nn.Sequential(dense)
         if self.channels:
             self.decoder.append(ConvDecoder(width, field, self.channels[::-1]))
         log_variance = torch.full((1 if self.is_image else field.size,), math.log(self.variance))
@@ -113,13 +112,15 @@ class FrameVAE(Part):
             return self._scaled(frames)
         return reader(scale_pixels(frames).reshape(-1, *self.field.image_shape)).view(*frames.shape[:-1], -1)
 
-    def require_fit(self, frames: Tensor) -> None:
-        """Refuse data that the decoder has no likelihood for."""
+    def take_in(self, trials: Steps, columns: slice, sum_over_devices: Callable[[Tensor], Tensor]) -> None:
+        """Refuse frames that the decoder has no likelihood for, and calibrate by the others."""
+        frames = trials.next_observation[..., columns]
         if self.kind == "bernoulli" and not self.is_image and ((frames < 0) | (frames > 1)).any():
             raise ConfigError(
                 f"decoder is bernoulli, which needs numbers on [0, 1], but the data runs from "
                 f"{frames.min():.3g} to {frames.max():.3g}. Use gaussian or learned."
             )
+        self.calibrate(frames[trials.valid.bool()], sum_over_devices)
 
     def context(self, first_frame: Tensor) -> Tensor:
         """z_c, what an episode's first frame says of all its frames."""
@@ -144,9 +145,8 @@ class FrameVAE(Part):
         """log p(x|z, z_c), ``[...]``, where ``z`` may have more leading axes."""
         output, target = self.decoder(_joined(z, context)), self._scaled(frames)
         if self.kind == "bernoulli":
-            return -binary_cross_entropy_with_logits(output, target.expand_as(output), reduction="none").sum(
-                -1
-            )
+            errors = binary_cross_entropy_with_logits(output, target.expand_as(output), reduction="none")
+            return -errors.sum(-1)
         density = Gaussian(output, self.log_variance.clamp(*LOG_VARIANCE_RANGE).exp())
         return density.log_prob(target) - self.unit.log().sum()
 
@@ -154,31 +154,25 @@ class FrameVAE(Part):
         self, frames: Tensor, context: Tensor, *, samples: int = 10, estimator: Estimator = "importance"
     ) -> Tensor:
         """An estimate of log p(x|z_c), ``[...]``."""
-        posterior = self.posterior(frames, context)
-        return estimate_log_likelihood(
-            lambda z: self.log_prob(frames, z, context), posterior, samples, estimator
-        )
+        log_prob = partial(self.log_prob, frames, context=context)
+        return estimate_log_likelihood(log_prob, self.posterior(frames, context), samples, estimator)
 
     def losses(self, frames: Tensor, first_frame: Tensor) -> dict[str, Tensor]:
         """-log p(x|z) and β·KL(q ‖ p), for ``frames [batch, time, n]`` and ``first_frame [batch, n]``."""
         context = self.context(first_frame).unsqueeze(1)
         posterior = self.posterior(frames, context)
-        return {
-            "reconstruction_loss": -self.log_prob(frames, posterior.sample(), context).mean(),
-            "kl_loss": self.kl_weight * posterior.kl().mean(),
-        }
+        error = -self.log_prob(frames, posterior.sample(), context).mean()
+        return {"reconstruction_loss": error, "kl_loss": self.kl_weight * posterior.kl().mean()}
 
 
 def frame_windows(trials: Steps, ends: Tensor, columns: slice, length: int) -> tuple[Tensor, Tensor]:
     """What ``losses`` takes, for the windows that end with steps ``ends [trials, n]`` of ``trials``."""
     first = ends - episode_clock(trials.episode_start).gather(1, ends)
-    times = torch.maximum(
-        ends.unsqueeze(-1) + torch.arange(1 - length, 1, device=ends.device), first.unsqueeze(-1)
-    )
+    times = ends.unsqueeze(-1) + torch.arange(1 - length, 1, device=ends.device)
+    times = times.maximum(first.unsqueeze(-1))
     frames = gather_steps(trials.next_observation[..., columns], times.flatten(1))
-    return frames.view(-1, length, frames.shape[-1]), gather_steps(
-        trials.observation[..., columns], first
-    ).flatten(0, 1)
+    first_frames = gather_steps(trials.observation[..., columns], first)
+    return frames.view(-1, length, frames.shape[-1]), first_frames.flatten(0, 1)
 
 
 def _joined(values: Tensor, context: Tensor) -> Tensor:

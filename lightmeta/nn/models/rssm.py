@@ -12,23 +12,20 @@ class LatentDynamics(nn.Module):
 
     reluctance: Tensor
 
-    def __init__(
-        self, latent: Latent, memory_size: int, width: int, action_size: int, embedding_size: int
-    ) -> None:
+    def __init__(self, latent: Latent, memory_size: int, width: int, action_size: int) -> None:
         super().__init__()
         self.latent, self.memory_size, self.size = latent, memory_size, memory_size + latent.size
         self.gates = normalized_mlp(self.size + action_size, [width], 3 * memory_size)
         # The update gates start mostly shut, each to its own degree, so h remembers for 3 to 50 steps.
         self.register_buffer("reluctance", torch.linspace(1, 4, memory_size), persistent=False)
         self.prior = normalized_mlp(memory_size, [width], latent.output_size)
-        self.posterior = normalized_mlp(memory_size + embedding_size, [width], latent.output_size)
+        self.posterior = normalized_mlp(memory_size + width, [width], latent.output_size)
 
     def advance(self, state: Tensor, action: Tensor) -> Tensor:
         """The next h."""
         reset, candidate, update = self.gates(torch.cat([state, action], -1)).chunk(3, -1)
-        return state[..., : self.memory_size].lerp(
-            (reset.sigmoid() * candidate).tanh(), (update - self.reluctance).sigmoid()
-        )
+        proposal = (reset.sigmoid() * candidate).tanh()
+        return state[..., : self.memory_size].lerp(proposal, (update - self.reluctance).sigmoid())
 
     def imagine(self, state: Tensor, action: Tensor, *, deterministic: bool = False) -> Tensor:
         """The next state, by the prior."""
@@ -47,9 +44,9 @@ class LatentDynamics(nn.Module):
         self, actions: Tensor, embeddings: Tensor, *, deterministic: bool = False
     ) -> tuple[Tensor, Tensor]:
         """Filter ``[batch, time]`` from the zero state; each action is the one that led to its embedding."""
-        state, steps = actions.new_zeros(len(actions), self.size), []
+        state, states, posteriors = actions.new_zeros(len(actions), self.size), [], []
         for action, embedding in zip(actions.unbind(1), embeddings.unbind(1), strict=True):
             state, posterior = self.filter(state, action, embedding, deterministic=deterministic)
-            steps.append((state, posterior))
-        states, posteriors = (torch.stack(sequence, 1) for sequence in zip(*steps, strict=True))
-        return states, posteriors
+            states.append(state)
+            posteriors.append(posterior)
+        return torch.stack(states, 1), torch.stack(posteriors, 1)

@@ -140,7 +140,7 @@ class WorldModel(Part):
         self.perception = Perception(spec, image_encoder)
         inputs = self.perception.size + self.clock_size + self.reads_reward
         self.encoder = normalized_mlp(inputs, hidden[1:], self.width)
-        self.dynamics = LatentDynamics(latent, self.memory_size, self.width, spec.action_size, self.width)
+        self.dynamics = LatentDynamics(latent, self.memory_size, self.width, spec.action_size)
         self.size = self.dynamics.size
         numbers = spec.vector_size + self.clock_size
         decoders: list[nn.Module] = [normalized_mlp(self.size, hidden, numbers)] if numbers else []
@@ -166,11 +166,8 @@ class WorldModel(Part):
 
     def _inputs(self, observation: Tensor, clock: Tensor, reward: Tensor, normalizer: Normalizer) -> Tensor:
         rewards = [symlog(normalizer.reward_input(reward))] if self.reads_reward else []
-        seen = [
-            self._numbers(observation, clock, normalizer),
-            *self.perception.images(observation, normalizer),
-        ]
-        return torch.cat([*seen, *rewards], -1)
+        numbers = self._numbers(observation, clock, normalizer)
+        return torch.cat([numbers, *self.perception.images(observation, normalizer), *rewards], -1)
 
     def embed(self, observation: Tensor, clock: Tensor, reward: Tensor, normalizer: Normalizer) -> Tensor:
         """e_t, ``[..., width]``."""
@@ -223,23 +220,18 @@ class WorldModel(Part):
         # Nothing led to the first arrival, so it has no reward, no ending and no prior to learn.
         later, led = states[:, 1:].contiguous(), arrivals.valid[:, 1:]
         goes_on = self.discount * (1 - arrivals.terminated[:, 1:])
-        terms = {
-            "reward_loss": self.reward.loss(later, normalizer.reward(arrivals.reward[:, 1:])),
-            "ending_loss": binary_cross_entropy_with_logits(
-                self.ending(later)[..., 0], goes_on, reduction="none"
-            ),
-            **self.kl_losses(posteriors[:, 1:], self.dynamics.prior(later[..., : self.memory_size])),
-        }
+        terms = {"reward_loss": self.reward.loss(later, normalizer.reward(arrivals.reward[:, 1:]))}
+        ending = self.ending(later)[..., 0]
+        terms["ending_loss"] = binary_cross_entropy_with_logits(ending, goes_on, reduction="none")
+        terms |= self.kl_losses(posteriors[:, 1:], self.dynamics.prior(later[..., : self.memory_size]))
         if self.learns_task:
             terms["task_loss"] = self.task_loss(later, inputs, arrivals)
         losses = {name: masked_mean(term, led) for name, term in terms.items()}
         if self.spec.has_action_mask and arrivals.mask is not None:
             wrong = binary_cross_entropy_with_logits(self.allowing(states), arrivals.mask, reduction="none")
             losses["mask_loss"] = masked_mean(wrong.sum(-1), arrivals.valid)
-        return {
-            "observation_loss": self.observation_weight * masked_mean(error, arrivals.valid),
-            **losses,
-        }, states
+        observation_loss = self.observation_weight * masked_mean(error, arrivals.valid)
+        return {"observation_loss": observation_loss} | losses, states
 
     def task_loss(self, states: Tensor, inputs: Tensor, arrivals: Arrivals) -> Tensor:
         """For each of ``states [batch, n]``, its mean squared error on all the rewards of its trial.
@@ -256,8 +248,6 @@ class WorldModel(Part):
     def kl_losses(self, posterior: Tensor, prior: Tensor) -> dict[str, Tensor]:
         """One KL that moves only the prior and one that moves only the posterior, each ``[...]``."""
         kl, floor = self.dynamics.latent.kl, self.free_nats
-        return {
-            "dynamics_loss": self.dynamics_weight * kl(posterior.detach(), prior).clamp(min=floor),
-            "representation_loss": self.representation_weight
-            * kl(posterior, prior.detach()).clamp(min=floor),
-        }
+        dynamics = self.dynamics_weight * kl(posterior.detach(), prior).clamp(min=floor)
+        representation = self.representation_weight * kl(posterior, prior.detach()).clamp(min=floor)
+        return {"dynamics_loss": dynamics, "representation_loss": representation}
