@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
+from itertools import accumulate, pairwise
 from typing import Any, Literal
 
 import numpy as np
@@ -91,11 +92,8 @@ class Field:
         """An image's axes, with height and width first. Stacked frames count as channels."""
         if len(self.shape) == 4:
             return (1, 2, 0, 3)
-        return (
-            (1, 2, 0)
-            if self.shape[0] < self.shape[-1] and len(self.shape) == 3
-            else (0, 1, 2)[: len(self.shape)]
-        )
+        channels_first = len(self.shape) == 3 and self.shape[0] < self.shape[-1]
+        return (1, 2, 0) if channels_first else (0, 1, 2)[: len(self.shape)]
 
     @property
     def image_shape(self) -> tuple[int, int, int]:
@@ -112,10 +110,8 @@ class Field:
             margin = 0.5 * (np.dtype(self.dtype).kind != "f")
             return exact[0] - margin, exact[1] + margin
         low, high = exact.astype(np.float32)
-        return (
-            np.where(low < exact[0], np.nextafter(low, high), low),
-            np.where(high > exact[1], np.nextafter(high, low), high),
-        )
+        inner_low = np.where(low < exact[0], np.nextafter(low, high), low)
+        return inner_low, np.where(high > exact[1], np.nextafter(high, low), high)
 
     @cached_property
     def _range(self) -> tuple[np.ndarray, ...]:
@@ -238,9 +234,7 @@ class Codec:
 
     def encode_each(self, values: Sequence[Any]) -> np.ndarray:
         """``[batch, size]``, for one raw value from each env."""
-        return self.join(
-            [[self.pick(each, field) for each in values] if field.keys else values for field in self.fields]
-        )
+        return self.join([[self.pick(v, f) for v in values] if f.keys else values for f in self.fields])
 
     def join(self, arrays: Sequence[Any], *, check: bool = True) -> Array:
         """``[batch, size]``, for a batch of each field."""
@@ -250,11 +244,8 @@ class Codec:
 
     def split(self, rows: Array) -> list[Array]:
         """The inverse of ``join``."""
-        arrays, start = [], 0
-        for field in self.fields:
-            arrays.append(field.unflatten(rows[:, start : start + field.size]))
-            start += field.size
-        return arrays
+        bounds = pairwise(accumulate((field.size for field in self.fields), initial=0))
+        return [field.unflatten(rows[:, a:b]) for field, (a, b) in zip(self.fields, bounds, strict=True)]
 
     def decode(self, rows: Array) -> Any:
         """The inverse of ``encode``."""
@@ -341,9 +332,8 @@ def _flags(mask: Any, rows: int, size: int | None, keys: Sequence[str | int] = (
     if _is_by_env(mask, rows):
         return np.concatenate([_flags(each, 1, size, keys) for each in mask])
     if keys:
-        if keys[0] not in (
-            mask if isinstance(mask, Mapping) else range(len(mask) if _has_parts(mask) else 0)
-        ):
+        present = mask if isinstance(mask, Mapping) else range(len(mask) if _has_parts(mask) else 0)
+        if keys[0] not in present:
             raise ConfigError(f"action_mask must have the form of the space, but its {keys[0]!r} is missing.")
         return _flags(mask[keys[0]], rows, size, keys[1:])
     if _has_parts(mask):

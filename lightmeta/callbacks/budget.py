@@ -20,11 +20,8 @@ class StepBudget(Callback):
 
     def on_fit_start(self, trainer: Trainer, method: Method) -> None:
         method.step_budget = self.total_steps
-        self._stop_if_spent(trainer, method)
+        self.on_train_batch_end(trainer, method)  # A resumed run may have spent it already.
 
     def on_train_batch_end(self, trainer: Trainer, method: Method, *_: Any) -> None:
-        self._stop_if_spent(trainer, method)
-
-    def _stop_if_spent(self, trainer: Trainer, method: Method) -> None:
         if method.env_steps >= self.total_steps and method.wants_trials:
             trainer.should_stop = True

@@ -16,9 +16,8 @@ class StateCoverage(Callback):
 
     def on_train_epoch_end(self, trainer: Trainer, method: Method) -> None:
         data = evaluation_of(trainer.datamodule)  # type: ignore[attr-defined]
-        if not (
-            trainer.is_global_zero and data and isinstance(replay := getattr(method, "replay", None), Replay)
-        ):
+        replay = getattr(method, "replay", None)
+        if not (trainer.is_global_zero and data and isinstance(replay, Replay)):
             return
         if (shares := visits(replay, data.family, method.device)) is not None:
             for logger in trainer.loggers:

@@ -10,7 +10,7 @@ from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
 from lightmeta.errors import ConfigError, TrainingError
-from lightmeta.storage.files import numbered, replacing
+from lightmeta.storage.files import numbered, replacing, write_rows
 
 
 class MetricsFile(Logger):
@@ -54,10 +54,8 @@ class MetricsFile(Logger):
             self._rows.pop()
         if not self._rows or self._rows[-1]["env_steps"] < env_steps:
             self._rows.append({"env_steps": env_steps})
-        self._rows[-1] |= {
-            name: value if isinstance(value, int) else f"{float(value):.7g}"
-            for name, value in metrics.items()
-        }
+        for name, value in metrics.items():
+            self._rows[-1][name] = value if isinstance(value, int) else f"{float(value):.7g}"
         self._unsaved = True
 
     def log_hyperparams(self, *args: Any, **kwargs: Any) -> None:
@@ -82,9 +80,7 @@ class MetricsFile(Logger):
     def _write(self, path: Path) -> None:
         try:
             with replacing(path, patience=0) as file:
-                writer = csv.DictWriter(file, list({name: None for row in self._rows for name in row}))
-                writer.writeheader()
-                writer.writerows(self._rows)
+                write_rows(file, self._rows)
         except PermissionError:
             raise
         except OSError as error:

@@ -20,10 +20,8 @@ SECONDS_BETWEEN_LINES = 15
 class StepProgressBar(ProgressBar):
     """One Rich bar for the whole run: environment steps, the latest validation return, and the time left."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._enabled = True
-        self._bar: Progress | None = None
+    _enabled = True
+    _bar: Progress | None = None
 
     def enable(self) -> None:
         self._enabled = True

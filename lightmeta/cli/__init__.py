@@ -28,15 +28,8 @@ COMMANDS = {
 
 # Faults of the disk or of a path, for which a traceback would add nothing.
 FILE_ERRORS = (
-    errno.ENOSPC,
-    errno.EFBIG,
-    errno.EROFS,
-    errno.EACCES,
-    errno.EPERM,
-    errno.ENAMETOOLONG,
-    errno.EISDIR,
-    errno.ENOTDIR,
-    errno.EEXIST,
+    *(errno.ENOSPC, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM),
+    *(errno.ENAMETOOLONG, errno.EISDIR, errno.ENOTDIR, errno.EEXIST),
 )
 
 EXAMPLES = """\

@@ -4,16 +4,14 @@ import sys
 import textwrap
 from collections.abc import Sequence
 
-from lightning.pytorch.cli import LightningArgumentParser
-
 from lightmeta.cli.diagnosis import Diagnosis
 from lightmeta.cli.layers import drop_other_families, read_layers, without_training
-from lightmeta.cli.parsing import blaming, make_parser, parse
+from lightmeta.cli.parsing import Parser, blaming, make_parser, parse
 from lightmeta.cli.trainers import prepare_process
 from lightmeta.data import TaskDataModule
 
 
-def checking_parser() -> LightningArgumentParser:
+def checking_parser() -> Parser:
     description = "Describe a task family, and look for faults in it. The exit status is 0 if it is sound."
     parser = make_parser("check-env", description, trainer=False)
     parser.add_class_arguments(TaskDataModule, "data", fail_untyped=False)

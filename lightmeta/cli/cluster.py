@@ -4,11 +4,7 @@ import os
 from typing import Any
 
 import torch
-from lightning.fabric.plugins.environments import (
-    ClusterEnvironment,
-    LightningEnvironment,
-    TorchElasticEnvironment,
-)
+from lightning.fabric.plugins import environments
 
 from lightmeta.errors import ConfigError
 
@@ -19,14 +15,15 @@ def cluster_plugins(settings: dict[str, Any], plugins: list[Any]) -> list[Any]:
     Left alone, Lightning takes all of a SLURM job's tasks for the ranks of one run, whatever ``devices`` is.
     """
     chosen = [*plugins, getattr(settings["strategy"], "cluster_environment", None)]
-    if any(isinstance(each, ClusterEnvironment) for each in chosen) or TorchElasticEnvironment.detect():
+    is_elastic = environments.TorchElasticEnvironment.detect()
+    if any(isinstance(each, environments.ClusterEnvironment) for each in chosen) or is_elastic:
         return []
     nodes, devices = settings["num_nodes"], _device_count(settings["accelerator"], settings["devices"])
     # Lightning's own sign that SLURM is not to manage the processes.
     by_hand = os.getenv("SLURM_JOB_NAME") in ("bash", "interactive")
     tasks = None if by_hand else os.getenv("SLURM_NTASKS")
     if nodes == 1 and (devices == 1 or tasks == "1"):
-        return [LightningEnvironment()]
+        return [environments.LightningEnvironment()]
     if tasks and (int(tasks) != nodes * devices or "SLURM_NTASKS_PER_NODE" not in os.environ):
         raise ConfigError(
             f"devices is {devices} on each of {nodes} node(s), but SLURM has {tasks} task(s). "

@@ -18,12 +18,6 @@ SCIENTIFIC = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
 OTHER_BASE = re.compile(r"(?<![\w.])[-+]?(?:\d[\d_]*(?::[0-5]?\d)+(?:\.[\d_]*)?|0[0-7_]+)(?![\w.])")
 
 
-def scientific_number(text: str | float) -> int | float:
-    """``1e6`` as an integer, so that it can be a count, and ``3e-4`` as a float."""
-    number = float(text)
-    return int(number) if number.is_integer() and abs(number) < 2**53 else number
-
-
 class _Scientific(float):
     """A number such as ``1e3``, which is a count in our settings and a float in an env's."""
 
@@ -106,9 +100,8 @@ def read_config(path: Path) -> dict[str, Any]:
         cause = "there is a tab; YAML needs spaces" if has_tab else error.problem
         raise ConfigError(f"{path}, line {line + 1}: {cause}.") from None
     except yaml.YAMLError as error:
-        raise ConfigError(
-            f"{path} is not UTF-8 text ({str(error).splitlines()[0]}). Save it as UTF-8."
-        ) from None
+        cause = str(error).splitlines()[0]
+        raise ConfigError(f"{path} is not UTF-8 text ({cause}). Save it as UTF-8.") from None
     if not isinstance(content, dict):
         found = "is empty" if content in (None, _BLANK) else "does not hold `key: value` settings"
         raise ConfigError(f"{path} {found}. A config has blocks such as model: and data:.")
@@ -190,5 +183,6 @@ def _settled(value: Any, place: tuple[Any, ...]) -> Any:
     if isinstance(value, list):
         return [_settled(item, (*place, 0)) for item in value if in_env or item is not _BLANK]
     if isinstance(value, _Scientific):
-        return float(value) if in_env else scientific_number(value)
+        is_count = not in_env and value.is_integer() and abs(value) < 2**53
+        return int(value) if is_count else float(value)
     return None if value is _BLANK else value

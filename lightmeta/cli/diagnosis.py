@@ -93,10 +93,8 @@ class Diagnosis:
             )
         elif len(names := self._separable(tasks)) > 1:
             for name in names:
-                mixed = [
-                    {**task, name: other[name]} if name in other else task
-                    for task, other in zip(tasks, others, strict=True)
-                ]
+                pairs = zip(tasks, others, strict=True)
+                mixed = [{**task, name: other[name]} if name in other else task for task, other in pairs]
                 if repr(mixed) != repr(tasks) and _same(first, self._play(mixed)):
                     yield f"{name} has no effect: tasks that differ only in it behave alike. {sparse}"
 

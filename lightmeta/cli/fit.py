@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import closing, nullcontext
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +9,15 @@ import torch
 from jsonargparse import Namespace
 from lightning.pytorch import Callback, LightningDataModule, Trainer, seed_everything
 from lightning.pytorch.callbacks import LambdaCallback, ProgressBar
-from lightning.pytorch.cli import LightningArgumentParser
 
 from lightmeta import internals
 from lightmeta.callbacks import Pictures, StepBudget, StepProgressBar
 from lightmeta.callbacks.checkpoints import RunCheckpoints
 from lightmeta.callbacks.metrics_file import MetricsFile
 from lightmeta.cli.config_files import read_settings
-from lightmeta.cli.layers import File, config_name, drop_other_families, read_layers, turn_to_logs
-from lightmeta.cli.parsing import blaming, make_parser, parse
-from lightmeta.cli.results import print_results, write_results
+from lightmeta.cli.layers import File, drop_other_families, read_layers, turn_to_logs
+from lightmeta.cli.parsing import Parser, blaming, make_parser, parse
+from lightmeta.cli.results import report_results, write_results
 from lightmeta.cli.run_folder import LAST, run_folder
 from lightmeta.cli.trainers import as_list, make_trainer, prepare_process
 from lightmeta.data import OfflineDataModule, TaskDataModule
@@ -38,7 +36,7 @@ def run(arguments: Sequence[str]) -> None:
         raise ConfigError(
             "Name a config, as in `lightmeta fit --config pearl.yaml`. `lightmeta list` has more."
         )
-    name = config_name(layers)
+    name = next((Path(layer.name).stem for layer in layers if isinstance(layer, File)), None)
     turn_to_logs(layers)
     drop_other_families(layers)
     parser = fit_parser()
@@ -56,8 +54,11 @@ def run(arguments: Sequence[str]) -> None:
         checkpoints, metrics = RunCheckpoints(config.checkpoint_seconds), MetricsFile(lambda: model.env_steps)
         trainer = _make_trainer(built, checkpoints, metrics)
 
+    def resolve(stored: File) -> Settings:
+        return _as_settings(parser, parse(parser, [stored]))
+
     name = name or type(model).__name__.lower()
-    with run_folder(settings, name, partial(_resolve, parser), writes=trainer.is_global_zero) as folder:
+    with run_folder(settings, name, resolve, writes=trainer.is_global_zero) as folder:
         internals.set_root_folder(trainer, str(folder))
         metrics.open(folder / "metrics.csv")
         try:
@@ -72,30 +73,22 @@ def run(arguments: Sequence[str]) -> None:
                 raise
 
 
-def fit_parser() -> LightningArgumentParser:
+def fit_parser() -> Parser:
     parser = make_parser("fit", "Train a method. The same command again continues its run.")
-    parser.add_argument("--seed_everything", type=int, default=0, help="The training seed.")
-    parser.add_argument(
-        "--total_steps", type=int | None, help="The budget in env steps, summed over devices."
-    )
-    parser.add_argument(
-        "--checkpoint_seconds", type=float, default=60.0, help="The time between checkpoints."
-    )
-    parser.add_argument("--cpu_threads", type=int | None, help="torch's threads in each process.")
+    add = parser.add_argument
+    add("--seed_everything", type=int, default=0, help="The training seed.")
+    add("--total_steps", type=int | None, help="The budget in env steps, summed over devices.")
+    add("--checkpoint_seconds", type=float, default=60.0, help="The time between checkpoints.")
+    add("--cpu_threads", type=int | None, help="torch's threads in each process.")
     parser.add_subclass_arguments(Method, "model", fail_untyped=False, required=True)
-    parser.add_subclass_arguments(
-        LightningDataModule, "data", default={"class_path": "lightmeta.TaskDataModule"}, fail_untyped=False
-    )
+    default = {"class_path": "lightmeta.TaskDataModule"}
+    parser.add_subclass_arguments(LightningDataModule, "data", default=default, fail_untyped=False)
     parser.link_arguments("data.spec", "model.init_args.spec", apply_on="instantiate")
     return parser
 
 
-def _as_settings(parser: LightningArgumentParser, config: Namespace) -> Settings:
+def _as_settings(parser: Parser, config: Namespace) -> Settings:
     return read_settings(parser.dump(config, skip_unset=False), "The resolved config")
-
-
-def _resolve(parser: LightningArgumentParser, stored: File) -> Settings:
-    return _as_settings(parser, parse(parser, [stored]))
 
 
 def _check_run_settings(config: Namespace) -> None:
@@ -119,9 +112,8 @@ def _make_trainer(built: Namespace, checkpoints: RunCheckpoints, metrics: Metric
     if settings["enable_checkpointing"] is not False:
         callbacks.append(checkpoints)
     epochs = -1 if settings["max_epochs"] is None else settings["max_epochs"]
-    trainer = make_trainer(
-        settings, callbacks, logger=[metrics, *as_list(settings["logger"])], max_epochs=epochs
-    )
+    loggers = [metrics, *as_list(settings["logger"])]
+    trainer = make_trainer(settings, callbacks, logger=loggers, max_epochs=epochs)
     internals.leave_signals_alone(trainer)
     return trainer
 
@@ -158,18 +150,14 @@ def _report(trainer: Trainer, model: Method, data: LightningDataModule, folder: 
         trainer.test(model, data, verbose=False)
     if trainer.is_global_zero:
         if simulator and "test" in model.scores:
-            references = simulator.reference_scores("test", device=trainer.strategy.root_device)
-            write_results(folder, model, simulator.tasks["test"], references, cuts=simulator.cuts)
-            print_results(model, references, simulator.cuts)
+            report_results(model, simulator, trainer.strategy.root_device, folder)
         else:
-            write_results(folder, model, [], {})
+            write_results(folder, model, None, {}, None)
             print("It has not been scored. `lightmeta test --ckpt_path FILE --data.env=NAME` does that.")
         print(f"{model.env_steps:,} env steps and {model.updates:,} updates in {model.seconds:,.0f} s.")
         if model.env_steps <= getattr(model, "warmup_steps", -1):
             print("The run ended within model.warmup_steps, before it began to learn. Raise total_steps.")
-        shares = (
-            f"{seconds / (model.seconds or 1):.0%} {phase}"
-            for phase, seconds in model.seconds_by_phase.items()
-        )
+        total = model.seconds or 1
+        shares = (f"{seconds / total:.0%} {phase}" for phase, seconds in model.seconds_by_phase.items())
         print(f"Of that time: {', '.join(shares)}.")
         print(f"The results and checkpoints are in {folder}")

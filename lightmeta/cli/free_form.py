@@ -9,10 +9,9 @@ import secrets
 from collections.abc import Callable
 from typing import Any
 
-FREE_FORM_KEYS = (
-    *("env_kwargs", "wrappers", "hide", "vary", "test_vary"),
-    *("train_tasks", "val_tasks", "test_tasks"),
-)
+from lightmeta.settings.comparing import ENV_KEYS
+
+FREE_FORM_KEYS = (*ENV_KEYS, "train_tasks", "val_tasks", "test_tasks")
 
 
 class Tickets:
@@ -45,11 +44,7 @@ class Tickets:
         """``text`` with the values in place of the tickets. A list of one ticket becomes the list held."""
         ticket = rf"{self._prefix}\d+"
         pattern = rf"\['({ticket})'\]|\n *- ({ticket})|({ticket})"
-        return re.sub(
-            pattern,
-            lambda found: " " * bool(found[2]) + show(self._values[found[found.lastindex or 0]]),
-            text,
-        )
+        return re.sub(pattern, lambda m: " " * bool(m[2]) + show(self._values[m[m.lastindex or 0]]), text)
 
     def _is(self, value: Any) -> bool:
         return isinstance(value, str) and value in self._values

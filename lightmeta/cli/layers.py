@@ -11,10 +11,7 @@ from lightmeta.cli.free_form import FREE_FORM_KEYS, Tickets
 from lightmeta.errors import ConfigError
 
 # Data settings that only make sense for the env that they were written for.
-FAMILY_KEYS = (
-    *("env_kwargs", "wrappers", "hide", "clusters", "vary", "test_vary"),
-    *("train_tasks", "val_tasks", "test_tasks", "episodes_per_trial", "episode_steps", "workers"),
-)
+FAMILY_KEYS = (*FREE_FORM_KEYS, "clusters", "episodes_per_trial", "episode_steps", "workers")
 TRAINING_KEYS = ("model", "seed_everything", "total_steps", "checkpoint_seconds", "cpu_threads")
 
 
@@ -100,10 +97,8 @@ def read_layers(arguments: Sequence[str]) -> list[Layer]:
         elif flags and flags[-1].value is None:
             flags[-1].value = argument
         else:
-            hint = (
-                f"Write --config {argument}." if argument.endswith(("yaml", "yml")) else "Write --key=value."
-            )
-            raise ConfigError(f"{argument} belongs to no option. {hint}")
+            hint = f"--config {argument}" if argument.endswith(("yaml", "yml")) else "--key=value"
+            raise ConfigError(f"{argument} belongs to no option. Write {hint}.")
     return [_read_file(flag.value) if flag.key in ("-c", "--config") else flag for flag in flags]
 
 
@@ -157,11 +152,6 @@ def without_training(layer: Layer, *more_keys: str) -> Layer:
     content = {key: value for key, value in layer.content.items() if key not in (*TRAINING_KEYS, *more_keys)}
     data = {key: value for key, value in layer.data.items() if key != "class_path"}
     return File(layer.name, content | {"data": data} if data else content)
-
-
-def config_name(layers: Sequence[Layer]) -> str | None:
-    """The first config's name, without folder and suffix."""
-    return next((Path(layer.name).stem for layer in layers if isinstance(layer, File)), None)
 
 
 def source_of(key: str, layers: Sequence[Layer]) -> str | None:

@@ -25,6 +25,10 @@ from lightmeta.spec import Spec
 from lightmeta.storage.files import local_path
 from lightmeta.storage.recipe import import_class
 
+TRAINER_DEFAULTS = {"devices": 1, "inference_mode": False, "num_sanity_val_steps": 0}
+TRAINER_DEFAULTS |= {"enable_model_summary": False, "log_every_n_steps": 1}
+# The lines of jsonargparse's messages that tell a user nothing.
+_NOISE = r"Parser key|Does not validate|Subtypes:|Errors:|Given value|Expected a <class 'None"
 _TYPE_NAMES = {
     "int": "a whole number",
     "float": "a number",
@@ -72,30 +76,18 @@ def make_parser(command: str, description: str, *, trainer: bool = True) -> Pars
     """A parser with the options that every command shares."""
     # The spec is one linked value, not a group of options. And env_kwargs stay plain data.
     set_parsing_settings(subclasses_enabled=[Spec], instantiate_subclass_spec_in_any=False)
-    parser = Parser(
-        prog=f"lightmeta {command}", description=description, exit_on_error=False, allow_abbrev=False
-    )
-    parser.add_argument(
-        "-c", "--config", action="config", help="A YAML file or a shipped config. Repeatable."
-    )
-    if not trainer:
-        return parser
-    parser.add_lightning_class_args(Trainer, "trainer")
-    parser.set_defaults(
-        {
-            "trainer.devices": 1,
-            "trainer.enable_model_summary": False,
-            "trainer.inference_mode": False,
-            "trainer.log_every_n_steps": 1,
-            "trainer.num_sanity_val_steps": 0,
-        }
-    )
+    prog = f"lightmeta {command}"
+    parser = Parser(prog=prog, description=description, exit_on_error=False, allow_abbrev=False)
+    meaning = "A YAML file or a shipped config. Repeatable."
+    parser.add_argument("-c", "--config", action="config", help=meaning)
+    if trainer:
+        parser.add_lightning_class_args(Trainer, "trainer")
+        parser.set_defaults({f"trainer.{name}": value for name, value in TRAINER_DEFAULTS.items()})
     return parser
 
 
-def parse(parser: LightningArgumentParser, layers: Sequence[Layer]) -> Namespace:
+def parse(parser: Parser, layers: Sequence[Layer]) -> Namespace:
     """The merged settings. An error names the layer that brought it."""
-    assert isinstance(parser, Parser)
     try:
         config = parser.parse_args([layer.argument(parser.tickets) for layer in layers])
     except ArgumentError as error:
@@ -107,19 +99,17 @@ def parse(parser: LightningArgumentParser, layers: Sequence[Layer]) -> Namespace
             _refuse_other_bases(config, layers, parser.tickets)
             _refuse_nulls(config)
         return _with_free_form(config, parser.tickets.reveal)
-    culprit = next(
-        (layer.name for end, layer in enumerate(layers, 1) if _error_of(parser, layers[:end]) == message),
-        None,
-    )
     cause = _explain(message, parser)
-    raise ConfigError(f"{culprit}: {cause}" if culprit and "is missing" not in cause else cause)
+    for end, layer in enumerate(layers, 1):
+        if "is missing" not in cause and _error_of(parser, layers[:end]) == message:
+            raise ConfigError(f"{layer.name}: {cause}")
+    raise ConfigError(cause)
 
 
 def _error_of(parser: Parser, layers: Sequence[Layer]) -> str | None:
+    arguments = [each.argument(parser.tickets) for each in layers if "print_config" not in each.name]
     try:
-        parser.parse_args(
-            [each.argument(parser.tickets) for each in layers if "print_config" not in each.name]
-        )
+        parser.parse_args(arguments)
     except ArgumentError as error:
         return parser.tickets.reveal_in(str(error), repr)
     return None
@@ -137,9 +127,8 @@ def _refuse_nulls(value: Any) -> None:
     """Among a named class's arguments, jsonargparse lets null pass for any type."""
     if isinstance(value, Namespace) and isinstance(value.get("init_args"), Namespace):
         for name, declared in _arguments_of(value.class_path).items():
-            optional = declared.default is None or re.search(
-                "None|Optional|Any|empty", str(declared.annotation)
-            )
+            annotation = str(declared.annotation)
+            optional = declared.default is None or re.search("None|Optional|Any|empty", annotation)
             # The spec is linked later.
             if vars(value.init_args).get(name, True) is None and not optional and name != "spec":
                 raise ConfigError(f"{name} cannot be null. Give it a value, or leave it out.")
@@ -148,15 +137,13 @@ def _refuse_nulls(value: Any) -> None:
         _refuse_nulls(each)
 
 
-def _explain(message: str, parser: LightningArgumentParser) -> str:
+def _explain(message: str, parser: Parser) -> str:
     path = re.findall(r"(?:Parser key \"|Group ')([^\"']+)", message)
     classes = re.findall(r"given class_path '([^']+)'", message)
     key = ".".join(path)
     if unknown := re.search(r"[Oo]ption '([^']+)'|unrecognized arguments: --([^=\s]+)", message):
         name = unknown[1] or unknown[2]
-        known = (
-            [*_arguments_of(classes[-1])] if classes else [each.dest for each in internals.options(parser)]
-        )
+        known = [*_arguments_of(classes[-1])] if classes else [o.dest for o in internals.options(parser)]
         # A subclass can fix a setting of its base's, which then is no suggestion.
         typed = name if classes else ".".join([*path, name])
         close = [] if typed in known else difflib.get_close_matches(typed, known, n=1)
@@ -174,11 +161,8 @@ def _explain(message: str, parser: LightningArgumentParser) -> str:
     if "Expected an instantiatable class" in message:
         return f"{key} needs a class that is more than a base. Name one first, with --{key}=NAME."
     if expected := re.findall(r"Expected (?:a )?(?:<class '([^']+)'>|typing\.Literal\[([^]]+)\])", message):
-        if (
-            classes
-            and len(path) <= len(classes)
-            and (cause := re.findall(r"class_path '.+':\n\s*(.+)", message))
-        ):
+        cause = re.findall(r"class_path '.+':\n\s*(.+)", message)
+        if classes and len(path) <= len(classes) and cause:
             return f"{key} cannot use {classes[-1]}: {cause[-1]}"
         # The innermost union is the setting's own. The unions around it only add null.
         options = dict.fromkeys(_TYPE_NAMES.get(kind, kind) or values for kind, values in expected)
@@ -186,16 +170,8 @@ def _explain(message: str, parser: LightningArgumentParser) -> str:
         wanted = " or ".join(option for option in options if option != "null")
         if wanted:
             return f"{key} must be {wanted}" + (f", but is {given[1]}." if given else ".")
-    noise = (
-        "Parser key",
-        "Does not validate",
-        "Subtypes:",
-        "Errors:",
-        "Given value",
-        "Expected a <class 'None",
-    )
     lines = [line for line in (line.strip(" -") for line in message.splitlines()) if line]
-    rest = " ".join(line for line in lines if not line.startswith(noise))
+    rest = " ".join(line for line in lines if not re.match(_NOISE, line))
     return f"{key}: {rest}" if key else rest
 
 
@@ -205,9 +181,8 @@ def _arguments_of(class_path: str) -> dict[str, inspect.Parameter]:
     except CheckpointError:
         return {}
     bases: list[Any] = [base for base in cls.__mro__[::-1] if base not in LightningDataModule.__mro__]
-    return {
-        name: each for base in bases for name, each in inspect.signature(base.__init__).parameters.items()
-    }
+    signatures = [inspect.signature(base.__init__) for base in bases]
+    return {name: each for signature in signatures for name, each in signature.parameters.items()}
 
 
 @contextmanager

@@ -14,9 +14,8 @@ from lightmeta.storage.files import local_path
 def make_parser() -> argparse.ArgumentParser:
     description = "Compare runs over their seeds. The figures are also saved as PDF, and the table as CSV."
     parser = argparse.ArgumentParser("lightmeta report", description=description, allow_abbrev=False)
-    parser.add_argument(
-        "folders", nargs="+", type=Path, metavar="DIR", help="Run folders, or folders above them."
-    )
+    meaning = "Run folders, or folders above them."
+    parser.add_argument("folders", nargs="+", type=Path, metavar="DIR", help=meaning)
     parser.add_argument("--out", default="report.html", help="The page; report.html by default.")
     return parser
 

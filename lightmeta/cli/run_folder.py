@@ -83,9 +83,8 @@ class _Claim:
         in_the_way = [] if continues else [folder / name for name in RESULTS if (folder / name).is_file()]
         in_the_way += [config] if is_foreign(config) and config.read_bytes() != text else []
         self._kept = {path: set_aside(path) for path in in_the_way}
-        self._before = {
-            path: path.read_bytes() if path.exists() else None for path in (config, folder / STARTED_WITH)
-        }
+        written = config, folder / STARTED_WITH
+        self._before = {path: path.read_bytes() if path.exists() else None for path in written}
         for path in self._before:
             _write(path, text)
         record(config)
@@ -164,12 +163,9 @@ def _past_budget(last: Path, stored: Settings, wanted: Settings) -> str | None:
         # Lightning's clock starts with the first limit that it is given.
         "trainer.max_time": sum(checkpoint[KEY]["seconds"].values()) * bool(stored["trainer"]["max_time"]),
     }
-    past = (
-        f"holds a run that has reached {reached[key]:,.0f}, which is past {key}={new[key]:.0f}. Raise that"
-        for key in lowered
-        if reached[key] > new[key]
-    )
-    return next(past, None)
+    if (key := next((key for key in lowered if reached[key] > new[key]), None)) is None:
+        return None
+    return f"holds a run that has reached {reached[key]:,.0f}, which is past {key}={new[key]:.0f}. Raise that"
 
 
 def _limits(settings: Settings) -> dict[str, float]:

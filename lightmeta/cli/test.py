@@ -6,14 +6,13 @@ from typing import Any
 
 from jsonargparse import Namespace
 from lightning.pytorch import LightningDataModule
-from lightning.pytorch.cli import LightningArgumentParser
 
 from lightmeta.callbacks import Pictures
 from lightmeta.cli import add_trust_option
 from lightmeta.cli.free_form import FREE_FORM_KEYS
 from lightmeta.cli.layers import File, Flag, Layer, drop_other_families, read_layers, without_training
-from lightmeta.cli.parsing import blaming, make_parser, parse
-from lightmeta.cli.results import print_results, write_results
+from lightmeta.cli.parsing import Parser, blaming, make_parser, parse
+from lightmeta.cli.results import report_results
 from lightmeta.cli.trainers import make_trainer, prepare_process
 from lightmeta.data import OfflineDataModule, TaskDataModule
 from lightmeta.data.offline import EVALUATION_KEYS
@@ -32,11 +31,10 @@ def run(arguments: Sequence[str]) -> None:
     layers = [without_training(layer) for layer in read_layers(arguments)]
     flags = {layer.key: layer.value for layer in layers if isinstance(layer, Flag)}
     path = flags.get("--ckpt_path")
-    if not path and not flags.keys() & {"-h", "--help"}:
-        raise ConfigError("Name a checkpoint, as in --ckpt_path runs/pearl/seed-0/checkpoints/last.ckpt.")
     if not path:
-        parse(scoring_parser(), layers)
-        return
+        if flags.keys() & {"-h", "--help"}:
+            parse(scoring_parser(), layers)
+        raise ConfigError("Name a checkpoint, as in --ckpt_path runs/pearl/seed-0/checkpoints/last.ckpt.")
     entry = read_checkpoint(path)[KEY]
     try:
         with rebuilding(entry):
@@ -54,45 +52,38 @@ def run(arguments: Sequence[str]) -> None:
     with blaming(layers):
         built = parser.instantiate(config)
         data, settings = built.data, dict(vars(built.trainer))
-        out = _output_folder(config.out)
+        out = _output_folder(config.out) if config.out else None
         # The training split is the one that the agent had only if no setting but the test's was changed.
-        as_trained = "train_tasks" in stored and all(
-            key.startswith("test_") for layer in layers[1:] for key in layer.data
-        )
-        trainer = make_trainer(
-            settings | ({"default_root_dir": out} if out else {}),
-            [Pictures(mark_training_tasks=as_trained)] if out else [],
-            logger=False,
-            enable_checkpointing=False,
-            enable_progress_bar=False,
-        )
+        as_trained = "train_tasks" in stored and all(key.startswith("test_") for key in given)
+        settings |= {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        settings |= {"default_root_dir": out} if out else {}
+        trainer = make_trainer(settings, [Pictures(mark_training_tasks=as_trained)] if out else [])
         model = Method.load_from_checkpoint(config.ckpt_path, **_planner(built, layers, entry))
     if config.video and not model.acts:
         raise ConfigError(f"--video needs an agent, but a {type(model).__name__} does not act.")
-    films = config.video and trainer.is_global_zero
-    recorder = (
-        Recorder(data.family, data.tasks["test"][0], Path(config.video).expanduser()) if films else None
-    )
+    recorder = None
+    if config.video and trainer.is_global_zero:
+        recorder = Recorder(data.family, data.tasks["test"][0], Path(config.video).expanduser())
     trainer.test(model, data, verbose=False)
     if trainer.is_global_zero and "test" in model.scores:
-        references = data.reference_scores("test", device=trainer.strategy.root_device)
-        print_results(model, references, data.cuts)
+        report_results(model, data, trainer.strategy.root_device, out, entry)
         if out:
-            write_results(out, model, data.tasks["test"], references, cuts=data.cuts, trained=entry)
             print(f"The results and pictures are in {out}")
     if recorder:
-        recorder.record(
-            DeployedAgent(model.cpu().eval().agent(), model.spec, seed=0), data.spec.episodes_per_trial
-        )
+        agent = DeployedAgent(model.cpu().eval().agent(), model.spec, seed=0)
+        recorder.record(agent, data.spec.episodes_per_trial)
         print(f"Wrote {recorder.path}, a trial of the first test task")
+
+
+def _sets(layer: Layer, key: str, block: str = "") -> bool:
+    if isinstance(layer, Flag):
+        return layer.key == f"--{block}{key}"
+    return key in (layer.data if block else layer.content)
 
 
 def _planner(built: Namespace, layers: Sequence[Layer], entry: dict[str, Any]) -> dict[str, Any]:
     """The override that ``planner`` asks for, in a flag or a file; null is one too."""
-    named = (
-        each.key == "--planner" if isinstance(each, Flag) else "planner" in each.content for each in layers
-    )
-    if built.planner is None and not any(named):
+    if built.planner is None and not any(_sets(layer, "planner") for layer in layers):
         return {}
     with rebuilding(entry):
         method = import_class(entry["model"]["class_path"], Method)
@@ -110,9 +101,7 @@ def _stored_data(entry: dict[str, Any], layers: Sequence[Layer]) -> tuple[Any, d
         raise CheckpointError(f"It is damaged: {odd[0]!r} is not a data setting.")
     drop_other_families([File("", {"data": stored}), *layers])
     for key in ("env", "wrappers"):
-        if any(
-            key in each.data if isinstance(each, File) else each.key == f"--data.{key}" for each in layers
-        ):
+        if any(_sets(layer, key, "data.") for layer in layers):
             stored.pop(key, None)
     # The parser imports a class path anywhere but in the free-form settings.
     parsed = {key: value for key, value in stored.items() if key not in FREE_FORM_KEYS}
@@ -132,32 +121,25 @@ def _scoring_recipe(entry: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         return cls, recipe["init_args"]
     # Scoring needs the simulator, and not the logs.
     settings = {key: value for key, value in recipe["init_args"].items() if key in EVALUATION_KEYS and value}
-    return TaskDataModule, settings | {
-        key: entry["spec"][key] for key in ("episodes_per_trial", "episode_steps")
-    }
+    settings |= {key: entry["spec"][key] for key in ("episodes_per_trial", "episode_steps")}
+    return TaskDataModule, settings
 
 
-def _output_folder(name: str | None) -> Path | None:
-    folder = Path(name).expanduser() if name else None
-    if (
-        folder
-        and (folder / "config.yaml").exists()
-        and any((folder / name).exists() for name in ("checkpoints", "metrics.csv"))
-    ):
+def _output_folder(name: str) -> Path:
+    folder = Path(name).expanduser()
+    has_results = any((folder / each).exists() for each in ("checkpoints", "metrics.csv"))
+    if has_results and (folder / "config.yaml").exists():
         raise ConfigError(f"--out {folder} is a run's own folder, whose results would be lost. Name another.")
     return folder
 
 
-def scoring_parser(data_class: type[LightningDataModule] = TaskDataModule) -> LightningArgumentParser:
+def scoring_parser(data_class: type[LightningDataModule] = TaskDataModule) -> Parser:
     parser = make_parser("test", "Score a checkpoint on test tasks. Its data settings can be overridden.")
-    parser.add_argument("--ckpt_path", type=str, help="The checkpoint.")
+    add = parser.add_argument
+    add("--ckpt_path", type=str, help="The checkpoint.")
     add_trust_option(parser)
-    parser.add_argument(
-        "--out", type=str | None, help="A folder for result.json, tasks.csv and the pictures."
-    )
-    parser.add_argument(
-        "--video", type=str | None, nargs="?", const="trial.gif", help="A .gif or .mp4 of one trial."
-    )
-    parser.add_argument("--planner", type=Planner | None, help="Act by this planner, or by none.")
+    add("--out", type=str | None, help="A folder for result.json, tasks.csv and the pictures.")
+    add("--video", type=str | None, nargs="?", const="trial.gif", help="A .gif or .mp4 of one trial.")
+    add("--planner", type=Planner | None, help="Act by this planner, or by none.")
     parser.add_class_arguments(data_class, "data", fail_untyped=False)
     return parser

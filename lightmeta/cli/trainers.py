@@ -1,9 +1,7 @@
 """A Trainer as the command line sets it up."""
 
 import logging
-import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,21 +10,20 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from lightmeta.callbacks.checkpoints import AtomicCheckpointIO
 from lightmeta.cli.cluster import cluster_plugins
+from lightmeta.envs.adapters.wrappers import search_working_folder
 from lightmeta.errors import ConfigError
 from lightmeta.training.optimization import require_precision
 
 
 def prepare_process() -> None:
     """Let configs name classes in the working folder, and silence Lightning's notices."""
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
+    search_working_folder()
     for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
 
 
 def make_trainer(settings: dict[str, Any], callbacks: Sequence[Callback] = (), **overrides: Any) -> Trainer:
     """The Trainer for instantiated ``settings``, with ``callbacks`` after the user's own."""
-    _refuse_automatic_optimization(settings)
     overrides["accelerator"] = _accelerator(settings["accelerator"], settings["devices"])
     overrides["callbacks"] = [*as_list(settings["callbacks"]), *callbacks]
     plugins = as_list(settings["plugins"])
@@ -43,17 +40,6 @@ def as_list(setting: Any) -> list[Any]:
     if setting is None or isinstance(setting, bool):
         return []
     return list(setting) if isinstance(setting, list | tuple) else [setting]
-
-
-def _refuse_automatic_optimization(settings: dict[str, Any]) -> None:
-    if settings["gradient_clip_val"]:
-        raise ConfigError(
-            "gradient_clip_val does not reach a method's updates. Set model.max_grad_norm instead."
-        )
-    if settings["accumulate_grad_batches"] != 1:
-        raise ConfigError(
-            "accumulate_grad_batches does not apply here. Raise the method's batch size instead."
-        )
 
 
 def _accelerator(accelerator: Any, devices: Any) -> Any:

@@ -62,9 +62,8 @@ class ClusterFamily(DerivedFamily):
             raise ConfigError(f"The task {task} must be {{cluster: k}}, with k among {known}.")
 
     def simulator(self, num_envs: int, device: torch.device) -> Simulator:
-        return _Relabelled(
-            self.base, self.base.simulator(num_envs, device), copy.deepcopy(self.model).to(device)
-        )
+        model = copy.deepcopy(self.model).to(device)
+        return _Relabelled(self.base, self.base.simulator(num_envs, device), model)
 
     def rendering_env(self) -> gymnasium.Env:
         raise ConfigError(

@@ -27,11 +27,8 @@ class Cuts:
     """
 
     def __init__(self, spec: Spec, *, chosen: bool) -> None:
-        self.limit, self.open_ended, self.applies = (
-            spec.episode_steps,
-            spec.open_ended,
-            spec.open_ended or chosen,
-        )
+        self.limit, self.open_ended = spec.episode_steps, spec.open_ended
+        self.applies = spec.open_ended or chosen
         self.counts: dict[str, tuple[int, int]] = {}
 
     def add(self, split: str, trials: TensorDict, trainer: Any, *, anew: bool = False) -> None:
@@ -62,12 +59,8 @@ class Cuts:
 
     def report(self) -> str:
         """How often it was reached, in a sentence."""
-        names = {"train": "training", "test": "test"}
-        shares = [
-            f"{cut:,} of {episodes:,} {names[split]} episodes"
-            for split, (cut, episodes) in self.counts.items()
-            if split in names
-        ]
+        splits = [(name, self.counts.get(split)) for split, name in [("train", "training"), ("test", "test")]]
+        shares = [f"{count[0]:,} of {count[1]:,} {name} episodes" for name, count in splits if count]
         return f"The cap of {self.limit:,} steps was reached in {' and '.join(shares) or 'no episode'}."
 
     def summary(self) -> dict[str, Any]:

@@ -29,12 +29,8 @@ class TrialSampler:
     """
 
     def __init__(self, logs: Sequence[Log], spec: Spec, mixed_episodes: int, relabel: Relabel | None) -> None:
-        self.spec, self.mixed_episodes, self.relabel, self.task_count = (
-            spec,
-            mixed_episodes,
-            relabel,
-            len(logs),
-        )
+        self.spec, self.mixed_episodes, self.relabel = spec, mixed_episodes, relabel
+        self.task_count = len(logs)
         self.logs = [*logs, *(log.replayed for log in logs if log.replayed)]
         self.vectors = task_vectors([log.task for log in logs], spec.task_size, torch.device("cpu"))
         self.counts = np.array([len(log.episodes) for log in self.logs])
@@ -58,7 +54,8 @@ class TrialSampler:
         mixed = exists & (place < self.mixed_episodes) & (borrowed < self.counts[donors])
         sources = np.where(mixed, donors, tasks)
         episodes = self.episodes[self.offsets[sources] + np.where(mixed, borrowed, own) * exists]
-        return self._assemble(tasks[:, 0], sources, episodes[..., 0], episodes[..., 1] * exists, least_steps)
+        episodes[..., 1] *= exists
+        return self._assemble(tasks[:, 0], sources, episodes, least_steps)
 
     def _some_trial(self, logs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """The first episode of a random trial of each log."""
@@ -66,14 +63,10 @@ class TrialSampler:
         return rng.integers(-(-self.counts[logs] // per_trial)) * per_trial
 
     def _assemble(
-        self,
-        tasks: np.ndarray,
-        sources: np.ndarray,
-        starts: np.ndarray,
-        lengths: np.ndarray,
-        least_steps: int,
+        self, tasks: np.ndarray, sources: np.ndarray, episodes: np.ndarray, least_steps: int
     ) -> TensorDict:
-        """Read the episodes that ``sources``, ``starts`` and ``lengths [trials, episodes]`` describe."""
+        """Read ``episodes [trials, episodes, 2]``, each a first row and a length, from logs ``sources``."""
+        starts, lengths = episodes[..., 0], episodes[..., 1]
 
         def by_step(of_episodes: np.ndarray) -> np.ndarray:
             return np.broadcast_to(of_episodes, lengths.shape).ravel().repeat(lengths.ravel())
@@ -88,9 +81,8 @@ class TrialSampler:
         if self.relabel:
             for index in np.unique(task[source != task]):
                 chosen = np.flatnonzero((task == index) & (source != task))
-                steps["reward"][chosen] = self.relabel(
-                    {name: each[chosen] for name, each in steps.items()}, index
-                )
+                borrowed = {name: each[chosen] for name, each in steps.items()}
+                steps["reward"][chosen] = self.relabel(borrowed, index)
 
         ends = clock == by_step(lengths) - 1
         terminated = ends & (steps["terminated"] != 0)

@@ -12,18 +12,10 @@ from lightning.pytorch.trainer.states import TrainerFn
 from tensordict import TensorDict
 
 from lightmeta.data.batches import method_of, training_batches
-from lightmeta.data.formats import minari_format
+from lightmeta.data.formats import logs, minari_format
 from lightmeta.data.formats.finding import Found, find
 from lightmeta.data.formats.folders import read_folders
-from lightmeta.data.formats.logs import (
-    DESCRIPTION,
-    MASKS,
-    REPLAYED,
-    Dataset,
-    Known,
-    fingerprint,
-    read_description,
-)
+from lightmeta.data.formats.logs import DESCRIPTION, MASKS, REPLAYED, Dataset, Known
 from lightmeta.data.mixing import TrialSampler
 from lightmeta.data.online import TaskDataModule, check_sizes, with_named_env
 from lightmeta.data.relabelling import origin_family, relabeller, why_not_relabel
@@ -31,6 +23,7 @@ from lightmeta.envs.family import task_numbers
 from lightmeta.errors import CheckpointError, ConfigError
 from lightmeta.methods import Method
 from lightmeta.settings import checks
+from lightmeta.settings.comparing import ENV_KEYS
 from lightmeta.spec import Spec
 from lightmeta.storage.recipe import Rebuildable, Recipe
 from lightmeta.training.randomness import draw_seed
@@ -95,7 +88,7 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
         self.num_envs, self.batches_per_epoch = num_envs, batches_per_epoch
         by_id = str(path).startswith(minari_format.PREFIX)
         root = minari_format.path_of_id(str(path)) if by_id else Path(path).expanduser()
-        description = read_description(root)
+        description = logs.read_description(root)
         spec = Spec.from_dict(description["spec"]) if description else None
         if spec:
             episode_steps = episode_steps or spec.episode_steps
@@ -103,7 +96,7 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
             if action_bounds is not None and list(action_bounds) != [-1, 1]:
                 raise ConfigError(f"action_bounds cannot be set for {root}, whose {DESCRIPTION} holds them.")
             action_bounds = [-1, 1] if spec.action_bounds else None
-        for name in ("env_kwargs", "wrappers", "hide", "vary", "test_vary"):
+        for name in ENV_KEYS:
             if self._arguments.get(name) and not env:
                 raise ConfigError(f"{name} needs an env to apply to. Set env too.")
 
@@ -112,40 +105,31 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
             return TaskDataModule(**settings | overrides) if env else None
 
         self.evaluation = simulator(episode_steps=episode_steps, episodes_per_trial=episodes_per_trial)
-        if spec and self.evaluation:
-            _require_same_spaces(spec, self.evaluation)
+        if spec and self.evaluation and (other := self.evaluation.spec.difference(spec)):
+            raise ConfigError("env {} has {} {}, but the dataset has {}.".format(self.evaluation.env, *other))
         spec = spec or (self.evaluation.spec if self.evaluation else None)
         found = _find(root, description)
-        known = Known(
-            spec, spec.episode_steps if spec else episode_steps, action_bounds, hide or (), bool(description)
-        )
-        dataset = (
-            read_folders(found.tasks, known)
-            if found.tasks
-            else minari_format.read_minari(found.minari, known)
-        )
+        limit = spec.episode_steps if spec else episode_steps
+        known = Known(spec, limit, action_bounds, hide or (), bool(description))
+        read = read_folders if found.tasks else minari_format.read_minari
+        dataset = read(found.tasks or found.minari, known)
         self.logs, self._root, self._unread, self._clipped = dataset.logs, root, found.unread, dataset.clipped
         usual = spec.episodes_per_trial if spec else min(2, len(self.logs))
         self.spec = _spec_of(dataset, episodes_per_trial or dataset.episodes_per_trial or usual)
         if self.evaluation and self.spec.episodes_per_trial != usual:
             self.evaluation = simulator(episodes_per_trial=self.spec.episodes_per_trial)
 
-        if (
-            self.evaluation
-            and len({repr(log.task) for log in self.logs}) > 1
-            and self.evaluation.tasks["test"] == [{}]
-        ):
+        has_tasks = len({repr(log.task) for log in self.logs}) > 1
+        if has_tasks and self.evaluation and self.evaluation.tasks["test"] == [{}]:
             raise ConfigError(
                 f"env {env} has one task, but the logs have several. Set vary or test_tasks, as for them."
             )
 
         family = self.evaluation.family if self.evaluation else origin_family(description)
         mixed = math.floor(mixed_share * self.spec.episodes_per_trial + 1e-9)
-        too_few = (
-            None
-            if mixed or not mixed_share
-            else f"mixed_share {mixed_share} of a trial is less than an episode"
-        )
+        too_few = None
+        if mixed_share and not mixed:
+            too_few = f"mixed_share {mixed_share} of a trial is less than an episode"
         self.mixing = self._choose(mixing, why_not_relabel(family, self.logs), too_few)
         relabel = relabeller(family, self.logs) if family and self.mixing == "relabelling" else None
         mixed = 0 if self.mixing == "none" else mixed
@@ -166,10 +150,8 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
     def __str__(self) -> str:
         lengths = np.concatenate([log.episodes[:, 1] for log in self.logs])
         trials = f"{self.spec.episodes_per_trial} episode(s) of at most {self.spec.episode_steps} steps"
-        kind = (
-            "discrete" if self.spec.discrete else "continuous" if self.spec.continuous else "flat composite"
-        )
-        actions = f"{self.spec.action_size} {kind} action(s)"
+        kind = "continuous" if self.spec.continuous else "flat composite"
+        actions = f"{self.spec.action_size} {'discrete' if self.spec.discrete else kind} action(s)"
         unread = ", ".join([*map(str, self._unread[:5]), *["..."] * (len(self._unread) > 5)])
         return (
             f"{lengths.sum():,} logged steps of {len(self.logs):,} task(s), in {len(lengths):,} episodes: "
@@ -183,12 +165,12 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
         return with_named_env(super().recipe(), self._arguments.get("env"))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"fingerprint": fingerprint(self.logs)}
+        return {"fingerprint": logs.fingerprint(self.logs)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # A trained agent may be scored beside any logs.
         resumes = self.trainer is None or self.trainer.state.fn == TrainerFn.FITTING
-        if resumes and state_dict["fingerprint"] != fingerprint(self.logs):
+        if resumes and state_dict["fingerprint"] != logs.fingerprint(self.logs):
             raise CheckpointError(
                 f"The logs in {self._root} have changed since this run's checkpoint. Restore them to "
                 "continue it, or start a new run with another --trainer.default_root_dir."
@@ -245,8 +227,8 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
 
 
 EVALUATION_KEYS = (
-    *("env", "env_kwargs", "wrappers", "hide", "vary", "test_vary", "val_tasks", "test_tasks"),
-    *("task_seed", "workers", "val_trials", "test_trials", "episodes_per_trial", "episode_steps"),
+    *("env", *ENV_KEYS, "val_tasks", "test_tasks", "val_trials", "test_trials"),
+    *("task_seed", "workers", "episodes_per_trial", "episode_steps"),
 )
 
 
@@ -258,11 +240,6 @@ def _find(root: Path, description: Mapping[str, Any]) -> Found:
     if (found := find(root)).tasks or found.minari:
         return found
     raise ConfigError(f"path {root} holds neither folders with obs.npy and the like, nor a Minari dataset.")
-
-
-def _require_same_spaces(logged: Spec, evaluation: TaskDataModule) -> None:
-    if found := evaluation.spec.difference(logged):
-        raise ConfigError("env {} has {} {}, but the dataset has {}.".format(evaluation.env, *found))
 
 
 def _spec_of(dataset: Dataset, episodes_per_trial: int) -> Spec:

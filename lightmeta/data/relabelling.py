@@ -42,11 +42,10 @@ def why_not_relabel(family: TaskFamily | None, logs: Sequence[Log]) -> str | Non
 def relabeller(family: TaskFamily, logs: Sequence[Log]) -> Relabel:
     """The family's reward function, once it is seen to reproduce the logs' own rewards."""
     example = family.example_task()
-    tasks = [
-        log.task if isinstance(log.task, Mapping) else _filled(example, iter(task_numbers(log.task)))
-        for log in logs
-    ]
-    tasks = [with_arrays(task, example) for task in tasks]
+    tasks = []
+    for log in logs:
+        named = log.task if isinstance(log.task, Mapping) else _filled(example, iter(task_numbers(log.task)))
+        tasks.append(with_arrays(named, example))
 
     def relabel(steps: Columns, index: int) -> np.ndarray:
         return family.relabel(steps["observation"], steps["action"], steps["next_observation"], tasks[index])

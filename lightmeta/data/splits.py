@@ -1,6 +1,6 @@
 """The training, validation and test tasks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -26,9 +26,8 @@ class SplitSettings:
         training, testing = read_variation(vary, "vary"), read_variation(test_vary, "test_vary")
         self.variations = {"train": training, "val": training, "test": training | testing}
         self.tasks = tasks
-        checks.at_most(
-            MOST_TASKS, **{f"{split}_tasks": n for split, n in tasks.items() if isinstance(n, int)}
-        )
+        counts = {f"{split}_tasks": n for split, n in tasks.items() if isinstance(n, int)}
+        checks.at_most(MOST_TASKS, **counts)
         if testing and self.listed("test"):
             raise ConfigError("test_vary draws the test tasks, but test_tasks lists them. Remove one.")
         for name in training.keys() & testing.keys():
@@ -89,13 +88,10 @@ class Splits:
     def _listed(self, split: str) -> list[Task]:
         return [with_arrays(task, self._example) for task in self.settings.listed(split)]
 
-    def _known(self, split: str) -> Sequence[Task] | None:
-        if self.settings.variations[split]:
-            return None
-        return self._pool or (self.family.split_tasks or {}).get(split) or self.family.all_tasks
-
     def _make(self, split: str) -> list[Task] | None:
-        setting, known = self.settings.tasks[split], self._known(split)
+        setting, known = self.settings.tasks[split], None
+        if not self.settings.variations[split]:
+            known = self._pool or (self.family.split_tasks or {}).get(split) or self.family.all_tasks
         if listed := self._listed(split):
             return listed
         if setting == "default":

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -82,17 +83,10 @@ class DeployedAgent:
         flat, mask = self._flatten(observation), self._mask(action_mask)
         self._notice_silence(flat)
         starts, self._starts = self._starts if self._starts.any() else None, torch.zeros_like(self._starts)
+        step = partial(advance, self._agent, self.spec, deterministic=self._deterministic)
         with self._own_randomness():
             # What it sees is kept apart until observe(), so that asking twice does not count as two steps.
-            self._state, self._seen, action = advance(
-                self._agent,
-                self.spec,
-                self._state,
-                flat,
-                starts=starts,
-                mask=mask,
-                deterministic=self._deterministic,
-            )
+            self._state, self._seen, action = step(self._state, flat, starts=starts, mask=mask)
         self._acted, self._unobserved = (flat, action), torch.ones_like(self._starts)
         codec = self.spec.actions
         return codec.decode(action.numpy()) if self._batched else codec.decode_each(action.numpy())[0]
@@ -104,11 +98,10 @@ class DeployedAgent:
             raise LightmetaError("observe() reports on the last action: call act() before each observe().")
         experience = Experience(*self._acted, self._column("reward", reward), self._flatten(next_observation))
         ended = self._column("terminated", terminated).bool() | self._column("truncated", truncated).bool()
-        # A row that was reset since it acted must not learn from its old task.
         with self._own_randomness():
-            self._state = select_rows(
-                self._unobserved, self._agent.observe(self._seen, experience), self._state
-            )
+            informed = self._agent.observe(self._seen, experience)
+        # A row that was reset since it acted must not learn from its old task.
+        self._state = select_rows(self._unobserved, informed, self._state)
         self._starts, self._acted = self._starts | ended, None
 
     @property
@@ -133,9 +126,8 @@ class DeployedAgent:
 
     def _flatten(self, observation: Any) -> Tensor:
         codec = self.spec.observations
-        flat = torch.as_tensor(
-            codec.encode(observation) if self._batched else codec.encode_each([observation])
-        )
+        rows = codec.encode(observation) if self._batched else codec.encode_each([observation])
+        flat = torch.as_tensor(rows)
         if len(flat) != self._rows:
             raise ConfigError(f"Expected {self._rows} observations, one for each env, but got {len(flat)}.")
         return _finite("observation", flat.to("cpu", copy=True))

@@ -47,9 +47,8 @@ def export(path: str | Path, out: str | Path, *, trust: Sequence[str] = ()) -> N
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         traced = torch.export.export(step, arguments, dynamic_shapes=(tuple({0: batch} for _ in inputs),))
         traced = traced.run_decompositions({torch.ops.aten.erfinv.default: _erfinv})
-        program = torch.onnx.export(
-            traced, input_names=list(inputs), output_names=step.output_names(), verbose=False
-        )
+        outputs = step.output_names()
+        program = torch.onnx.export(traced, input_names=list(inputs), output_names=outputs, verbose=False)
     assert program is not None
     shape: Any = program.model.graph.inputs[0].shape
     program.rename_axes({str(shape[0]): "batch"})

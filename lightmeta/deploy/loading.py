@@ -29,9 +29,8 @@ def load(
         **overrides: Settings of the method that replace the saved ones, such as ``planner``.
     """
     method = load_acting(path, trust=trust, **overrides)
-    return DeployedAgent(
-        method.agent(), method.spec, deterministic=deterministic, seed=seed, num_envs=num_envs
-    )
+    agent, spec = method.agent(), method.spec
+    return DeployedAgent(agent, spec, deterministic=deterministic, seed=seed, num_envs=num_envs)
 
 
 def load_acting(path: str | Path, **overrides: Any) -> Method:

@@ -9,12 +9,8 @@ from lightmeta.agents.stepping import advance, select_rows
 from lightmeta.spaces import Field
 from lightmeta.spec import Experience, Spec
 
-RAW_TYPES = {
-    "vector": torch.float32,
-    "categories": torch.float32,
-    "discrete": torch.int64,
-    "image": torch.uint8,
-}
+# All other fields are given as float32.
+RAW_TYPES = {"discrete": torch.int64, "image": torch.uint8}
 
 
 def _named(prefix: str, field: Field) -> str:
@@ -31,9 +27,8 @@ class AgentStep(nn.Module):
     def __init__(self, agent: Agent, spec: Spec) -> None:
         super().__init__()
         self.agent, self.spec = agent, spec
-        self.initial = {
-            name: each.detach() for name, each in agent.initial_state(1, torch.device("cpu")).items()
-        }
+        initial = agent.initial_state(1, torch.device("cpu"))
+        self.initial = {name: each.detach() for name, each in initial.items()}
         remembers = bool(self.initial)
         self.sizes = [1, spec.observation_size * remembers, spec.action_size * remembers]
         self.sizes += [value.numel() for value in self.initial.values()]
@@ -43,22 +38,16 @@ class AgentStep(nn.Module):
         inputs = {}
         for name in ("observation", "arrival"):
             for field in self.spec.observation_fields:
-                dtype = torch.float64 if field.offset else RAW_TYPES[field.kind]
+                dtype = torch.float64 if field.offset else RAW_TYPES.get(field.kind, torch.float32)
                 inputs[_named(name, field)] = torch.zeros(batch, *field.raw_shape, dtype=dtype)
-        choices = sum(self.spec.actions.groups)
-        mask = (
-            {"action_mask": torch.ones(batch, choices, dtype=torch.bool)} if self.spec.has_action_mask else {}
-        )
-        return (
-            inputs
-            | mask
-            | {
-                "reward": torch.zeros(batch),
-                "episode_start": torch.zeros(batch, dtype=torch.bool),
-                "noise": torch.zeros(batch, max(1, self.agent.noise_size)),
-                "memory": torch.zeros(batch, sum(self.sizes)),
-            }
-        )
+        if self.spec.has_action_mask:
+            inputs["action_mask"] = torch.ones(batch, sum(self.spec.actions.groups), dtype=torch.bool)
+        return inputs | {
+            "reward": torch.zeros(batch),
+            "episode_start": torch.zeros(batch, dtype=torch.bool),
+            "noise": torch.zeros(batch, max(1, self.agent.noise_size)),
+            "memory": torch.zeros(batch, sum(self.sizes)),
+        }
 
     def output_names(self) -> list[str]:
         actions = [_named("action", field) for field in self.spec.actions.fields]
@@ -67,9 +56,8 @@ class AgentStep(nn.Module):
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         *raw, reward, episode_start, noise, memory = inputs
         agent, spec, count = self.agent, self.spec, len(self.spec.observation_fields)
-        observation, arrival = (
-            spec.observations.join(raw[at : at + count], check=False) for at in (0, count)
-        )
+        observation = spec.observations.join(raw[:count], check=False)
+        arrival = spec.observations.join(raw[count : 2 * count], check=False)
         mask = pad(raw[-1].float(), (spec.actions.numbers, 0), value=1.0) if spec.has_action_mask else None
         acted, *parts = memory.split(self.sizes, 1)
         stored = zip(self.initial.items(), parts[2:], strict=True)
@@ -86,8 +74,5 @@ class AgentStep(nn.Module):
         )
         kept = [state[name].reshape(-1, like.numel()).float() for name, like in self.initial.items()]
         next_memory = torch.cat([torch.ones_like(acted), *([observation, action, *kept] if kept else [])], 1)
-        return (
-            *spec.actions.split(action),
-            next_memory,
-            *(value.clone() for value in agent.belief(state).values()),
-        )
+        beliefs = [value.clone() for value in agent.belief(state).values()]
+        return *spec.actions.split(action), next_memory, *beliefs

@@ -91,11 +91,9 @@ def _writer(path: Path) -> Callable[[Frames, float, Path], None]:
 
 def _write_gif(frames: Frames, rate: float, path: Path) -> None:
     stride = int(np.ceil(rate / FASTEST_GIF))
-    frames = itertools.islice(frames, 0, None, stride)
+    frames, duration = itertools.islice(frames, 0, None, stride), 1000 * stride / rate
     with publishing(path, binary=True) as file:
-        next(frames).save(
-            file, "GIF", save_all=True, append_images=frames, duration=1000 * stride / rate, loop=0
-        )
+        next(frames).save(file, "GIF", save_all=True, append_images=frames, duration=duration, loop=0)
 
 
 def _write_mp4(frames: Frames, rate: float, path: Path) -> None:

@@ -97,9 +97,9 @@ class BatchedSimulator(Simulator):
 
     def reset(self, rows: np.ndarray) -> Tensor:
         fresh = self.family.start(self.task, self.generator)
-        self.state = (
-            fresh if rows.all() else fresh.where(torch.from_numpy(rows).to(self.device)[:, None], self.state)
-        )
+        if not rows.all():
+            fresh = fresh.where(torch.from_numpy(rows).to(self.device)[:, None], self.state)
+        self.state = fresh
         return self.family.observe(self.state, self.task)
 
     def step(self, action: Tensor, rows: np.ndarray) -> Outcome:
@@ -108,13 +108,9 @@ class BatchedSimulator(Simulator):
         reward = family.reward(state, task)
         if (cost := family.cost(action, self.generator)) is not None:
             reward = reward - cost
-        return Outcome(
-            observation=family.observe(state, task),
-            reward=reward,
-            dense_reward=family.dense_reward(state, task),
-            success=family.success(state, task),
-            terminated=family.terminated(state, task),
-        )
+        observation, dense_reward = family.observe(state, task), family.dense_reward(state, task)
+        success, terminated = family.success(state, task), family.terminated(state, task)
+        return Outcome(observation, reward, dense_reward, success, terminated)
 
 
 class SingleEnv(gymnasium.Env):
@@ -157,11 +153,5 @@ class SingleEnv(gymnasium.Env):
         outcome = self._simulator.step(torch.from_numpy(flat)[None], np.ones(1, dtype=bool))
         self._elapsed += 1
         info = {} if outcome.success is None else {"success": bool(outcome.success)}
-        truncated = self._elapsed >= self.family.episode_steps
-        return (
-            self._raw(outcome.observation),
-            outcome.reward.item(),
-            bool(outcome.terminated),
-            truncated,
-            info,
-        )
+        ends = bool(outcome.terminated), self._elapsed >= self.family.episode_steps
+        return self._raw(outcome.observation), outcome.reward.item(), *ends, info

@@ -18,6 +18,9 @@ from lightmeta.spec import Scene, Spec
 Task = Any
 """Plain data that tells one MDP of a family from the others, such as ``{"goal": [0.3, -0.5]}``."""
 
+Maker = Callable[..., Any]
+"""Creates an env or a family from keyword arguments."""
+
 Controller = Callable[[Tensor, Tensor, int], Tensor]
 """A scripted policy: observations, task vectors and the step's place in the trial give actions."""
 
@@ -165,14 +168,10 @@ class TaskFamily(ABC):
 
     def check_task(self, task: Task) -> None:
         """Refuse a task that someone wrote by hand, unless it has the form of this family's own."""
-        example = self.example_task()
-        numbers = task_numbers(task)
-        same_keys = not isinstance(example, Mapping) or (
-            isinstance(task, Mapping) and set(task) == set(example)
-        )
-        if not (
-            same_keys and len(numbers) == len(task_numbers(example)) and all(map(math.isfinite, numbers))
-        ):
+        example, numbers = self.example_task(), task_numbers(task)
+        same_keys = not isinstance(example, Mapping) or (isinstance(task, Mapping) and {*task} == {*example})
+        same_size = len(numbers) == len(task_numbers(example))
+        if not (same_keys and same_size and all(map(math.isfinite, numbers))):
             raise ConfigError(f"The task {task} does not fit this env, whose tasks look like {example}.")
 
     def reference_controllers(self, spec: Spec) -> dict[str, Controller]:

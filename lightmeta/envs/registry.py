@@ -4,9 +4,9 @@ import difflib
 import importlib
 import inspect
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
@@ -21,12 +21,12 @@ from lightmeta.envs.adapters.parameters import Parameter, Parameterized, constru
 from lightmeta.envs.adapters.vector import VectorFamily
 from lightmeta.envs.adapters.wrappers import import_named, make_wrapped, read_wrappers
 from lightmeta.envs.batched import BatchedFamily
-from lightmeta.envs.family import TaskFamily
+from lightmeta.envs.family import Maker, TaskFamily
 from lightmeta.errors import ConfigError, LightmetaError
 
 
 def make_family(
-    env: str | Callable[..., Any],
+    env: str | Maker,
     env_kwargs: Mapping[str, Any] | None = None,
     episode_steps: int | None = None,
     *,
@@ -59,7 +59,7 @@ def make_family(
             return VectorFamily(make, episode_steps, num_envs, hide)
         make = partial(make_wrapped, make, wrapping, gymnasium.Env, episode_steps, **kwargs)
         if parameters:
-            make = partial(_parameterized, make, arguments, parameters)
+            make = partial(Parameterized, make, arguments, parameters)
         return GymFamily(make, episode_steps, workers, num_envs, hide)
     except LightmetaError:
         raise
@@ -75,7 +75,7 @@ def make_family(
         raise ConfigError(f"env {label} cannot be made. {crash_message(error)}") from error
 
 
-def _creator(env: Any, episode_steps: int | None) -> tuple[Any, Callable[..., Any]]:
+def _creator(env: Any, episode_steps: int | None) -> tuple[Any, Maker]:
     """The class or function that ``env`` refers to, and what calls it."""
     if isinstance(env, str):
         name = env.removeprefix("lightmeta/").removesuffix("-v0") if env.startswith("lightmeta/") else env
@@ -85,10 +85,8 @@ def _creator(env: Any, episode_steps: int | None) -> tuple[Any, Callable[..., An
         found = import_named(env, "env") if ":" in env else None
         if found is None or inspect.ismodule(found):
             registered = gymnasium.spec(env.rpartition(":")[2])
-            creator = registered.entry_point
-            make = partial(
-                gymnasium.make, registered, max_episode_steps=episode_steps, disable_env_checker=True
-            )
+            creator, make = registered.entry_point, partial(gymnasium.make, registered)
+            make = partial(make, max_episode_steps=episode_steps, disable_env_checker=True)
             return load_env_creator(creator) if isinstance(creator, str) else creator, make
         env = found
     if not callable(env):
@@ -115,27 +113,17 @@ def _require_no_workers(label: str, workers: int) -> None:
         raise ConfigError(f"workers must be 0 for {label}, which is batched in torch or by itself.")
 
 
-def _single_env(
-    make: Callable[..., BatchedFamily], render_mode: str | None = None, **kwargs: Any
-) -> gymnasium.Env:
+def _single_env(make: Maker, render_mode: str | None = None, **kwargs: Any) -> gymnasium.Env:
     return make(**kwargs).single_env(render_mode)
-
-
-def _parameterized(
-    make: Callable[..., gymnasium.Env], arguments: Any, parameters: Mapping[str, Parameter], **kwargs: Any
-) -> gymnasium.Env:
-    return Parameterized(partial(make, **kwargs), arguments, parameters)
 
 
 def make_env(family: str, **kwargs: Any) -> gymnasium.Env:
     """Gymnasium's entry point for ``lightmeta/<family>-v0``."""
     cls = _built_in_class(family)
-    return (
-        _single_env(cls, **kwargs) if issubclass(cls, BatchedFamily) else cast(gymnasium.Env, cls(**kwargs))
-    )
+    return _single_env(cls, **kwargs) if issubclass(cls, BatchedFamily) else cls(**kwargs)
 
 
-def _built_in_class(name: str) -> type:
+def _built_in_class(name: str) -> Any:
     try:
         return getattr(importlib.import_module(FAMILIES[name].module), name)
     except ImportError as error:

@@ -1,6 +1,7 @@
 """A batch of trials as one TorchRL environment."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,9 +25,8 @@ FLAGS = ("terminated", "truncated", "episode_start", "valid")
 COPIES = 6
 
 
-def _plain_mode() -> Any:
-    """That of a plain loop, in which a simulator may use autograd. Leaving inference mode turns that on."""
-    return torch.inference_mode(False)
+# That of a plain loop, in which a simulator may use autograd. Leaving inference mode turns that on.
+_plain_mode = partial(torch.inference_mode, False)
 
 
 class TrialEnv(EnvBase):
@@ -55,12 +55,9 @@ class TrialEnv(EnvBase):
         self.episode_steps, self.episodes = spec.episode_steps, spec.episodes_per_trial
         self.task_size, self.masked = spec.task_size, spec.has_action_mask
         self.observation_size, self.action_size = spec.observation_size, spec.action_size
-        self.observation_spec = Composite(
-            observation=Unbounded((rows, spec.observation_size), device=device),
-            arrival=Unbounded((rows, spec.observation_size), device=device),
-            signals=Unbounded((rows, len(SIGNALS)), device=device),
-            shape=(rows,),
-        )
+        sizes = dict.fromkeys(["observation", "arrival"], spec.observation_size) | {"signals": len(SIGNALS)}
+        columns = {name: Unbounded((rows, size), device=device) for name, size in sizes.items()}
+        self.observation_spec = Composite(columns, shape=(rows,))
         self.action_spec = Unbounded((rows, spec.action_size), device=device)
         self.reward_spec = Unbounded((rows, 1), device=device)
         self._no_flag = torch.full((rows,), torch.nan, device=device)
@@ -109,11 +106,8 @@ class TrialEnv(EnvBase):
             outcome = self.simulator.step(tensordict.get("action").clamp(-1, 1), self._running.copy())
         self._keep_time(outcome.terminated, outcome.truncated)
         dense_reward = outcome.reward if outcome.dense_reward is None else outcome.dense_reward
-        signals = [
-            outcome.reward,
-            dense_reward,
-            self._no_flag if outcome.success is None else outcome.success,
-        ]
+        success = self._no_flag if outcome.success is None else outcome.success
+        signals = [outcome.reward, dense_reward, success]
         packed = torch.stack([each if each.ndim == 1 else each.view(-1) for each in signals], 1).float()
         self.reward = packed[:, 0]
         self.arrival = observation = self._own(outcome.observation, self.observation_size)
@@ -166,11 +160,8 @@ class TrialEnv(EnvBase):
 
     def _require_memory(self) -> None:
         size = 4 * self.rows * len(self.flags) * self.observation_size
-        if (
-            size > 2**28
-            and self.simulator_device.type == "cpu"
-            and COPIES * size > psutil.virtual_memory().available
-        ):
+        is_large = size > 2**28 and self.simulator_device.type == "cpu"
+        if is_large and COPIES * size > psutil.virtual_memory().available:
             raise TrainingError(
                 f"{self.rows:,} trials of {len(self.flags):,} steps and more do not fit in memory. Lower "
                 "data.num_envs or data.episode_steps."

@@ -1,7 +1,6 @@
 """The report: one page that needs no other file, with its figures as PDF and its table as CSV beside it."""
 
 import base64
-import csv
 import io
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,7 +14,7 @@ from matplotlib.figure import Figure
 import lightmeta
 from lightmeta.report.figures.comparison import compare, table_row
 from lightmeta.report.runs import Group, differing_keys
-from lightmeta.storage.files import is_foreign, numbered, publishing
+from lightmeta.storage.files import is_foreign, numbered, publishing, write_rows
 
 
 def write_report(groups: Sequence[Group], page: Path, left_out: Sequence[str] = ()) -> list[Path]:
@@ -26,21 +25,15 @@ def write_report(groups: Sequence[Group], page: Path, left_out: Sequence[str] = 
     pdf, table = _beside(page, ".pdf"), _beside(page, ".csv")
 
     # TrueType fonts, because many venues refuse Matplotlib's default Type 3.
-    with (
-        publishing(pdf, binary=True) as file,
-        matplotlib.rc_context({"pdf.fonttype": 42}),
-        PdfPages(file) as pages,
-    ):
+    fonts = matplotlib.rc_context({"pdf.fonttype": 42})
+    with fonts, publishing(pdf, binary=True) as file, PdfPages(file) as pages:
         for figure in figures.values():
             pages.savefig(figure)
     with publishing(table) as file:
-        writer = csv.DictWriter(file, rows[0])
-        writer.writeheader()
-        writer.writerows({name: _as_text(value) for name, value in row.items()} for row in rows)
+        write_rows(file, [{name: _as_text(value) for name, value in row.items()} for row in rows])
 
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True
-    )
+    loader = jinja2.PackageLoader(__package__, ".")
+    templates = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
     html = templates.get_template("page.html").render(
         groups=groups,
         rows=rows,
@@ -68,11 +61,8 @@ def _beside(page: Path, suffix: str) -> Path:
 
 def _as_text(value: Any) -> Any:
     """A spreadsheet would run a name that starts like a formula."""
-    return (
-        f"'{value}"
-        if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-        else value
-    )
+    is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
+    return f"'{value}" if is_formula else value
 
 
 def _png(figure: Figure) -> bytes:
@@ -85,9 +75,5 @@ def _embedded(png: bytes) -> str:
 
 
 def _pictures(folder: Path) -> dict[str, str]:
-    files = sorted((folder / "pictures").glob("*.png"))
-    return {
-        file.stem.replace("_", " "): _embedded(file.read_bytes())
-        for file in files
-        if ".kept" not in file.stem
-    }
+    files = [file for file in sorted(folder.glob("pictures/*.png")) if ".kept" not in file.stem]
+    return {file.stem.replace("_", " "): _embedded(file.read_bytes()) for file in files}

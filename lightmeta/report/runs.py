@@ -14,13 +14,7 @@ from typing import Any
 import numpy as np
 
 from lightmeta.errors import ConfigError
-from lightmeta.settings.comparing import SURROUNDING_KEYS, Settings, flatten
-
-# With the env, these data settings decide which returns can share axes.
-PROBLEM_KEYS = (
-    *("env_kwargs", "wrappers", "hide", "clusters", "vary", "test_vary"),
-    *("episodes_per_trial", "episode_steps"),
-)
+from lightmeta.settings.comparing import PROBLEM_KEYS, SURROUNDING_KEYS, Settings, flatten
 
 
 @dataclass
@@ -75,14 +69,10 @@ class Group:
     def problem(self) -> str:
         """Groups with the same one share axes."""
         options = [self.settings.get("data.env") or self.settings.get("data.path", "data")]
-        options += [
-            f"{key[5:]}={value}" for key, value in self.settings.items() if _defines_problem(key, value)
-        ]
+        prefixes = tuple(f"data.{name}" for name in PROBLEM_KEYS)
+        given = {key: value for key, value in self.settings.items() if value not in (None, [])}
+        options += [f"{key[5:]}={value}" for key, value in given.items() if key.startswith(prefixes)]
         return ", ".join(map(str, options)) + (" (loss)" if self.runs[0].measure == "loss" else "")
-
-
-def _defines_problem(key: str, value: Any) -> bool:
-    return value not in (None, []) and key.startswith(tuple(f"data.{name}" for name in PROBLEM_KEYS))
 
 
 def find_runs(paths: Sequence[Path], read_config: Callable[[Path], Settings]) -> tuple[list[Run], list[str]]:
@@ -115,9 +105,8 @@ def _run_folders(root: Path, left_out: list[str]) -> Iterator[Path]:
             subfolders.clear()
             continue
         seen.add(real)
-        subfolders[:] = [
-            each for _, each in sorted(((folder / each).is_symlink(), each) for each in subfolders)
-        ]
+        links = {each for each in subfolders if (folder / each).is_symlink()}
+        subfolders.sort(key=lambda each: (each in links, each))
         broken = [folder / each for each in files if not (folder / each).exists() and each[0] != "."]
         left_out += [f"{link} is a link that leads nowhere." for link in broken]
         if _is_run(folder / "config.yaml"):
@@ -164,11 +153,8 @@ def _read_run(folder: Path, config: Settings) -> Run:
         scores = [result["losses"]["loss"]] if result and not result["returns_by_episode"] else []
     if result and not scores:
         with _reading(folder / "tasks.csv") as path:
-            scores = (
-                [float(row["return"]) for row in _rows(path)]
-                if path.exists()
-                else [sum(result["returns_by_episode"])]
-            )
+            whole = [{"return": sum(result["returns_by_episode"])}]
+            scores = [float(row["return"]) for row in (_rows(path) if path.exists() else whole)]
     settings = flatten(config, without=("seed_everything", *SURROUNDING_KEYS))
     # Release 0.1.0 let a smaller budget relabel a run. Only the last row can be at the budget or past it.
     budget = settings.get("total_steps")

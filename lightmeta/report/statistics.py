@@ -1,11 +1,13 @@
 """Summaries over seeds, with Student's t intervals."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 CURVE_POINTS = 200
+mean_of_runs: Callable[[np.ndarray], Any] = partial(np.mean, axis=0)
 
 
 class Estimate(NamedTuple):
@@ -14,10 +16,6 @@ class Estimate(NamedTuple):
     value: np.ndarray
     low: np.ndarray
     high: np.ndarray
-
-
-def mean_of_runs(values: np.ndarray) -> np.ndarray:
-    return values.mean(0)
 
 
 def interquartile_mean(values: np.ndarray) -> np.ndarray:

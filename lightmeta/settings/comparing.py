@@ -9,19 +9,13 @@ Settings = dict[str, Any]
 BUDGET_KEYS = ("total_steps", "trainer.max_epochs", "trainer.max_steps", "trainer.max_time")
 # These say where to train and how to watch it, and do not change what is learned.
 SURROUNDING_KEYS = (
-    "checkpoint_seconds",
-    "cpu_threads",
-    "data.workers",
-    "model.capture",
-    "model.compile_losses",
-    "trainer.accelerator",
-    "trainer.default_root_dir",
-    "trainer.enable_model_summary",
-    "trainer.enable_progress_bar",
-    "trainer.log_every_n_steps",
-    "trainer.logger",
-    "trainer.profiler",
+    *("checkpoint_seconds", "cpu_threads", "data.workers", "model.capture", "model.compile_losses"),
+    *("trainer.accelerator", "trainer.default_root_dir", "trainer.logger", "trainer.profiler"),
+    *("trainer.enable_model_summary", "trainer.enable_progress_bar", "trainer.log_every_n_steps"),
 )
+# The data settings that change the env, and those with which it decides whose returns are comparable.
+ENV_KEYS = ("env_kwargs", "wrappers", "hide", "vary", "test_vary")
+PROBLEM_KEYS = (*ENV_KEYS, "clusters", "episodes_per_trial", "episode_steps")
 
 
 def flatten(settings: Settings, *, without: tuple[str, ...]) -> Settings:

@@ -1,10 +1,11 @@
 """Writing files, so that a crash never leaves half of one and nothing of the user's is lost."""
 
+import csv
 import hashlib
 import itertools
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -97,6 +98,13 @@ def numbered(path: Path) -> Iterator[Path]:
     yield path
     for number in itertools.count(2):
         yield path.with_stem(f"{path.stem}-{number}")
+
+
+def write_rows(file: IO[str], rows: Sequence[Mapping[str, Any]]) -> None:
+    """CSV, with a column for every key of any row."""
+    writer = csv.DictWriter(file, list({name: None for row in rows for name in row}))
+    writer.writeheader()
+    writer.writerows(rows)
 
 
 def is_url(path: str | Path) -> bool:

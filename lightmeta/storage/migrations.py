@@ -13,9 +13,8 @@ Checkpoint = dict[str, Any]
 def _from_format_1(checkpoint: Checkpoint, entry: dict[str, Any]) -> None:
     """Its fields already say how its agent reads each array, as a MultiDiscrete's numbers or as pixels."""
     spec, weights = entry["spec"], checkpoint["state_dict"]
-    pixels = sum(
-        math.prod(field["shape"]) for field in spec["observation_fields"] if field["kind"] == "image"
-    )
+    images = [field for field in spec["observation_fields"] if field["kind"] == "image"]
+    pixels = sum(math.prod(field["shape"]) for field in images)
     spec["flat_pixels"] = bool(pixels) and not any("perception.encoders." in name for name in weights)
     _add_statistics(weights, pixels)
     _add_widths(entry)
@@ -28,9 +27,8 @@ def _add_statistics(weights: dict[str, Any], pixels: int) -> None:
     if (like := weights.get("vae.log_variance")) is not None:
         weights["vae.centre"], weights["vae.unit"] = torch.zeros_like(like), torch.ones_like(like)
         weights["vae.calibrated"] = torch.tensor(True)
-    for prefix in [
-        name.removesuffix("count") for name in weights if name.endswith("normalizer.returns.count")
-    ]:
+    counts = [name for name in weights if name.endswith("normalizer.returns.count")]
+    for prefix in (name.removesuffix("count") for name in counts):
         weights[f"{prefix}offset"] = torch.zeros(())
         for part, count in {"rewards": 0.0, "lengths": 1.0}.items():
             blank = {"count": count, "mean": [0.0], "variance": [1.0], "shift": [0.0], "scale": [1.0]}

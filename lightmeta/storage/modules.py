@@ -20,17 +20,13 @@ def load_module(
 ) -> Module:
     """The saved subclass of ``base`` or, if that is no ``cls``, a ``cls`` with its settings and weights."""
     checkpoint = read_checkpoint(path)
-    recipe, weights = checkpoint[KEY]["model"], checkpoint["state_dict"]
+    entry, recipe, weights = checkpoint[KEY], checkpoint[KEY]["model"], checkpoint["state_dict"]
     held = recipe["class_path"].rpartition(".")[2]
-    overrides.setdefault("spec", Spec.from_dict(checkpoint[KEY]["spec"]))
+    overrides.setdefault("spec", Spec.from_dict(entry["spec"]))
     try:
         # Constructing draws initial weights, which should not move the caller's random stream. Weights
         # made in inference mode could never pass a planner's gradients.
-        with (
-            rebuilding(checkpoint[KEY], trust),
-            torch.random.fork_rng(devices=[]),
-            torch.inference_mode(False),
-        ):
+        with rebuilding(entry, trust), torch.random.fork_rng(devices=[]), torch.inference_mode(False):
             # The same name is enough: the class may have been saved from a script's __main__.
             if held != cls.__name__ or cls.__module__.startswith("lightmeta."):
                 saved: Any = import_class(recipe["class_path"], base)
@@ -38,9 +34,8 @@ def load_module(
             module = rebuild(cls, recipe, **overrides)
         module.on_load_checkpoint(checkpoint)
         wanted = module.state_dict().keys()
-        if strict and (
-            swapped := {name.split(".")[0] for name in wanted - weights.keys()} & overrides.keys()
-        ):
+        swapped = {name.split(".")[0] for name in wanted - weights.keys()} & overrides.keys()
+        if strict and swapped:
             raise CheckpointError(f"The new {min(swapped)} has weights of its own, and so needs training.")
         # A part that was swapped for a simpler one, such as a planner, leaves its weights behind.
         kept = [name for name in weights if name in wanted or name.split(".")[0] not in overrides]

@@ -178,7 +178,7 @@ def test_every_shipped_config_trains(name):
         (["--total_steps=null"], "Training would never end"),
         (["--trainer.precision=bf16-true"], "Use 32-true, bf16-mixed or 16-mixed"),
         (["--trainer.accelerator=gpu", "--trainer.devices=64"], "--trainer.accelerator=cpu"),
-        (["--trainer.gradient_clip_val=1"], "model.max_grad_norm"),
+        (["--trainer.gradient_clip_val=1"], "Set max_grad_norm"),
         (["other.yaml"], "Write --config other.yaml"),
     ],
 )

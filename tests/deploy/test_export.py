@@ -100,7 +100,9 @@ def assert_exports(model, data, monkeypatch, capfd):
     fit(model, data, 100).save_checkpoint("agent.ckpt", weights_only=True)
     capfd.readouterr()
     main(["export", "--ckpt_path", "agent.ckpt", "--out", "agent.onnx"])
-    assert capfd.readouterr() == ("Wrote agent.onnx\n", "")
+    note = "The agent was trained without action masks, so the model has no action_mask input.\n"
+    unmasked = bool(model.spec.actions.groups) and not model.spec.has_action_mask
+    assert capfd.readouterr() == ("Wrote agent.onnx\n" + note * unmasked, "")
     assert str(Path(lightmeta.__file__).parent).encode() not in Path("agent.onnx").read_bytes()
     np.savez("agent.npz", **record(evaluation_of(data).family.observation_space, monkeypatch))
     python(TESTS / "onnx_player.py", "agent")

@@ -1,6 +1,5 @@
 """``lightmeta collect``."""
 
-import inspect
 import math
 import warnings
 from collections.abc import Sequence
@@ -14,7 +13,6 @@ import yaml
 from jsonargparse import Namespace
 from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.pytorch import Trainer, seed_everything
-from lightning.pytorch.cli import LightningArgumentParser
 
 from lightmeta import internals
 from lightmeta.callbacks import StepBudget, StepProgressBar
@@ -22,41 +20,34 @@ from lightmeta.catalog import FAMILIES
 from lightmeta.cli.collect.histories import Histories
 from lightmeta.cli.collect.task_agents import TaskAgents
 from lightmeta.cli.layers import drop_other_families, read_layers
-from lightmeta.cli.parsing import blaming, make_parser, parse
+from lightmeta.cli.parsing import Parser, blaming, make_parser, parse
 from lightmeta.cli.trainers import prepare_process
 from lightmeta.data import TaskDataModule
 from lightmeta.data.collection import join_trials
 from lightmeta.data.formats.writing import collecting, folder_names, write_task
+from lightmeta.envs.adapters.parameters import constructor_arguments
 from lightmeta.envs.family import Task
 from lightmeta.settings import checks
 from lightmeta.training.evaluation import score
 
 # As many as BOReL has, for a family whose default is a fresh task in every trial.
 FRESH_TASKS = 80
-COUNTS = {
-    "steps_per_task": (30_000, "Each agent's budget in env steps."),
-    "trials_at_once": (4, "The trials of each task between rounds of updates."),
-    "tasks_at_once": (
-        128,
-        "The agents that train as one model. An interrupted collection redoes one such group.",
-    ),
-}
+COUNTS = ("steps_per_task", "trials_at_once", "tasks_at_once")
 
 
-def collecting_parser() -> LightningArgumentParser:
+def collecting_parser() -> Parser:
     description = "Train an agent for each training task, and write all that it did as a dataset."
     parser = make_parser("collect", description, trainer=False)
-    parser.add_argument("--out", type=str, required=True, help="The dataset's folder.")
-    parser.add_argument("--seed_everything", type=int, default=0, help="The agents' seed.")
-    for name, (default, meaning) in COUNTS.items():
-        parser.add_argument(f"--{name}", type=int, default=default, help=meaning)
-    parser.add_argument(
-        "--replayed_trials", type=int, default=40, help="The trials that other agents play in each task."
-    )
-    parser.add_argument(
-        "--random_starts", type=bool, default=True, help="Start anywhere, if a built-in family offers that."
-    )
-    parser.add_argument("--cpu_threads", type=int | None, help="torch's threads.")
+    add = parser.add_argument
+    add("--out", type=str, required=True, help="The dataset's folder.")
+    add("--seed_everything", type=int, default=0, help="The agents' seed.")
+    add("--steps_per_task", type=int, default=30_000, help="Each agent's budget in env steps.")
+    add("--trials_at_once", type=int, default=4, help="The trials of each task between rounds of updates.")
+    meaning = "The agents that train as one model. An interrupted collection redoes one such group."
+    add("--tasks_at_once", type=int, default=128, help=meaning)
+    add("--replayed_trials", type=int, default=40, help="The trials that other agents play in each task.")
+    add("--random_starts", type=bool, default=True, help="Start anywhere, if a built-in family offers that.")
+    add("--cpu_threads", type=int | None, help="torch's threads.")
     parser.add_class_arguments(TaskAgents, "agent", skip={"spec", "tasks", "capacity"}, instantiate=False)
     parser.add_class_arguments(TaskDataModule, "data", fail_untyped=False, instantiate=False)
     return parser
@@ -96,7 +87,7 @@ def run(arguments: Sequence[str]) -> None:
 def _family(config: Namespace) -> TaskDataModule:
     settings: dict[str, Any] = config.data.as_dict()
     data = TaskDataModule(**settings)
-    offers = data.env in FAMILIES and "start" in inspect.signature(type(data.family)).parameters
+    offers = data.env in FAMILIES and "start" in constructor_arguments(type(data.family))
     if config.random_starts and offers:
         settings["env_kwargs"] = {"start": "random"} | (settings["env_kwargs"] or {})
         return TaskDataModule(**settings)
@@ -108,9 +99,7 @@ def _agents(config: Namespace, data: TaskDataModule, tasks: int) -> TaskAgents:
     return TaskAgents(data.spec, tasks, capacity, **config.agent.as_dict())
 
 
-def _collect_group(
-    config: Namespace, data: TaskDataModule, tasks: Sequence[Task], folders: Sequence[Path]
-) -> None:
+def _collect_group(config: Namespace, data: TaskDataModule, tasks: list[Task], folders: list[Path]) -> None:
     agents = _agents(config, data, len(tasks))
     trainer = Trainer(
         accelerator="cpu",

@@ -28,9 +28,8 @@ class Histories(LightningDataModule):
         super().__init__()
         self.family, self.tasks, self.width = data.family, tasks, width
         self.rounds: list[TensorDict] = []
-        self.collector = TrialCollector(
-            data.family, data.spec, len(tasks) * width, torch.device("cpu"), tasks[0]
-        )
+        rows = len(tasks) * width
+        self.collector = TrialCollector(data.family, data.spec, rows, torch.device("cpu"), tasks[0])
 
     def play(self, agent: Agent, shift: int = 0) -> TensorDict:
         """Let agent i act in task i + ``shift``. The result ``[tasks, width, time]`` is by task."""

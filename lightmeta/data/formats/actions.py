@@ -1,12 +1,12 @@
 """What logged actions mean: choices or amounts, and in which units."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from lightmeta.data.formats.observations import Convert
 from lightmeta.data.formats.tables import Table, are_flags
 from lightmeta.errors import ConfigError
 from lightmeta.functional.choices import as_action
@@ -17,13 +17,6 @@ SLACK = 1e-4
 # The share of a column that must lie outside some bounds, to be more than commands that the env clipped.
 # It takes more to overrule the env's own units than [-1, 1].
 BEYOND_UNIT, BEYOND_OWN = 0.1, 0.5
-
-
-class ActionReader(NamedTuple):
-    """What turns the files' actions into an agent's, and the share of them that it clips."""
-
-    convert: Callable[[np.ndarray], np.ndarray]
-    clipped: float = 0.0
 
 
 class Facts(NamedTuple):
@@ -68,14 +61,15 @@ class LoggedActions:
             "choices. For amounts, set action_bounds. For choices, set env, or save one-hot rows."
         )
 
-    def reader(self, spec: Spec) -> ActionReader:
+    def reader(self, spec: Spec) -> tuple[Convert, float]:
+        """What turns the files' actions into an agent's, and the share of them that it clips."""
         if spec.action_fields:
             return self._composite_reader(spec)
         if self.width != spec.action_size and not (spec.discrete and self.width == 1):
             raise ConfigError(f"{self.path} has {self.width} columns, but the env needs {spec.action_size}.")
         return self._choice_reader(spec) if spec.discrete else self._amount_reader(spec)
 
-    def _composite_reader(self, spec: Spec) -> ActionReader:
+    def _composite_reader(self, spec: Spec) -> tuple[Convert, float]:
         """The env's own values, if an action is one array. Otherwise rows as agents give them."""
         codec, (field, *others) = spec.actions, spec.action_fields
         if self.bounds is not None:
@@ -88,9 +82,8 @@ class LoggedActions:
         for table in self.tables:
             try:
                 chunks = (torch.tensor(convert(chunk)) for chunk in table.chunks())
-                fits = (raw or self.width == codec.size) and all(
-                    torch.equal(chunk, as_action(chunk.clamp(-1, 1), codec.groups)) for chunk in chunks
-                )
+                valid = (torch.equal(each, as_action(each.clamp(-1, 1), codec.groups)) for each in chunks)
+                fits = (raw or self.width == codec.size) and all(valid)
             except ConfigError as error:
                 raise ConfigError(f"{table.path} does not fit the env. {error}") from None
             if not fits:
@@ -98,24 +91,19 @@ class LoggedActions:
                     f"{table.path} must hold {codec.numbers} number(s) in [-1, 1] and then one-hot rows of "
                     f"{list(codec.groups)}. A Minari dataset can hold the env's own actions."
                 )
-        return ActionReader(convert)
+        return convert, 0.0
 
-    def _choice_reader(self, spec: Spec) -> ActionReader:
+    def _choice_reader(self, spec: Spec) -> tuple[Convert, float]:
         if self.bounds is not None:
             raise ConfigError("action_bounds is for continuous actions, but the env's are discrete.")
-        choices, numbered = (
-            np.arange(spec.action_start, spec.action_start + spec.action_size),
-            self.width == 1,
-        )
+        choices, numbered = spec.action_start + np.arange(spec.action_size), self.width == 1
         for table, (low, high, whole, one_hot) in zip(self.tables, self.facts, strict=True):
             if not (one_hot or (numbered and whole and choices[0] <= low and high <= choices[-1])):
-                raise ConfigError(
-                    f"{table.path} must hold one-hot rows, "
-                    f"or whole numbers from {choices[0]} to {choices[-1]}."
-                )
-        return ActionReader(lambda actions: (actions == choices).astype(np.float32) if numbered else actions)
+                numbers = f"whole numbers from {choices[0]} to {choices[-1]}"
+                raise ConfigError(f"{table.path} must hold one-hot rows, or {numbers}.")
+        return lambda actions: (actions == choices).astype(np.float32) if numbered else actions, 0.0
 
-    def _amount_reader(self, spec: Spec) -> ActionReader:
+    def _amount_reader(self, spec: Spec) -> tuple[Convert, float]:
         bounds = self._units(np.array(spec.action_bounds)) if self.bounds is None else self.bounds
         if (outside := self._outside(bounds)).max() == 1:
             column = int(outside.argmax())
@@ -123,7 +111,7 @@ class LoggedActions:
                 f"action_bounds {bounds[:, column].tolist()} hold none of the actions in column {column} of "
                 f"{self.path}. Set them in the units of the logs."
             )
-        return ActionReader(partial(_clipped, bounds), float(outside.mean()))
+        return lambda rows: _scaled(bounds, rows).clip(-1, 1).astype(np.float32), float(outside.mean())
 
     def _units(self, own: np.ndarray) -> np.ndarray:
         """The env's bounds or [-1, 1], if one holds every action and the other clearly does not."""
@@ -152,17 +140,12 @@ class LoggedActions:
 
 
 def _facts(table: Table) -> Facts:
-    parts = [
-        (
-            chunk.min(),
-            chunk.max(),
-            (chunk == chunk.round()).all(),
-            are_flags(chunk) and (chunk.sum(1) == 1).all(),
-        )
-        for chunk in table.chunks()
-    ]
-    lows, highs, whole, one_hot = zip(*parts, strict=True)
-    return Facts(float(min(lows)), float(max(highs)), all(whole), table.width > 1 and all(one_hot))
+    low, high, whole, one_hot = np.inf, -np.inf, True, table.width > 1
+    for chunk in table.chunks():
+        low, high = min(low, float(chunk.min())), max(high, float(chunk.max()))
+        whole = whole and (chunk == chunk.round()).all()
+        one_hot = one_hot and are_flags(chunk) and (chunk.sum(1) == 1).all()
+    return Facts(low, high, bool(whole), bool(one_hot))
 
 
 def _bounds(setting: Any, width: int) -> np.ndarray:
@@ -181,10 +164,6 @@ def _bounds(setting: Any, width: int) -> np.ndarray:
 def _scaled(bounds: np.ndarray, actions: np.ndarray) -> np.ndarray:
     low, high = bounds
     return (actions - (high + low) / 2) / ((high - low) / 2)
-
-
-def _clipped(bounds: np.ndarray, actions: np.ndarray) -> np.ndarray:
-    return _scaled(bounds, actions).clip(-1, 1).astype(np.float32)
 
 
 def _count_outside(table: Table, bounds: np.ndarray) -> np.ndarray:

@@ -26,7 +26,8 @@ class Found(NamedTuple):
 
 def find(root: Path) -> Found:
     files = _visible_files(root)
-    tasks = [folder for folder, names in files.items() if _holds_steps(folder, names)]
+    arrays = {f"{name}.npy" for name in REQUIRED}
+    tasks = [folder for folder, names in files.items() if arrays & {*names} or archives_in(folder)]
     minari = [folder for folder, names in files.items() if folder.name == "data" and "metadata.json" in names]
     # A loose array beside the tasks' folders is not a task.
     if root in tasks and tasks + minari != [root] and not _holds_a_task(root, files[root], tasks):
@@ -39,9 +40,8 @@ def find(root: Path) -> Found:
         _several(root, *parents[:2])
     unread = _unread(files, tasks or [folder.parent for folder in minari])
     # A link such as "latest" names a task a second time. The folder itself comes last, and so stays.
-    by_place = {
-        each.resolve(): each for each in sorted(tasks + minari, key=lambda each: _is_direct(each, root))
-    }
+    direct_last = sorted(tasks + minari, key=lambda each: _is_direct(each, root))
+    by_place = {each.resolve(): each for each in direct_last}
     twice = {*tasks, *minari} - {*by_place.values()}
     return Found(sorted({*tasks} - twice), sorted({*minari} - twice), sorted([*unread, *twice]))
 
@@ -53,10 +53,8 @@ def _unread(files: dict[Path, list[str]], read: list[Path]) -> list[Path]:
     patterns, homes = {_pattern(folder) for folder in read}, {folder.parent for folder in read}
     for folder in unread:
         stems = {Path(name).stem for name in files[folder]}
-        like_a_task = (
-            _pattern(folder) in patterns or stems & {"task", *STEP_NAMES} or not any(folder.iterdir())
-        )
-        if like_a_task and folder.parent in homes:
+        like_a_task = _pattern(folder) in patterns or stems & {"task", *STEP_NAMES}
+        if (like_a_task or not any(folder.iterdir())) and folder.parent in homes:
             raise ConfigError(
                 f"{folder} lies among the tasks, but has no steps in .npy, .npz or Minari's files. "
                 "Complete it, or move it away."
@@ -74,23 +72,15 @@ def _visible_files(root: Path) -> dict[Path, list[str]]:
     for place, inner, names in os.walk(root, onerror=refuse, followlinks=True):
         folder = Path(place)
         above = [each.resolve() for each in (folder, *folder.parents) if each.is_relative_to(root)]
-        inner[:] = [
-            name
-            for name in inner
-            if not name.startswith(".")
-            and name != REPLAYED
-            and not any(each.is_relative_to((folder / name).resolve()) for each in above)
-        ]
+        visible = [name for name in inner if not name.startswith(".") and name != REPLAYED]
+        targets = {name: (folder / name).resolve() for name in visible}
+        inner[:] = [name for name in visible if not any(each.is_relative_to(targets[name]) for each in above)]
         found[folder] = [name for name in names if not name.startswith(".")]
         for link in (folder / name for name in found[folder]):
             # Its target is gone, so only its name tells whether it held steps.
             if not link.exists() and (link.suffix[1:] in ("", "npy", "npz") or not link.suffix[1:].isalpha()):
                 raise ConfigError(f"{link} is a link to {link.readlink()}, which does not exist.")
     return dict(sorted(found.items()))
-
-
-def _holds_steps(folder: Path, names: list[str]) -> bool:
-    return any(f"{name}.npy" in names for name in REQUIRED) or bool(archives_in(folder))
 
 
 def _holds_a_task(folder: Path, names: list[str], tasks: list[Path]) -> bool:

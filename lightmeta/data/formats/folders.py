@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from lightmeta.data.formats.actions import ActionReader, LoggedActions
+from lightmeta.data.formats.actions import LoggedActions
 from lightmeta.data.formats.logs import MASKS, REPLAYED, Columns, Dataset, Known, Log, read_json, require_fit
-from lightmeta.data.formats.observations import Convert, observation_readers
+from lightmeta.data.formats.observations import observation_readers
 from lightmeta.data.formats.tables import are_flags
 from lightmeta.data.formats.task_folder import TaskFolder
 from lightmeta.errors import ConfigError
@@ -20,16 +20,13 @@ def read_folders(paths: list[Path], known: Known) -> Dataset:
     readers = observation_readers(known.spec, str(paths[0].parent)) if known.spec and not known.flat else {}
     sizes = [known.spec.observation_size] if known.spec and known.flat else [*readers]
     own = [TaskFolder(path, known, sizes) for path in paths]
-    replayed = {
-        path: TaskFolder(path / REPLAYED, known, sizes) for path in paths if (path / REPLAYED).is_dir()
-    }
+    with_others = [path for path in paths if (path / REPLAYED).is_dir()]
+    replayed = {path: TaskFolder(path / REPLAYED, known, sizes) for path in with_others}
     folders = [*own, *replayed.values()]
     first = folders[0]
     for folder in folders:
-        for table, size, wanted in [
-            (folder.obs, folder.size, first.size),
-            (folder.actions, folder.actions.width, first.actions.width),
-        ]:
+        widths = [(folder.obs, folder.size, first.size)]
+        for table, size, wanted in [*widths, (folder.actions, folder.actions.width, first.actions.width)]:
             if size != wanted:
                 raise ConfigError(
                     f"{table.path} has {size} numbers a step, but that of {first.path} has {wanted}."
@@ -37,38 +34,28 @@ def read_folders(paths: list[Path], known: Known) -> Dataset:
     actions = LoggedActions([folder.actions for folder in folders], known.action_bounds, known.flat)
     spec = known.spec or _inferred_spec(folders, actions)
     spec = dataclasses.replace(spec, has_action_mask=_have_masks(folders, spec))
-    reader, flattened = actions.reader(spec), readers.get(first.size, np.asarray)
+    (as_action, clipped), flattened = actions.reader(spec), readers.get(first.size, np.asarray)
     terminates = not any(folder.flags_goals for folder in folders)
+
+    def read_rows(folder: TaskFolder, rows: np.ndarray) -> Columns:
+        return {
+            "observation": flattened(folder.obs[rows][:, : folder.size]),
+            "action": as_action(folder.actions[rows]),
+            "reward": np.sum([table[rows][:, 0] for table in folder.rewards], 0),
+            "next_observation": flattened(folder.next_obs[rows][:, : folder.size]),
+            "terminated": folder.terminations[rows][:, 0] if terminates else np.zeros(len(rows), np.float32),
+        } | {name: table[rows] for name, table in zip(MASKS, folder.masks, strict=False)}
 
     def log_of(folder: TaskFolder) -> Log:
         others = log_of(replayed[folder.path]) if folder.path in replayed else None
-        return Log(
-            str(folder.path),
-            folder.task,
-            folder.episodes,
-            partial(_read, folder, flattened, reader, terminates),
-            "".join(table.digest for table in folder.tables),
-            others,
-        )
+        digest = "".join(table.digest for table in folder.tables)
+        return Log(str(folder.path), folder.task, folder.episodes, partial(read_rows, folder), digest, others)
 
     logs = [log_of(folder) for folder in own]
     limit = known.episode_steps or max(folder.longest for folder in folders)
     require_fit([*logs, *(log.replayed for log in logs if log.replayed)], limit)
-    return Dataset(
-        logs, dataclasses.replace(spec, episode_steps=limit), _episodes_per_trial(first), reader.clipped
-    )
-
-
-def _read(
-    folder: TaskFolder, flattened: Convert, reader: ActionReader, terminates: bool, rows: np.ndarray
-) -> Columns:
-    return {
-        "observation": flattened(folder.obs[rows][:, : folder.size]),
-        "action": reader.convert(folder.actions[rows]),
-        "reward": np.sum([table[rows][:, 0] for table in folder.rewards], 0),
-        "next_observation": flattened(folder.next_obs[rows][:, : folder.size]),
-        "terminated": folder.terminations[rows][:, 0] if terminates else np.zeros(len(rows), np.float32),
-    } | {name: table[rows] for name, table in zip(MASKS, folder.masks, strict=False)}
+    spec = dataclasses.replace(spec, episode_steps=limit)
+    return Dataset(logs, spec, _episodes_per_trial(first), clipped)
 
 
 def _have_masks(folders: list[TaskFolder], spec: Spec) -> bool:
@@ -76,9 +63,8 @@ def _have_masks(folders: list[TaskFolder], spec: Spec) -> bool:
     if masks and (lacking := next((folder for folder in folders if not folder.masks), None)):
         raise ConfigError(f"{lacking.path} has no {MASKS[0]}.npy, but {masks[0].path.parent} has one.")
     for table in masks:
-        if not (
-            spec.actions.groups and table.width == spec.action_size and all(map(are_flags, table.chunks()))
-        ):
+        fits = spec.actions.groups and table.width == spec.action_size
+        if not (fits and all(map(are_flags, table.chunks()))):
             raise ConfigError(
                 f"{table.path} must hold a 0 or a 1 for each of {spec.action_size} one-hot columns."
             )

@@ -86,10 +86,8 @@ def read_description(folder: Path) -> Mapping[str, Any]:
     description = read_json(path) if path.is_file() else None
     if not (isinstance(description, dict) and "lightmeta_format" in description):
         return {}
-    if description["lightmeta_format"] > DATASET_FORMAT:
-        raise ConfigError(
-            f"{path} has format {description['lightmeta_format']}. Upgrade lightmeta to read it."
-        )
+    if (version := description["lightmeta_format"]) > DATASET_FORMAT:
+        raise ConfigError(f"{path} has format {version}. Upgrade lightmeta to read it.")
     return description
 
 

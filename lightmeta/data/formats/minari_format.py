@@ -72,31 +72,25 @@ def _logs(dataset: Any, spec: Spec, name: str) -> Iterator[Log]:
         key = json.dumps(note.get("task", whole), sort_keys=True, default=lambda value: value.tolist())
         by_task.setdefault(key, []).append(int(index))
     for task, indices in by_task.items():
-        lengths, parts = [], []
-        for episode in dataset.iterate_episodes(indices):
-            parts.append(_columns(episode, spec))
-            lengths.append(len(episode.rewards))
+        parts = [_columns(episode, spec) for episode in dataset.iterate_episodes(indices)]
+        lengths = [len(part["reward"]) for part in parts]
         # Joined one column at a time, and observations kept once, to stay within twice the data's size.
         columns = {key: np.concatenate([part.pop(key) for part in parts]) for key in list(parts[0])}
         episodes = np.stack([np.cumsum(lengths) - lengths, lengths], 1)
         digest = hashlib.sha256()
         for array in (episodes, *columns.values()):
             digest.update(np.ascontiguousarray(array).data)
-        yield Log(
-            name, json.loads(task), episodes, partial(_read, columns, episodes[:, 0]), digest.hexdigest()
-        )
+        read = partial(_read, columns, episodes[:, 0])
+        yield Log(name, json.loads(task), episodes, read, digest.hexdigest())
 
 
 def _read(columns: Columns, starts: np.ndarray, rows: np.ndarray) -> Columns:
     # Each earlier episode has one more observation than steps.
     places = rows + np.searchsorted(starts, rows, "right") - 1
-    seen = {
-        "observation": columns["observation"][places],
-        "next_observation": columns["observation"][places + 1],
-    }
-    if "mask" in columns:
-        seen |= dict(zip(MASKS, (columns["mask"][places], columns["mask"][places + 1]), strict=True))
-    return {name: columns[name][rows] for name in ("action", "reward", "terminated")} | seen
+    steps = {name: columns[name][rows] for name in ("action", "reward", "terminated")}
+    for name in filter(columns.__contains__, ["observation", MASKS[0]]):
+        steps[name], steps[f"next_{name}"] = columns[name][places], columns[name][places + 1]
+    return steps
 
 
 def _columns(episode: Any, spec: Spec) -> Columns:
@@ -116,5 +110,5 @@ def _columns(episode: Any, spec: Spec) -> Columns:
         if not np.isfinite(column).all():
             raise ConfigError(f"Episode {episode.id} has a NaN or infinite {name}.")
     if spec.actions.groups and (mask := (episode.infos or {}).get("action_mask")) is not None:
-        columns["mask"] = spec.actions.encode_mask(mask, steps + 1).astype(np.float32)
+        columns[MASKS[0]] = spec.actions.encode_mask(mask, steps + 1).astype(np.float32)
     return columns

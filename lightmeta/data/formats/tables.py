@@ -40,14 +40,10 @@ class Table:
         except OSError as error:
             raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
         except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-            cause = (
-                "it holds pickled objects"
-                if "object" in str(error).lower()
-                else f"it is cut short or damaged ({error})"
-            )
-            raise ConfigError(
-                f"{path} cannot be read: {cause}. Save an array of numbers with np.save."
-            ) from None
+            pickled = "object" in str(error).lower()
+            cause = "it holds pickled objects" if pickled else f"it is cut short or damaged ({error})"
+            remedy = "Save an array of numbers with np.save."
+            raise ConfigError(f"{path} cannot be read: {cause}. {remedy}") from None
         self.time_major = array.ndim == 3 if time_major is None else time_major
         leading = 1 + self.time_major
         if array.dtype.kind not in "biuf":

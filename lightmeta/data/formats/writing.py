@@ -3,14 +3,14 @@
 import json
 import shutil
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from filelock import FileLock, Timeout
-from torch import Tensor
+from tensordict import TensorDict
 
 import lightmeta
 from lightmeta.data.formats.logs import DATASET_FORMAT, DESCRIPTION, MASKS, REPLAYED, read_description
@@ -33,12 +33,9 @@ def collecting(root: Path, settings: Settings, spec: Spec) -> Iterator[None]:
     except Timeout:
         raise ConfigError(f"Another process is collecting in {root}.") from None
     with lock:
-        description: Any = {
-            "lightmeta_format": DATASET_FORMAT,
-            "version": lightmeta.__version__,
-            "finished": False,
-        }
-        description |= {"spec": spec.to_dict(), "settings": settings, **read_description(root)}
+        description: Any = {"lightmeta_format": DATASET_FORMAT, "version": lightmeta.__version__}
+        description |= {"finished": False, "spec": spec.to_dict(), "settings": settings}
+        description |= read_description(root)
         if changed := differences(description["settings"], settings):
             raise ConfigError(f"--out {root} was collected with other settings: {changed[0]}. Name another.")
         write_json(root / DESCRIPTION, description)
@@ -63,9 +60,7 @@ def write_json(path: Path, content: Any) -> None:
         file.write("\n")
 
 
-def write_task(
-    folder: Path, task: Task, trials: Mapping[str, Tensor], replayed: Mapping[str, Tensor] | None
-) -> None:
+def write_task(folder: Path, task: Task, trials: TensorDict, replayed: TensorDict | None) -> None:
     """Write ``trials [trials, time]``. The folder gets its name only once it is whole."""
     partial = folder.with_name(f".{folder.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
@@ -79,7 +74,7 @@ def write_task(
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _write_arrays(folder: Path, trials: Mapping[str, Tensor]) -> None:
+def _write_arrays(folder: Path, trials: TensorDict) -> None:
     def steps(name: str) -> np.ndarray:
         return trials[name][trials["valid"]].numpy()
 

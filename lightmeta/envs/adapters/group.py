@@ -4,6 +4,7 @@ import random
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -138,8 +139,7 @@ class EnvGroup:
                     break
             return np.concatenate(seen)
 
-        def same(first: np.ndarray, second: np.ndarray) -> bool:
-            return np.array_equal(first, second, equal_nan=True)
+        same = partial(np.array_equal, equal_nan=True)
 
         # An env that does not repeat itself when alone gives no evidence.
         if self.envs[0].unwrapped is self.envs[1].unwrapped or (
@@ -164,20 +164,18 @@ class EnvGroup:
         self._masks = np.ones((len(tasks), actions.size), dtype=bool)
 
     def _begin(self, rows: np.ndarray, seeds: Sequence[int]) -> Results:
-        def begin(row: int) -> tuple[Any, ...]:
-            if set_task := attribute(self.envs[row], "set_task"):
-                set_task(self.tasks[row])
-            observation, info = self.envs[row].reset(seed=seeds[row])
-            return observation, 0, False, False, info
-
-        return self._each(rows, begin, "set_task or reset")
+        return self._each(rows, lambda row: self._reset(row, seeds[row]), "set_task or reset")
 
     def restart(self, rows: np.ndarray) -> Results:
-        def reset(row: int) -> tuple[Any, ...]:
-            observation, info = self.envs[row].reset()
-            return observation, 0, False, False, info
+        return self._each(rows, self._reset, "reset")
 
-        return self._each(rows, reset, "reset")
+    def _reset(self, row: int, seed: int | None = None) -> tuple[Any, ...]:
+        """A reset in the form of a step. With a ``seed`` it begins a trial, and so first sets the task."""
+        env = self.envs[row]
+        if seed is not None and (set_task := attribute(env, "set_task")):
+            set_task(self.tasks[row])
+        observation, info = env.reset() if seed is None else env.reset(seed=seed)
+        return observation, 0, False, False, info
 
     def advance(self, actions: np.ndarray, rows: np.ndarray) -> Results:
         """Take flat ``actions [envs, action_size]``."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,32 +12,18 @@ import torch
 from torch import Tensor
 
 from lightmeta.envs.adapters.fields import Hide, action_codec, centred, spec_of_spaces
-from lightmeta.envs.adapters.group import (
-    EnvGroup,
-    Reading,
-    Results,
-    attribute,
-    crash_message,
-    keeping_streams,
-    mask_of,
-)
+from lightmeta.envs.adapters.group import EnvGroup, Reading, Results, attribute, keeping_streams, mask_of
 from lightmeta.envs.adapters.parameters import Parameterized
 from lightmeta.envs.adapters.workers import WorkerGroups
-from lightmeta.envs.family import SEED_LIMIT, Outcome, Simulator, Task, TaskFamily, task_numbers
+from lightmeta.envs.adapters.wrappers import refusing
+from lightmeta.envs.family import SEED_LIMIT, Maker, Outcome, Simulator, Task, TaskFamily, task_numbers
 from lightmeta.errors import ConfigError
 from lightmeta.spaces import Field
 from lightmeta.spec import Spec
 
 ENV_DEFAULTS = (
-    "episodes_per_trial",
-    "all_tasks",
-    "split_tasks",
-    "split_sizes",
-    "evaluation_trials",
-    "test_protocol",
-    "rewards_vary",
-    "dynamics_vary",
-    "has_dense_reward",
+    *("episodes_per_trial", "evaluation_trials", "test_protocol", "all_tasks", "split_tasks", "split_sizes"),
+    *("rewards_vary", "dynamics_vary", "has_dense_reward"),
 )
 
 
@@ -103,20 +89,17 @@ class EnvFamily(TaskFamily):
         return Reading(self._spaces.observations, self.actions, self.has_action_mask)
 
     def sample_task(self, rng: np.random.Generator) -> Task:
-        try:
+        with refusing("The env crashed in sample_task."):
             return attribute(self.env, "sample_task")(rng) if self.has_tasks else {}
-        except Exception as error:
-            raise ConfigError(f"The env crashed in sample_task. {crash_message(error)}") from error
 
     def check_task(self, task: Task) -> None:
         example = self.example_task()
+        own = task
         if isinstance(task, Mapping) and isinstance(example, Mapping):
             if not np.isfinite(task_numbers(task)).all():
                 raise ConfigError(f"The task {task} holds a NaN or an infinity.")
             own = {name: task[name] for name in task if name in example or name not in self.parameters}
-            super().check_task(own)
-        else:
-            super().check_task(task)
+        super().check_task(own)
         if check := attribute(self.env, "check_task"):
             check(task)
 
@@ -124,12 +107,8 @@ class EnvFamily(TaskFamily):
         self, observation: np.ndarray, action: np.ndarray, next_observation: np.ndarray, task: Task
     ) -> np.ndarray:
         arguments = observation, self.actions.decode(action), next_observation, task
-        try:
+        with refusing("The env's relabel must return a reward for each of a batch of steps."):
             return np.reshape(attribute(self.env, "relabel")(*arguments), len(action))
-        except Exception as error:
-            raise ConfigError(
-                f"The env's relabel must return a reward for each of a batch of steps. {crash_message(error)}"
-            ) from error
 
 
 def _copied(values: Any, field: Field) -> np.ndarray:
@@ -142,27 +121,20 @@ class GymFamily(EnvFamily):
 
     Args:
         make: Creates one env, from keyword arguments such as ``render_mode``.
-        episode_steps: The time limit, if it should not be the env's own.
+        limit: The time limit, if it should not be the env's own.
         workers: The processes that the envs are spread over; 0 steps them in this one.
         num_envs: The most copies that evaluation may use.
         hide: What the agent must not see.
     """
 
-    def __init__(
-        self,
-        make: Callable[..., gymnasium.Env],
-        episode_steps: int | None = None,
-        workers: int = 0,
-        num_envs: int = 1,
-        hide: Hide = (),
-    ) -> None:
+    def __init__(self, make: Maker, limit: int | None, workers: int, num_envs: int, hide: Hide) -> None:
         self.make, self.num_envs, self.parallel_envs = make, num_envs, max(self.parallel_envs, num_envs)
         self._local = EnvGroup(make)
         self._group = WorkerGroups(make, min(workers, num_envs)) if workers else self._local
         own = env = self.env
         self.observation_space, self.action_space = env.observation_space, env.action_space
         # The second is where a TimeLimit keeps it, also one that a user's wrapper holds.
-        limit = episode_steps or attribute(env, "_max_episode_steps") or attribute(env, "episode_steps")
+        limit = limit or attribute(env, "_max_episode_steps") or attribute(env, "episode_steps")
         self.episode_steps = int(limit) if limit else None
         if isinstance(env, Parameterized):
             env.require_settable()

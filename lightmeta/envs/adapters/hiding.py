@@ -17,10 +17,8 @@ class HidingFamily(DerivedFamily):
 
     def __init__(self, base: TaskFamily, hide: Hide) -> None:
         super().__init__(base)
-        self.can_relabel, self._spaces = (
-            False,
-            spec_of_spaces(base.observation_space, base.action_space, hide),
-        )
+        self.can_relabel = False
+        self._spaces = spec_of_spaces(base.observation_space, base.action_space, hide)
         whole = base.spaces()
         self._columns = [
             whole.columns(field.name).start + int(column)

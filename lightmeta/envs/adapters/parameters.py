@@ -6,17 +6,19 @@ import inspect
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
 
 from lightmeta.envs.adapters.physics import refresh
-from lightmeta.envs.family import Task
+from lightmeta.envs.family import Maker, Task
 from lightmeta.errors import ConfigError
 
 # No double underscores: a path can come from a checkpoint, and must not lead out of the env.
 PATH = re.compile(r"(?!.*__)\w+(\.\w+|\[\s*-?\d+(\s*,\s*-?\d+)*\s*\])*")
+Arguments = Mapping[str, inspect.Parameter]
 
 
 class Parameter(NamedTuple):
@@ -26,7 +28,7 @@ class Parameter(NamedTuple):
     scales: bool = False
 
 
-def constructor_arguments(creator: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+def constructor_arguments(creator: Maker) -> Arguments:
     """The keyword arguments of an env's class or factory, with those that it hands to its bases."""
     functions = [vars(base).get("__init__") for base in creator.__mro__] if inspect.isclass(creator) else []
     found: dict[str, inspect.Parameter] = {}
@@ -34,9 +36,8 @@ def constructor_arguments(creator: Callable[..., Any]) -> dict[str, inspect.Para
         parameters = inspect.signature(function).parameters.values()
         named = [each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
         # What a base requires, the subclass supplies.
-        found = {
-            p.name: p for p in named if p.name != "self" and not (found and p.default is p.empty)
-        } | found
+        own = {p.name: p for p in named if p.name != "self" and not (found and p.default is p.empty)}
+        found = own | found
         if not any(each.kind is each.VAR_KEYWORD for each in parameters):
             break
     return found
@@ -52,18 +53,16 @@ class Parameterized(gymnasium.Wrapper):
     Args:
         make: Creates the env from keyword arguments.
         arguments: Its constructor's arguments.
+        **kwargs: Given to ``make`` every time.
     """
 
     def __init__(
-        self,
-        make: Callable[..., gymnasium.Env],
-        arguments: Mapping[str, inspect.Parameter],
-        parameters: Mapping[str, Parameter],
+        self, make: Maker, arguments: Arguments, parameters: Mapping[str, Parameter], **kwargs: Any
     ) -> None:
-        self.make, self.parameters = make, parameters
+        self.make, self.parameters = partial(make, **kwargs), parameters
         required = [name for name, each in arguments.items() if each.default is each.empty]
         self._required = self._given = {n: parameters[n].example for n in required if n in parameters}
-        super().__init__(make(**self._required))
+        super().__init__(self.make(**self._required))
         self._has_tasks = self.env.has_wrapper_attr("set_task")
         own = self.sample_task(np.random.default_rng(0))
         if not isinstance(own, Mapping):
@@ -77,11 +76,8 @@ class Parameterized(gymnasium.Wrapper):
         self._derived_from = self._read_by_constructor()
 
     def _read_by_constructor(self) -> set[str]:
-        names = {
-            name
-            for name in self._attributes
-            if name.isidentifier() and _locate(self.env, name).owner is self.unwrapped
-        }
+        plain = filter(str.isidentifier, self._attributes)
+        names = {name for name in plain if _locate(self.env, name).owner is self.unwrapped}
         read: set[str] = set()
 
         def note(name: str, value: Any) -> Any:
@@ -173,9 +169,7 @@ class Parameterized(gymnasium.Wrapper):
 def _intercepting(cls: Any, names: Collection[str], replace: Callable[[str, Any], Any]) -> Iterator[None]:
     """Inside, reading one of these attributes on an instance of ``cls`` gives ``replace(name, value)``."""
     read, own = cls.__getattribute__, vars(cls).get("__getattribute__")
-    cls.__getattribute__ = lambda env, name: (
-        replace(name, read(env, name)) if name in names else read(env, name)
-    )
+    cls.__getattribute__ = lambda env, key: replace(key, read(env, key)) if key in names else read(env, key)
     try:
         yield
     finally:
@@ -209,10 +203,8 @@ class _Place(NamedTuple):
             setattr(self.owner, self.key, copy.deepcopy(value))
 
 
-def _layers(env: gymnasium.Env) -> Iterator[gymnasium.Env]:
-    if isinstance(env, gymnasium.Wrapper):
-        yield from _layers(env.env)
-    yield env
+def _layers(env: gymnasium.Env) -> list[gymnasium.Env]:
+    return [*_layers(env.env), env] if isinstance(env, gymnasium.Wrapper) else [env]
 
 
 def _locate(env: gymnasium.Env, path: str, known: Collection[str] = ()) -> _Place:

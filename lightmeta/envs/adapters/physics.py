@@ -52,10 +52,8 @@ def _refresh_geometry(mujoco: Any, model: Any) -> None:
     }
     for kind, (half_sizes, radius) in half_sizes_and_radius.items():
         chosen = model.geom_type == int(kind)
-        model.geom_aabb[chosen, 3:], model.geom_rbound[chosen] = (
-            np.transpose(half_sizes)[chosen],
-            radius[chosen],
-        )
+        model.geom_aabb[chosen, 3:] = np.transpose(half_sizes)[chosen]
+        model.geom_rbound[chosen] = radius[chosen]
     # The rest are shortcuts that assume the compiled geometry. Without them the results are the same.
     model.geom_sameframe[:] = model.site_sameframe[:] = model.body_sameframe[:] = 0
     model.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_MIDPHASE)

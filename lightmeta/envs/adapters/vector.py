@@ -1,6 +1,6 @@
 """A Gymnasium vector env, in NumPy or torch, as a task family."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch import Tensor
 from lightmeta.envs.adapters.fields import Hide
 from lightmeta.envs.adapters.group import attribute, mask_of, naming_crashes, require_announced
 from lightmeta.envs.adapters.gym import EnvFamily
-from lightmeta.envs.family import SEED_LIMIT, Outcome, Simulator, Task, host_flags
+from lightmeta.envs.family import SEED_LIMIT, Maker, Outcome, Simulator, Task, host_flags
 from lightmeta.errors import ConfigError
 
 Info = Mapping[str, Any]
@@ -31,9 +31,7 @@ class VectorFamily(EnvFamily):
         device: Where its tensors are, or ``None`` if it speaks NumPy.
     """
 
-    def __init__(
-        self, make: Callable[..., Any], episode_steps: int | None, num_envs: int, hide: Hide
-    ) -> None:
+    def __init__(self, make: Maker, episode_steps: int | None, num_envs: int, hide: Hide) -> None:
         self.make, self.num_envs, self.rows = make, num_envs, num_envs
         self._env: Any = None
         self.device: torch.device | None = None
@@ -145,9 +143,8 @@ class VectorSimulator(Simulator):
             terminated, truncated = host_flags(terminated), host_flags(truncated)
             reward = self._tensor(reward).reshape(-1).clone()
             arrival = self._read(observation, info)
-            outcome = Outcome(
-                arrival, reward, *self._signals(info, reward), terminated, truncated, self._mask
-            )
+            signals = self._signals(info, reward)
+            outcome = Outcome(arrival, reward, *signals, terminated, truncated, self._mask)
             ended = terminated | truncated
             # The info gives away a same-step reset that the metadata does not declare.
             same_step = self.family.mode is AutoresetMode.SAME_STEP or any(key in info for key in FINAL_KEYS)
@@ -168,12 +165,13 @@ class VectorSimulator(Simulator):
                 'It reset a row in the step that ended it, but info["final_obs"] does not say where that '
                 "step led. Turn that on in the simulator, or disable its autoreset."
             )
-        arrival, indices = outcome.observation.clone(), ended.nonzero()[0]
+        arrival, indices, codec = outcome.observation.clone(), ended.nonzero()[0], self.observations
         if isinstance(final, list) or getattr(final, "dtype", None) == np.dtype(object):
-            arrival[indices] = torch.cat([self._encode_one(final[row]) for row in indices])
+            columns = [[codec.pick(final[row], field) for row in indices] for field in codec.fields]
+            leaves = [torch.stack(each) if isinstance(each[0], Tensor) else each for each in columns]
         else:
-            leaves = [self.observations.pick(final, field)[indices] for field in self.observations.fields]
-            arrival[indices] = self._tensor(self.observations.join(leaves))
+            leaves = [codec.pick(final, field)[indices] for field in codec.fields]
+        arrival[indices] = self._tensor(codec.join(leaves))
         last = info.get("final_info")
         last = last if isinstance(last, Mapping) else info
         dense_reward, success = self._signals(last, outcome.reward)
@@ -184,11 +182,6 @@ class VectorSimulator(Simulator):
             success=self._where(ended, success, outcome.success),
             action_mask=self._where(ended, mask, outcome.action_mask),
         )
-
-    def _encode_one(self, observation: Any) -> Tensor:
-        leaves = [self.observations.pick(observation, field) for field in self.observations.fields]
-        batch = [leaf[None] if isinstance(leaf, Tensor) else [leaf] for leaf in leaves]
-        return self._tensor(self.observations.join(batch))
 
     def _read(self, observation: Any, info: Info) -> Tensor:
         if self.masked:
@@ -209,14 +202,10 @@ class VectorSimulator(Simulator):
         """The dense reward and the success flag. Gymnasium marks the rows that have a key under ``_key``."""
 
         def column(names: Sequence[str], default: Tensor) -> Tensor:
-            for name in filter(info.__contains__, names):
-                values = self._tensor(info[name]).reshape(-1).clone()
-                return (
-                    self._where(host_flags(info[f"_{name}"]), values, default)
-                    if f"_{name}" in info
-                    else values
-                )
-            return default
+            if (name := next(filter(info.__contains__, names), None)) is None:
+                return default
+            values, present = self._tensor(info[name]).reshape(-1).clone(), info.get(f"_{name}")
+            return values if present is None else self._where(host_flags(present), values, default)
 
         no_flag = torch.full_like(reward, torch.nan)
         return column(["dense_reward"], reward), column(["success", "is_success"], no_flag)

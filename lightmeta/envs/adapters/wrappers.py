@@ -4,7 +4,8 @@ import copy
 import dataclasses
 import importlib
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from gymnasium import wrappers as stock
 from gymnasium.envs.registration import EnvSpec
 
 from lightmeta.envs.adapters.group import attribute, crash_message
+from lightmeta.envs.family import Maker
 from lightmeta.errors import ConfigError
 
 Wrapping = tuple[Callable[..., Any], dict[str, Any]]
@@ -24,6 +26,21 @@ STATEFUL = {
 }
 
 
+@contextmanager
+def refusing(message: str) -> Iterator[None]:
+    """Turn what the user's code raises into a ConfigError that begins with ``message``."""
+    try:
+        yield
+    except Exception as error:
+        raise ConfigError(f"{message} {crash_message(error)}") from error
+
+
+def search_working_folder() -> None:
+    """Let settings name the modules in it."""
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+
+
 def import_named(name: str, setting: str) -> Any:
     """What ``module:name`` refers to, or ``None`` if there is no such thing. The working folder counts."""
     module, _, member = name.partition(":")
@@ -31,8 +48,7 @@ def import_named(name: str, setting: str) -> Any:
         raise ConfigError(
             f"{setting} {name} must name a module, not a file: write {Path(module).stem}:{member}."
         )
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
+    search_working_folder()
     found: Any = importlib.import_module(module)
     for key in member.split("."):
         found = getattr(found, key, None)
@@ -47,15 +63,12 @@ def read_wrappers(entries: Sequence[Any]) -> list[Wrapping]:
 
 
 def _read(entry: Any) -> Wrapping:
-    name, arguments = (
-        next(iter(entry.items())) if isinstance(entry, Mapping) and len(entry) == 1 else (entry, {})
-    )
-    if not (
-        isinstance(arguments or {}, Mapping) and (callable(name) or (isinstance(name, str) and ":" in name))
-    ):
-        raise ConfigError(
-            f'wrappers has {entry!r}, but takes module:Class or {{"module:Class": {{argument: value}}}}.'
-        )
+    has_arguments = isinstance(entry, Mapping) and len(entry) == 1
+    name, arguments = next(iter(entry.items())) if has_arguments else (entry, {})
+    names_code = callable(name) or (isinstance(name, str) and ":" in name)
+    if not (names_code and isinstance(arguments or {}, Mapping)):
+        form = 'module:Class or {"module:Class": {argument: value}}'
+        raise ConfigError(f"wrappers has {entry!r}, but takes {form}.")
     try:
         wrapper = name if callable(name) else import_named(name, "wrappers")
     except ImportError as error:
@@ -66,7 +79,7 @@ def _read(entry: Any) -> Wrapping:
 
 
 def make_wrapped(
-    make: Callable[..., Any], wrappers: Sequence[Wrapping], kind: type, limit: int | None, /, **kwargs: Any
+    make: Maker, wrappers: list[Wrapping], kind: type, limit: int | None, /, **kwargs: Any
 ) -> Any:
     """A new env of this ``kind``, inside ``wrappers``. ``limit`` is ``data.episode_steps``."""
     # Envs that shared a dict or a list would all run the task that was set last.
@@ -83,12 +96,8 @@ def make_wrapped(
         env.unwrapped.spec = dataclasses.replace(spec, max_episode_steps=limit or spec.max_episode_steps)
     for wrapper, arguments in wrappers:
         name = getattr(wrapper, "__name__", wrapper)
-        try:
+        with refusing(f"wrappers has {name}, which cannot wrap the env."):
             env = wrapper(env, **copy.deepcopy(arguments))
-        except Exception as error:
-            raise ConfigError(
-                f"wrappers has {name}, which cannot wrap the env. {crash_message(error)}"
-            ) from error
         if not isinstance(env, kind):
             raise ConfigError(f"wrappers has {name}, which gave a {type(env).__name__}, not a {expected}.")
     _require_stateless(env)

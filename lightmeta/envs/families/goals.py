@@ -51,7 +51,7 @@ class GoalPoint(PointFamily):
         image_size: int | None = None,
         varied_floor: bool = False,
     ) -> None:
-        super().__init__(episode_steps)
+        super().__init__(episode_steps=episode_steps)
         checks.one_of(["random", "origin"], start=start)
         if varied_floor and image_size is None:
             raise ConfigError("varied_floor shows only in images. Set image_size too.")
@@ -116,9 +116,7 @@ class GoalPoint(PointFamily):
         return Scene(bounds=(-1, 1, -1, 1), goal=tuple(task["goal"]), goal_radius=GOAL_RADIUS, walls=walls)
 
     def reference_controllers(self, spec: Spec) -> dict[str, Controller]:
-        return {
-            "straight": lambda observation, task, _: head_for(self.position(observation), self.goal(task))
-        }
+        return {"straight": lambda seen, task, _: head_for(self.position(seen), self.goal(task))}
 
     def single_env(self, render_mode: str | None) -> gymnasium.Env:
         return SingleGoalEnv(self, render_mode)

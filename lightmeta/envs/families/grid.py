@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from lightmeta.envs.batched import BatchedFamily
+from lightmeta.envs.families.point import Start
 from lightmeta.envs.families.search import best_search, shortest_distances
 from lightmeta.envs.family import Controller, Task
 from lightmeta.errors import ConfigError
@@ -29,7 +30,9 @@ class GridFamily(BatchedFamily):
     # Starts and moves are certain, so a greedy agent needs few trials of each goal.
     evaluation_trials = {"val": 100, "test": 200}  # noqa: RUF012
 
-    def __init__(self, episode_steps: int, step_reward: float, start: str) -> None:
+    def __init__(
+        self, *, episode_steps: int = 15, step_reward: float = -0.1, start: Start = "origin"
+    ) -> None:
         checks.one_of(["origin", "random"], start=start)
         self.random_start = start == "random"
         checks.positive(episode_steps=episode_steps)
@@ -71,15 +74,13 @@ class GridFamily(BatchedFamily):
         return torch.where(self.success(state, task), 1.0, self.step_reward)
 
     def spec(self) -> Spec:
-        return dataclasses.replace(
-            super().spec(), reward_levels=(self.step_reward, 1.0), grid_shape=self.shape
-        )
+        levels = (self.step_reward, 1.0)
+        return dataclasses.replace(super().spec(), reward_levels=levels, grid_shape=self.shape)
 
     def scene(self, task: Task) -> Scene:
         width, height = self.shape
-        return Scene(
-            bounds=(-0.5, width - 0.5, -0.5, height - 0.5), goal=tuple(task["goal"]), goal_radius=0.4
-        )
+        bounds = (-0.5, width - 0.5, -0.5, height - 0.5)
+        return Scene(bounds=bounds, goal=tuple(task["goal"]), goal_radius=0.4)
 
     def _index(self, position: Tensor) -> Tensor:
         return (position[..., 0] * self.shape[1] + position[..., 1]).long().cpu()
@@ -97,9 +98,7 @@ class GridFamily(BatchedFamily):
         def head_for(position: Tensor, cell: Tensor | int) -> Tensor:
             return torch.eye(ACTIONS)[towards[self._index(position), cell]].to(position.device)
 
-        controllers: dict[str, Controller] = {
-            "oracle": lambda position, goal, _: head_for(position, self._index(goal))
-        }
+        controllers: dict[str, Controller] = {"oracle": lambda at, goal, _: head_for(at, self._index(goal))}
         if self.random_start:
             return controllers
         if route := best_search(successors, start, goals, spec.episode_steps, spec.episodes_per_trial):
@@ -119,15 +118,6 @@ class GridNavi(GridFamily):
 
     shape, origin, episodes_per_trial = (5, 5), (0, 0), 4
 
-    def __init__(
-        self,
-        *,
-        episode_steps: int = 15,
-        step_reward: float = -0.1,
-        start: Literal["origin", "random"] = "origin",
-    ) -> None:
-        super().__init__(episode_steps, step_reward, start)
-
     def can_be_goal(self, x: int, y: int) -> bool:
         return max(x, y) > 1
 
@@ -137,14 +127,8 @@ class TwoRooms(GridFamily):
 
     shape, origin, episodes_per_trial = (10, 5), (0, 2), 2
 
-    def __init__(
-        self,
-        *,
-        episode_steps: int = 30,
-        step_reward: float = -0.1,
-        start: Literal["origin", "random"] = "origin",
-    ) -> None:
-        super().__init__(episode_steps, step_reward, start)
+    def __init__(self, *, episode_steps: int = 30, **kwargs: Any) -> None:
+        super().__init__(episode_steps=episode_steps, **kwargs)
 
     def can_be_goal(self, x: int, y: int) -> bool:
         return x >= 5

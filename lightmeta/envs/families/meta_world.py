@@ -6,6 +6,7 @@ keeps the episodes that end first, which are the successes.
 
 from collections.abc import Mapping
 from functools import cache
+from itertools import product
 from typing import Any, Literal
 
 import gymnasium
@@ -63,15 +64,12 @@ class MetaWorld(gymnasium.Env):
         self.goal_seed, self.episode_steps, self.render_mode = seed, episode_steps, render_mode
         self.test_protocol = (adaptation_episodes, scored_episodes)
         self._settings = {"render_mode": render_mode, "reward_function_version": reward_function_version}
-        self.split_tasks: dict[str, list[Task]] = {
-            split: [
-                {"env": name, "split": split, "goal": goal}
-                for name in self.classes["test" if split == "test" else "train"]
-                for goal in range(VALIDATION_GOALS if split == "val" else GOALS)
-            ]
-            for split in ("train", "val", "test")
-        }
-        self.task, self._env = self.split_tasks["train"][0], None
+        self.split_tasks: dict[str, list[Task]] = {}
+        for split, goals in {"train": GOALS, "val": VALIDATION_GOALS, "test": GOALS}.items():
+            pairs = product(self.classes["test" if split == "test" else "train"], range(goals))
+            self.split_tasks[split] = [{"env": name, "split": split, "goal": goal} for name, goal in pairs]
+        self.task = self.split_tasks["train"][0]
+        self._env: Any = None
 
     def sample_task(self, rng: np.random.Generator) -> Task:
         return dict(self.split_tasks["train"][int(rng.integers(len(self.split_tasks["train"])))])
@@ -86,28 +84,25 @@ class MetaWorld(gymnasium.Env):
 
     def _payload(self) -> Any:
         # Validation takes other goals of the training classes. ML1 draws its test goals from seed + 1.
-        benchmark = _benchmark(
-            self.benchmark, self.arguments, self.goal_seed + 2 * (self.task["split"] == "val")
-        )
+        seed = self.goal_seed + 2 * (self.task["split"] == "val")
+        benchmark = _benchmark(self.benchmark, self.arguments, seed)
         tasks = benchmark.test_tasks if self.task["split"] == "test" else benchmark.train_tasks
         return [each for each in tasks if each.env_name == self.task["env"]][self.task["goal"]]
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
         super().reset(seed=seed)
-        cls = {**self.classes["train"], **self.classes["test"]}[self.task["env"]]
+        cls: Any = {**self.classes["train"], **self.classes["test"]}[self.task["env"]]
         if type(self._env) is not cls:
             self.close()
             self._env = cls(**self._settings)
-        env: Any = self._env
-        env.set_task(self._payload())
+        self._env.set_task(self._payload())
         # Its reset ignores a seed.
-        env.seed(int(self.np_random.integers(2**31)))
-        return env.reset()[0], {}
+        self._env.seed(int(self.np_random.integers(2**31)))
+        return self._env.reset()[0], {}
 
     def step(self, action: np.ndarray) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        env: Any = self._env
-        observation, reward, terminated, _, info = env.step(action)
-        truncated = env.curr_path_length >= self.episode_steps
+        observation, reward, terminated, _, info = self._env.step(action)
+        truncated = self._env.curr_path_length >= self.episode_steps
         return observation, float(reward), terminated, truncated, {"success": bool(info["success"])}
 
     def render(self) -> Any:

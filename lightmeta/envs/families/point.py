@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -15,6 +16,7 @@ from lightmeta.settings import checks
 from lightmeta.spec import Scene, Spec
 
 STEP = 0.1
+Start = Literal["origin", "random"]
 
 
 def head_for(position: Tensor, target: Tensor) -> Tensor:
@@ -26,10 +28,18 @@ def distance(position: Tensor, target: Tensor) -> Tensor:
     return torch.linalg.vector_norm(position - target, dim=-1)
 
 
+def _references(guess: float) -> dict[str, Controller]:
+    """One heads for the goal, and the other for (``guess``, ``guess``)."""
+    return {
+        "oracle": lambda position, goal, _: head_for(position, goal),
+        "task-blind": lambda position, goal, _: head_for(position, torch.full_like(goal, guess)),
+    }
+
+
 class PointFamily(BatchedFamily):
     """What the point robots share."""
 
-    def __init__(self, episode_steps: int) -> None:
+    def __init__(self, *, episode_steps: int = 20) -> None:
         checks.positive(episode_steps=episode_steps)
         self.episode_steps = episode_steps
         reach = 2 + 2 * STEP * episode_steps
@@ -39,14 +49,17 @@ class PointFamily(BatchedFamily):
     def move(self, state: Tensor, action: Tensor, task: Tensor) -> Tensor:
         return state.add(action.clamp(-1, 1), alpha=STEP)
 
+    def reward(self, state: Tensor, task: Tensor) -> Tensor:
+        """1 on success and 0 elsewhere, by default."""
+        success = self.success(state, task)
+        assert success is not None
+        return success.float()
+
 
 class PointRobot(PointFamily):
     """Starts and goals are uniform on [-1, 1]², and the reward is minus the distance to the goal."""
 
     episodes_per_trial = 3
-
-    def __init__(self, *, episode_steps: int = 20) -> None:
-        super().__init__(episode_steps)
 
     def sample_task(self, rng: np.random.Generator) -> Task:
         return {"goal": rng.uniform(-1, 1, 2).tolist()}
@@ -61,10 +74,7 @@ class PointRobot(PointFamily):
         return Scene(bounds=(-1.3, 1.3, -1.3, 1.3), goal=tuple(task["goal"]), goal_radius=0.06)
 
     def reference_controllers(self, spec: Spec) -> dict[str, Controller]:
-        return {
-            "oracle": lambda position, goal, _: head_for(position, goal),
-            "task-blind": lambda position, goal, _: head_for(position, torch.zeros_like(goal)),
-        }
+        return _references(0.0)
 
 
 class HalfCircleFamily(PointFamily):
@@ -72,8 +82,8 @@ class HalfCircleFamily(PointFamily):
 
     has_dense_reward = True
 
-    def __init__(self, episode_steps: int, goal_radius: float) -> None:
-        super().__init__(episode_steps)
+    def __init__(self, *, episode_steps: int = 20, goal_radius: float = 0.2) -> None:
+        super().__init__(episode_steps=episode_steps)
         checks.positive(goal_radius=goal_radius)
         self.goal_radius = goal_radius
 
@@ -92,20 +102,13 @@ class HalfCircleFamily(PointFamily):
 
     def reference_controllers(self, spec: Spec) -> dict[str, Controller]:
         # A point of the arc that the robot reaches soonest, and that covers a full share of the goals.
-        guess = math.sqrt(max(0, 1 - self.goal_radius**2) / 2)
-        return {
-            "oracle": lambda position, goal, _: head_for(position, goal),
-            "task-blind": lambda position, goal, _: head_for(position, torch.full_like(goal, guess)),
-        }
+        return _references(math.sqrt(max(0, 1 - self.goal_radius**2) / 2))
 
 
 class SparsePointRobot(HalfCircleFamily):
     """From the origin; the reward is 1 minus the distance near the goal, and 0 elsewhere."""
 
     episodes_per_trial = 3
-
-    def __init__(self, *, episode_steps: int = 20, goal_radius: float = 0.2) -> None:
-        super().__init__(episode_steps, goal_radius)
 
     def reward(self, state: Tensor, task: Tensor) -> Tensor:
         gap = distance(state, task)
@@ -122,14 +125,8 @@ class SemiCircle(HalfCircleFamily):
     episodes_per_trial = 2
     reward_levels = (0.0, 1.0)
 
-    def __init__(
-        self,
-        *,
-        episode_steps: int = 60,
-        goal_radius: float = 0.2,
-        start: Literal["origin", "random"] = "origin",
-    ) -> None:
-        super().__init__(episode_steps, goal_radius)
+    def __init__(self, *, episode_steps: int = 60, goal_radius: float = 0.2, start: Start = "origin") -> None:
+        super().__init__(episode_steps=episode_steps, goal_radius=goal_radius)
         checks.one_of(["origin", "random"], start=start)
         self.random_start = start == "random"
 
@@ -140,9 +137,6 @@ class SemiCircle(HalfCircleFamily):
             state[:, 1].uniform_(-0.5, 1.5, generator=generator)
         return state
 
-    def reward(self, state: Tensor, task: Tensor) -> Tensor:
-        return self.success(state, task).float()
-
 
 class Wind(PointFamily):
     """The goal is always (0, 1), and a hidden wind is added to every move. The reward is 1 near the goal."""
@@ -151,7 +145,7 @@ class Wind(PointFamily):
     reward_levels = (0.0, 1.0)
 
     def __init__(self, *, episode_steps: int = 75, goal_radius: float = 0.03, max_wind: float = 0.08) -> None:
-        super().__init__(episode_steps)
+        super().__init__(episode_steps=episode_steps)
         checks.positive(goal_radius=goal_radius)
         checks.non_negative(max_wind=max_wind)
         self.goal_radius, self.max_wind = goal_radius, max_wind
@@ -170,9 +164,6 @@ class Wind(PointFamily):
 
     def success(self, state: Tensor, task: Tensor) -> Tensor:
         return distance(state, self.goal(state)) <= self.goal_radius
-
-    def reward(self, state: Tensor, task: Tensor) -> Tensor:
-        return self.success(state, task).float()
 
     def reference_controllers(self, spec: Spec) -> dict[str, Controller]:
         def overshoot(position: Tensor, wind: Tensor, step: int) -> Tensor:
@@ -193,7 +184,7 @@ class EscapeRoom(PointFamily):
     reward_levels = (0.0, 1.0)
 
     def __init__(self, *, episode_steps: int = 60, door_width: float = math.pi / 8) -> None:
-        super().__init__(episode_steps)
+        super().__init__(episode_steps=episode_steps)
         checks.positive(door_width=door_width)
         self.door_width = door_width
 
@@ -215,15 +206,12 @@ class EscapeRoom(PointFamily):
     def success(self, state: Tensor, task: Tensor) -> Tensor:
         return torch.linalg.vector_norm(state, dim=-1) > 1
 
-    def reward(self, state: Tensor, task: Tensor) -> Tensor:
-        return self.success(state, task).float()
-
     def reference_controllers(self, spec: Spec) -> dict[str, Controller]:
-        def through(angle: Tensor) -> Tensor:
-            direction = torch.cat([angle.cos(), angle.sin()], -1)
+        def through(position: Tensor, door: Tensor, step: int) -> Tensor:
+            direction = torch.cat([door.cos(), door.sin()], -1)
             return direction / direction.abs().amax(-1, keepdim=True)
 
-        return {"oracle": lambda position, door, _: through(door)}
+        return {"oracle": through}
 
 
 class RiskyPoint(PointFamily):
@@ -238,7 +226,7 @@ class RiskyPoint(PointFamily):
     ACCIDENT_CHANCE, ACCIDENT_COST = 0.1, 2.0
 
     def __init__(self, *, episode_steps: int = 20) -> None:
-        super().__init__(episode_steps)
+        super().__init__(episode_steps=episode_steps)
         self.action_space = spaces.Box(-1, 1, (3,))
 
     def sample_task(self, rng: np.random.Generator) -> Task:
@@ -258,12 +246,9 @@ class RiskyPoint(PointFamily):
         return Scene(bounds=(-1.4, 1.4, -0.7, 0.7), goal=tuple(task["goal"]), goal_radius=0.06)
 
     def reference_controllers(self, spec: Spec) -> dict[str, Controller]:
-        def driver(doubles_beyond: float) -> Controller:
-            def act(position: Tensor, goal: Tensor, step: int) -> Tensor:
-                doubles = distance(position, goal).unsqueeze(-1) > doubles_beyond
-                return torch.cat([head_for(position, goal), 2.0 * doubles - 1], -1)
-
-            return act
+        def drive(doubles_beyond: float, position: Tensor, goal: Tensor, step: int) -> Tensor:
+            doubles = distance(position, goal).unsqueeze(-1) > doubles_beyond
+            return torch.cat([head_for(position, goal), 2.0 * doubles - 1], -1)
 
         # Nearer than 0.35, a double move saves no more than the 0.2 that it costs on average.
-        return {"oracle": driver(0.35), "cautious oracle": driver(math.inf)}
+        return {"oracle": partial(drive, 0.35), "cautious oracle": partial(drive, math.inf)}

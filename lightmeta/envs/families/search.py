@@ -28,9 +28,7 @@ def best_search(
     """
     distances, neighbours = shortest_distances(successors)[start], [set(row) for row in successors.tolist()]
     # Sets of cells are bit masks. These are the goals that an oracle has reached after each step.
-    within = [
-        sum(1 << goal for goal in goals if distances[goal] <= step) for step in range(episode_steps + 1)
-    ]
+    within = [sum(1 << goal for goal in goals if distances[goal] <= t) for t in range(episode_steps + 1)]
 
     def least_regret(time: int, unvisited: int) -> int:
         """The regret from here on, if every move reached a new goal."""
@@ -58,7 +56,6 @@ def best_search(
             left = unvisited & ~(1 << target)
             cost = regret + (left & within[time % episode_steps + 1]).bit_count()
             # Among equals the longest route goes first, since many routes are equally good.
-            heapq.heappush(
-                frontier, (cost + least_regret(time + 1, left), -time, cost, left, (*route, target))
-            )
+            bound = cost + least_regret(time + 1, left)
+            heapq.heappush(frontier, (bound, -time, cost, left, (*route, target)))
     return None

@@ -69,9 +69,8 @@ def return_by_episode(returns: np.ndarray, references: Mapping[str, np.ndarray])
 def trajectories(trials: Sequence[Trial]) -> Figure:
     """One row for each trial, and one column for each episode."""
     episodes = 1 + int(trials[0].episode.max())
-    figure, panels = _planes(
-        len(trials), episodes, trials[0].scene, "Paths from the start ■, and the true task"
-    )
+    title = "Paths from the start ■, and the true task"
+    figure, panels = _planes(len(trials), episodes, trials[0].scene, title)
     for trial, row in zip(trials, panels, strict=True):
         for episode, axes in enumerate(row):
             _draw_scene(axes, trial.scene, "black")

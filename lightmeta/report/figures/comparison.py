@@ -29,9 +29,8 @@ def compare(groups: Sequence[Group]) -> Figure:
     for index, group in enumerate(groups):
         if curves := [run.curve for run in group.runs if len(run.curve)]:
             steps, found = mean_curve(curves)
-            legend[group.label] = _band(
-                panels[0], steps, found, index, marker="." if len(steps) < 3 else None
-            )
+            marker = "." if len(steps) < 3 else None
+            legend[group.label] = _band(panels[0], steps, found, index, marker=marker)
         returns = np.array([run.result["returns_by_episode"] for run in group.runs if run.result])
         if by_episode and returns.size:
             episodes = np.arange(1, returns.shape[1] + 1)
@@ -50,9 +49,8 @@ def compare(groups: Sequence[Group]) -> Figure:
         panels[1].xaxis.set_major_locator(MaxNLocator(integer=True))
     texts = [figure.suptitle(groups[0].problem)]
     if legend:
-        texts += figure.legend(
-            legend.values(), legend, loc="outside lower center", ncols=2, frameon=False
-        ).texts
+        box = figure.legend(legend.values(), legend, loc="outside lower center", ncols=2, frameon=False)
+        texts += box.texts
     for text in texts:
         # Names are the user's, and a dollar sign in one is no formula.
         text.set_parse_math(False)

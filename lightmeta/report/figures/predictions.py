@@ -26,9 +26,8 @@ def predicted_rewards(real: np.ndarray, predicted: np.ndarray, episode_start: np
 
 def return_distribution(quantiles: np.ndarray, fractions: np.ndarray, earned: np.ndarray) -> Figure:
     """``quantiles [trials, time, n]`` at ``fractions``, and the returns ``earned [trials, time]``."""
-    figure, panels = panels_of(
-        len(earned), 2, 4.2, 1.7, "The critic's return distribution, entropy bonus included"
-    )
+    title = "The critic's return distribution, entropy bonus included"
+    figure, panels = panels_of(len(earned), 2, 4.2, 1.7, title)
     steps = np.arange(1, earned.shape[1] + 1)
     for values, shares, real, (along, first) in zip(quantiles, fractions, earned, panels, strict=True):
         levels = [0.05, 0.25, 0.5, 0.75, 0.95]
@@ -40,9 +39,8 @@ def return_distribution(quantiles: np.ndarray, fractions: np.ndarray, earned: np
         first.plot(shares[0], values[0], color=AGENT, marker=".")
     panels[-1, 0].set_xlabel("step of the trial")
     panels[-1, 1].set_xlabel("quantile, at the first step")
-    figure.legend(
-        *panels[0, 0].get_legend_handles_labels(), loc="outside lower center", frameon=False, ncols=4
-    )
+    handles, labels = panels[0, 0].get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside lower center", frameon=False, ncols=4)
     return figure
 
 

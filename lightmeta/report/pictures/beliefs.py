@@ -41,10 +41,8 @@ def decoded_beliefs(method: VariBAD | OffPolicyVariBAD | VariBADVAE, sample: Sam
     if rewards:
         predicted = array(rewards.expected_reward(z[:, :, :-1], trials, normalizer))
         starts = array(trials.episode_start) > 0
-        yield (
-            "predicted_rewards",
-            predictions.predicted_rewards(on_valid(trials.reward, trials), predicted, starts),
-        )
+        real = on_valid(trials.reward, trials)
+        yield "predicted_rewards", predictions.predicted_rewards(real, predicted, starts)
     if not paths:
         return
 
@@ -54,17 +52,13 @@ def decoded_beliefs(method: VariBAD | OffPolicyVariBAD | VariBADVAE, sample: Sam
     probes, latents = _probes(paths[0].scene, spec, trials), z[:, :, times, None, None]
     if rewards:
         maps = torch.stack([rewards.expected_reward(each, probes, normalizer) for each in latents]).mean(0)
-        yield (
-            "reward_belief",
-            behaviour.belief_maps(paths, times, array(maps), "The reward that the belief expects"),
-        )
+        title = "The reward that the belief expects"
+        yield "reward_belief", behaviour.belief_maps(paths, times, array(maps), title)
     if states and paths[0].scene.walls and spec.continuous:
         change = torch.stack([states.expected_change(each, probes, normalizer) for each in latents]).mean(0)
         title = "How far the belief expects an outward step to get: the wall is dark, the door a gap"
-        yield (
-            "door_belief",
-            behaviour.belief_maps(paths, times, array((change * probes.action).sum(-1)), title),
-        )
+        maps = (change * probes.action).sum(-1)
+        yield "door_belief", behaviour.belief_maps(paths, times, array(maps), title)
 
 
 def _probes(scene: Scene, spec: Spec, like: Steps) -> Steps:

@@ -15,10 +15,8 @@ def plan_picture(method: TDM, sample: Sample) -> Figures:
     agent = method.agent()
     first = agent.belief(relive(agent, method.spec, sample.shown[:, :1])[-1])
     if sample.paths and "waypoints" in first:
-        yield (
-            "plans",
-            behaviour.plans(sample.paths, array(first["waypoints"]), array(method.goal_model().landmarks)),
-        )
+        landmarks = array(method.goal_model().landmarks)
+        yield "plans", behaviour.plans(sample.paths, array(first["waypoints"]), landmarks)
 
 
 @picture_of(TDM, SkewFit)
@@ -41,10 +39,8 @@ def frame_pictures(method: VAE | SkewFit, sample: Sample) -> Figures:
     context = vae.context(first_frames)
     z = vae.posterior(frames, context).mean
     images = torch.stack([frames, vae.decode(z, context)]).unflatten(-1, vae.field.image_shape)
-    yield (
-        "reconstructions",
-        behaviour.image_grid(array(images), "Test frames through the VAE", ["frame", "decoded"]),
-    )
+    title = "Test frames through the VAE"
+    yield "reconstructions", behaviour.image_grid(array(images), title, ["frame", "decoded"])
     if vae.context_size:
         grid = frames.new_full((len(z) + 1, len(z) + 1, frames.shape[-1]), torch.nan)
         grid[0, 1:], grid[1:, 0] = frames, first_frames

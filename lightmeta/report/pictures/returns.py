@@ -53,10 +53,8 @@ def return_distribution(method: ActorCriticMethod | DQN, sample: Sample) -> Figu
     reward = trials.reward - (method.normalizer.returns.offset if method.normalizer.returns else 0)
     earned = discounted_sums(reward * trials.valid, method.discount * (1 - ends))
     quantiles, fractions = array(values.mean(0)[:, :, 0] / unit), array(midpoints(widths)[:, :, 0])
-    yield (
-        "return_distribution",
-        predictions.return_distribution(quantiles, fractions, on_valid(earned, trials)),
-    )
+    figure = predictions.return_distribution(quantiles, fractions, on_valid(earned, trials))
+    yield "return_distribution", figure
 
 
 @picture_of(ModelBasedMethod)
@@ -72,12 +70,9 @@ def open_loop(method: ModelBasedMethod, sample: Sample) -> Figures:
     predicted = torch.cat([reward.unsqueeze(-1), model.observation(states, normalizer)], -1)
     real = torch.cat([arrivals.reward.unsqueeze(-1), arrivals.observation], -1)
     real = real.where(arrivals.valid.bool().unsqueeze(-1), torch.nan)
-    numbers = 1 + spec.vector_size
-    first = max(1, seen - 4)
-    yield (
-        "open_loop",
-        predictions.open_loop(array(real[:, first:, :numbers]), array(predicted[..., :numbers])),
-    )
+    numbers, first = 1 + spec.vector_size, max(1, seen - 4)
+    figure = predictions.open_loop(array(real[:, first:, :numbers]), array(predicted[..., :numbers]))
+    yield "open_loop", figure
     for field in spec.image_fields[:1]:
         pixels = [each[0, :, numbers : numbers + field.size] for each in (real[:, seen:], predicted)]
         images = [array(each.unflatten(-1, field.image_shape)) for each in pixels]

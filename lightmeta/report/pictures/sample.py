@@ -13,7 +13,6 @@ from torch import Tensor
 from lightmeta.agents import Agent, Experience, State
 from lightmeta.agents.stepping import advance, select_rows
 from lightmeta.data import TaskDataModule
-from lightmeta.envs.family import TaskFamily
 from lightmeta.functional.sequences import episode_index
 from lightmeta.methods import Method
 from lightmeta.report.figures.behaviour import Trial
@@ -75,11 +74,16 @@ class Sample:
         family, tasks = self.data.family, self.data.tasks["test"]
         if family.scene(tasks[0]) is None:
             return []
-        scenes = [family.scene(tasks[index]) for index in self._batch["task_id"][self._rows, 0]]
-        return [Trial(scene, *_path(self.shown[row], family)) for row, scene in enumerate(scenes) if scene]
+        paths = []
+        for row, index in enumerate(self._batch["task_id"][self._rows, 0]):
+            steps = self.shown[row][self.shown.valid[row].bool()]
+            places = family.position(steps.observation), family.position(steps.next_observation)
+            if scene := family.scene(tasks[index]):
+                paths.append(Trial(scene, *map(array, [*places, episode_index(steps.episode_start)])))
+        return paths
 
 
-def array(values: Any) -> np.ndarray:
+def array(values: Tensor) -> np.ndarray:
     return values.float().cpu().numpy()
 
 
@@ -95,15 +99,8 @@ def relive(agent: Agent, spec: Spec, trials: Steps) -> list[State]:
         states = [agent.tell_task(states[0], trials.task[:, 0])]
     for time in range(trials.valid.shape[1]):
         step = trials[:, time]
-        states[-1], seen, _ = advance(
-            agent, spec, states[-1], step.observation, starts=step.episode_start.bool()
-        )
+        starts = step.episode_start.bool()
+        states[-1], seen, _ = advance(agent, spec, states[-1], step.observation, starts=starts)
         experience = Experience(step.observation, step.action, step.reward, step.next_observation)
         states.append(select_rows(step.valid.bool(), agent.observe(seen, experience), states[-1]))
     return states
-
-
-def _path(trial: Steps, family: TaskFamily) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    trial = trial[trial.valid.bool()]
-    before, after = family.position(trial.observation), family.position(trial.next_observation)
-    return array(before), array(after), array(episode_index(trial.episode_start))

@@ -84,10 +84,8 @@ class Body(MujocoEnv):
     def pay(self, progress: float, effort: float) -> float:
         """The terms of the reward that most bodies share, with the weights that Gymnasium keeps."""
         bonus = gymnasium_setting(self, "healthy_reward") if "healthy_reward" in self.weights else 0
-        forward, control = (
-            gymnasium_setting(self, f"{name}_weight") for name in ("forward_reward", "ctrl_cost")
-        )
-        return forward * progress + bonus - control * effort
+        forward = gymnasium_setting(self, "forward_reward_weight")
+        return forward * progress + bonus - gymnasium_setting(self, "ctrl_cost_weight") * effort
 
     def has_fallen(self) -> bool:
         return gymnasium_setting(self, "terminate_when_unhealthy") and not self.is_healthy  # type: ignore[attr-defined]

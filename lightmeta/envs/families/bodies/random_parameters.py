@@ -24,22 +24,16 @@ class RandomParameters(Body):
         "ctrl_cost_weight": 1e-3,
         "healthy_reward": 1.0,
     }
-    inherited = (
-        *HEALTH,
-        "healthy_angle_range",
-        "healthy_state_range",
-        "exclude_current_positions_from_observation",
-    )
+    inherited: tuple[str, ...] = (*HEALTH, "healthy_angle_range", "healthy_state_range")
+    inherited += ("exclude_current_positions_from_observation",)
 
     @cached_property
     def originals(self) -> dict[str, np.ndarray]:
         return {name: getattr(self.model, name).copy() for name in BASES}
 
     def sample_task(self, rng: np.random.Generator) -> Task:
-        return {
-            name: (BASES[name] ** rng.uniform(-3, 3, values.shape)).tolist()
-            for name, values in self.originals.items()
-        }
+        factors = {name: BASES[name] ** rng.uniform(-3, 3, own.shape) for name, own in self.originals.items()}
+        return {name: each.tolist() for name, each in factors.items()}
 
     def set_task(self, task: Task) -> None:
         super().set_task(task)
