@@ -174,7 +174,6 @@ class Method(Rebuildable, LightningModule):
         """This device's share of a batch size or a capacity, rounded up."""
         return math.ceil(total / self._run.ranks.count)
 
-    @torch.compiler.disable
     def sum_over_devices(self, values: Tensor) -> Tensor:
         """Sum ``values`` over the devices, in place. Every device must make the same call."""
         return self._run.ranks.sum(values)

@@ -17,6 +17,11 @@ def _host_group(world: object) -> Any:
     return dist.new_group(backend="gloo")
 
 
+@torch.compiler.disable
+def _all_reduce(values: Tensor) -> None:
+    outside_graph(dist.all_reduce, values)
+
+
 class Ranks:
     """The collectives that training needs. With one process, each does nothing."""
 
@@ -26,7 +31,7 @@ class Ranks:
     def sum(self, values: Tensor) -> Tensor:
         """Sum ``values`` over the ranks, in place."""
         if self.count > 1:
-            outside_graph(dist.all_reduce, values)
+            _all_reduce(values)
         return values
 
     def maximum(self, values: Tensor) -> Tensor:

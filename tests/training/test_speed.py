@@ -15,6 +15,7 @@ import lightmeta
 from documented import DOCS
 from lightmeta.catalog import FAMILIES
 from lightmeta.cli import main
+from lightmeta.training.run_state import stores_of
 from lightmeta.training.stopwatch import Stopwatch
 from lightmeta.training.updater import Updater
 from support import CASES, TINY, fit, make, result, small_data
@@ -123,16 +124,23 @@ def compiled_and_eager(case, **settings):
 def test_every_loss_compiles_once(case, monkeypatch):
     """The graphs run eagerly here, so that this needs no C++ compiler."""
     calls, compiled_in, read, weights = Counter(), [], set(), {}
+    graphs, most = [], []
     compile, run = torch.compile, Updater._run
 
     def counted(updater, name):
         if updater._method.compile_losses:
-            calls[name], calls["latest"] = calls[name] + 1, calls[name] + 1
+            # Stores grow with the longest trial, and other shapes are another update.
+            stores = stores_of(updater._method).values()
+            key = name, *(str(value) for store in stores for n, value in vars(store).items() if n[0] != "_")
+            calls[key], calls["latest"] = calls[key] + 1, calls[key] + 1
+            graphs[:] = [0] if calls[key] == 1 else graphs
             weights.update(updater._method.named_parameters())
         return run(updater, name)
 
     def backend(graph, inputs):
         compiled_in.append(calls["latest"])
+        graphs[0] += 1
+        most.append(graphs[0])
         function = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
         return lambda *given: read.update(map(id, given)) or function(*given)
 
@@ -142,7 +150,7 @@ def test_every_loss_compiles_once(case, monkeypatch):
     )
     assert_close(*compiled_and_eager(case), atol=1e-4, rtol=1e-4)
     # Each kind of update ran again, and compiled only in its first call.
-    assert set(compiled_in) == {1} and min(calls.values()) > 1 and len(compiled_in) <= 16
+    assert set(compiled_in) == {1} and min(calls.values()) > 1 and max(most) <= 16
     # No network was left to Python, but for the loop of a GRU over time.
     left = [name for name, weight in weights.items() if weight.requires_grad and id(weight) not in read]
     assert [name for name in left if not name.endswith("_l0")] == []

@@ -35,6 +35,7 @@ class GRUMemory(Memory):
         for name, parameter in self.gru.named_parameters():
             nn.init.orthogonal_(parameter) if "weight" in name else nn.init.zeros_(parameter)
 
+    @torch.compiler.disable  # It would unroll the loop over time.
     def forward(self, inputs: Tensor, start: Tensor | None = None) -> Tensor:
         start, chunks = inputs.new_zeros(len(inputs), self.size) if start is None else start, []
         for chunk in inputs.split(self.gradient_steps or inputs.shape[1], 1):
@@ -42,12 +43,14 @@ class GRUMemory(Memory):
             start = chunks[-1][:, -1]
         return torch.cat(chunks, 1) if len(chunks) > 1 else chunks[0]
 
+    @torch.compiler.disable  # Each call around a break would cost two more graphs.
+    def summaries(self, inputs: Tensor, *start: Tensor) -> Tensor:
+        return super().summaries(inputs, *start)
+
     def step(self, state: State, input: Tensor) -> State:
         return {"summary": torch.gru_cell(input, state["summary"], *self.gru.all_weights[0])}
 
 
-# Compiling would unroll the loop over time.
-@torch.compiler.disable
 def run_gru(gru: nn.GRU, inputs: Tensor, start: Tensor) -> Tensor:
     """The states ``[batch, time, size]``, from a detached ``start [batch, size]``."""
     # Rounding would add up over the steps, and the acting agent runs in float32.
