@@ -27,6 +27,10 @@ class BatchedFamily(TaskFamily):
     parallel_envs = 1024
     dynamics_vary, can_relabel = False, True
 
+    def task_tensor(self, tasks: Sequence[Task], size: int, device: torch.device) -> Tensor:
+        """What the other methods get as ``task``; by default each one's ``size`` numbers."""
+        return task_vectors(tasks, size, device)
+
     def start(self, task: Tensor, generator: torch.Generator) -> Tensor:
         """The first state of an episode; the origin by default."""
         return task.new_zeros(len(task), 2)
@@ -34,6 +38,10 @@ class BatchedFamily(TaskFamily):
     @abstractmethod
     def move(self, state: Tensor, action: Tensor, task: Tensor) -> Tensor:
         """The next state."""
+
+    def chance(self, state: Tensor, generator: torch.Generator) -> Tensor:
+        """``state`` once the random part of a move is drawn, if it has one."""
+        return state
 
     @abstractmethod
     def reward(self, state: Tensor, task: Tensor) -> Tensor:
@@ -91,7 +99,7 @@ class BatchedSimulator(Simulator):
 
     def start(self, tasks: Sequence[Task], seed: int) -> Tensor:
         self.generator.manual_seed(seed)
-        self.task = task_vectors(tasks, self.task_size, self.device)
+        self.task = self.family.task_tensor(tasks, self.task_size, self.device)
         self.state = self.family.start(self.task, self.generator)
         return self.family.observe(self.state, self.task)
 
@@ -104,7 +112,7 @@ class BatchedSimulator(Simulator):
 
     def step(self, action: Tensor, rows: np.ndarray) -> Outcome:
         family, task = self.family, self.task
-        self.state = state = family.move(self.state, action, task)
+        self.state = state = family.chance(family.move(self.state, action, task), self.generator)
         reward = family.reward(state, task)
         if (cost := family.cost(action, self.generator)) is not None:
             reward = reward - cost
@@ -133,7 +141,7 @@ class SingleEnv(gymnasium.Env):
     def set_task(self, task: Task) -> None:
         self.family.check_task(task)
         self.task = task
-        self._simulator.task = torch.tensor([task_numbers(task)])
+        self._simulator.task = self.family.task_tensor([task], self._simulator.task_size, torch.device("cpu"))
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
         super().reset(seed=seed)

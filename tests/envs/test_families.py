@@ -38,7 +38,10 @@ def test_gymnasium_accepts_the_env(name):
     ends = [env.step(env.action_space.sample())[2:4] for _ in range(steps)]
     terminated, truncated = zip(*ends, strict=True)
     assert truncated == (False,) * (steps - 1) + (True,)
-    assert not any(terminated) or name in ("AntDir", "HumanoidDir", "WalkerRandParams", "HopperRandParams")
+    falls = name in ("AntDir", "HumanoidDir", "WalkerRandParams", "HopperRandParams")
+    assert falls or terminated == (
+        truncated if name in ("BernoulliBandit", "PassiveTMaze") else (False,) * steps
+    )
     assert env.task == task
 
 
@@ -171,3 +174,44 @@ def test_making_and_sampling_leave_global_randomness_alone():
 def test_a_task_that_does_not_fit_is_refused(task):
     with pytest.raises(ConfigError, match="The task"):
         TaskDataModule("GridNavi", test_tasks=[task])
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        # The greatest of five uniform chances is 5/6 on average.
+        (
+            "BernoulliBandit",
+            {"oracle": pytest.approx(50 / 6, abs=0.07), "task-blind": pytest.approx(5, abs=0.1)},
+        ),
+        ("PassiveTMaze", {"oracle": 1, "task-blind": 0.5}),
+        ("DarkRoom", {"oracle": pytest.approx(16.54, abs=0.005), "task-blind": pytest.approx(20 / 81)}),
+    ],
+)
+def test_the_references_of_the_memory_benchmarks(name, expected):
+    scores = TaskDataModule(name).reference_scores()
+    assert {name: each.returns.mean().item() for name, each in scores.items()} == expected
+
+
+def test_the_t_maze_shows_its_cue_once_and_charges_for_delay():
+    seen, rewards = walk("PassiveTMaze", {"arm": -1}, [0, 0, 3], episode_steps=3)
+    assert (seen.tolist(), rewards) == ([[0, 0], [1, 0], [1, -1]], [0, 0, 1])
+    assert walk("PassiveTMaze", {"arm": -1}, [0, 0, 1], episode_steps=3)[1] == [0, 0, 0]
+    assert walk("PassiveTMaze", {"arm": 1}, [1, 0, 0], episode_steps=3)[1] == [-0.5, -0.5, 0]
+    env = gymnasium.make("lightmeta/PassiveTMaze-v0")
+    env.unwrapped.set_task({"arm": -1})
+    assert env.reset()[0].tolist() == [0, -1]
+
+
+def test_a_tabular_mdp_follows_its_tables():
+    data = TaskDataModule("TabularMDP", test_tasks=[{"seed": "7"}], test_trials=1000)
+    table = data.family.task_tensor(data.tasks["test"], 0, "cpu")[0]
+    trials = data.evaluation_trials(RandomAgent(data.spec))
+    assert (trials["observation"][trials["episode_start"]].argmax(-1) == 0).all() and trials.shape[1] == 100
+    steps = trials[(trials["observation"][..., 0] == 1) & (trials["action"][..., 2] == 1)]
+    np.testing.assert_allclose(steps["next_observation"].mean(0), table[0, 2, :-1], atol=0.03)
+    assert [steps["reward"].mean(), steps["reward"].std()] == pytest.approx([table[0, 2, -1], 1], abs=0.07)
+    many = data.family.task_tensor(TaskDataModule("TabularMDP").tasks["test"], 0, "cpu")
+    assert [many[..., -1].mean(), many[..., -1].std(), many[..., 0].var()] == pytest.approx(
+        [1, 1, 9 / 1100], rel=0.05
+    )

@@ -19,6 +19,8 @@ from lightmeta.settings import checks
 from lightmeta.spec import Scene, Spec
 
 ACTIONS = 5
+# Among more, the best search would take minutes to give up.
+MOST_GOALS = 30
 
 
 class GridFamily(BatchedFamily):
@@ -101,7 +103,8 @@ class GridFamily(BatchedFamily):
         controllers: dict[str, Controller] = {"oracle": lambda at, goal, _: head_for(at, self._index(goal))}
         if self.random_start:
             return controllers
-        if route := best_search(successors, start, goals, spec.episode_steps, spec.episodes_per_trial):
+        sizes = spec.episode_steps, spec.episodes_per_trial
+        if route := best_search(successors, start, goals, *sizes) if len(goals) <= MOST_GOALS else None:
 
             def search(position: Tensor, goal: Tensor, step: int) -> Tensor:
                 # The goal counts as known only once the route has passed it, and been paid there.
@@ -120,6 +123,18 @@ class GridNavi(GridFamily):
 
     def can_be_goal(self, x: int, y: int) -> bool:
         return max(x, y) > 1
+
+
+class DarkRoom(GridFamily):
+    """The 9×9 room of Laskin et al. (2023). The start is its centre, and any cell may be the goal."""
+
+    shape, origin, episodes_per_trial = (9, 9), (4, 4), 5
+
+    def __init__(self, *, episode_steps: int = 20, step_reward: float = 0.0, **kwargs: Any) -> None:
+        super().__init__(episode_steps=episode_steps, step_reward=step_reward, **kwargs)
+
+    def can_be_goal(self, x: int, y: int) -> bool:
+        return True
 
 
 class TwoRooms(GridFamily):
