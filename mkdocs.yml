@@ -14,6 +14,7 @@ nav:
       - methods/borel.md
       - methods/rl2.md
       - methods/recurrent-sac.md
+      - methods/predictive-sac.md
       - methods/dreamer.md
       - methods/tdm.md
       - methods/planners.md
@@ -24,7 +25,7 @@ nav:
       - methods/dqn.md
       - methods/ppo.md
       - methods/images.md
-  - Project: [comparison.md, benchmarks.md, speed.md, architecture.md, stability.md, contributing.md]
+  - Project: [few-steps.md, comparison.md, benchmarks.md, speed.md, architecture.md, stability.md, contributing.md]
   - API reference: [reference/core.md, reference/methods.md, reference/parts.md, reference/building.md]
 
 validation:

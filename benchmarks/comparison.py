@@ -1,6 +1,6 @@
 """Compare methods and parts across task families, on one scale.
 
-    python benchmarks/comparison.py                    rebuild docs/comparison.md and the README's table
+    python benchmarks/comparison.py                    rebuild docs/comparison.md
     python benchmarks/comparison.py ROW [FAMILY ...]   train that row's cells again
 
 Each cell's runs, with their curves, are in benchmarks/results/comparison/.
@@ -8,7 +8,6 @@ Each cell's runs, with their curves, are in benchmarks/results/comparison/.
 
 import argparse
 import json
-import re
 import statistics
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -160,11 +159,9 @@ def draw(rows: dict[str, Row]) -> Figure:
 
 
 def pages() -> dict[Path, str]:
-    """The docs' page, and the README with that page's first table."""
+    """The docs' page."""
     page = render("comparison.md.jinja", {name: table(rows) for name, rows in TABLES.items()})
-    headline, readme = re.findall(r"(?:^\|.*\n)+", page, re.MULTILINE)[0], ROOT / "README.md"
-    text = re.sub(r"(?<=<!-- comparison -->\n)(\|.*\n)*", headline, readme.read_text(encoding="utf-8"))
-    return {ROOT / "docs" / "comparison.md": page, readme: text}
+    return {ROOT / "docs" / "comparison.md": page}
 
 
 def main() -> None:

@@ -1,8 +1,8 @@
-"""Outside envs: what the cap costs, the speed of a vector env, and what the default learns with no setting.
+"""Outside envs: what the cap costs, and the speed of a vector env.
 
-    python benchmarks/outside.py cap | vector | learning [ENV ...]
+    python benchmarks/outside.py cap | vector
 
-Each prints its table of docs/benchmarks.md. The first two need a quiet machine.
+Each prints its table of docs/benchmarks.md. Both need a quiet machine.
 """
 
 import json
@@ -14,7 +14,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-import gymnasium
 import lightning
 import torch
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
@@ -46,11 +45,8 @@ def fit(name: str, *arguments: str) -> dict[str, Any]:
 def cap() -> Rows:
     """The low cap runs first, so a rise in the peak is the high one's."""
     rows = []
-    for config, steps, more in [
-        ("default", 30_000, []),
-        ("recurrent-sac", 20_000, ["--model.warmup_steps=1000"]),
-    ]:
-        flags = [f"--config={config}.yaml", "--data.env=Blackjack-v1", f"--total_steps={steps}", *more]
+    for config, steps in {"rl2": 30_000, "default": 5000}.items():
+        flags = [f"--config={config}.yaml", "--data.env=Blackjack-v1", f"--total_steps={steps}"]
         low, high = (fit(config, *flags, f"--data.episode_steps={limit}") for limit in (20, 1000))
         rows.append(
             {
@@ -110,25 +106,5 @@ def vector(rounds: int = 7) -> Rows:
     return rows
 
 
-def learning(*envs: str) -> Rows:
-    import popgym  # noqa: F401
-
-    easy = [f"popgym:{name}" for name in gymnasium.registry if name.startswith("popgym") and "Easy" in name]
-    rows = []
-    for env in envs or [*easy, "Blackjack-v1", "Taxi-v4", "CliffWalking-v1", "minigrid:MiniGrid-MemoryS7-v0"]:
-        flags = [
-            "--config=default.yaml",
-            f"--data.env={env}",
-            *["--data.hide=[mission]"] * ("MiniGrid" in env),
-        ]
-        found = fit("learning", *flags, "--total_steps=3e5")
-        name, (value,) = env.rpartition(":")[2], found["returns_by_episode"]
-        rows.append(
-            {"Env": name, "Steps": found["env_steps"], "Seconds": found["seconds"], "Test return": value}
-        )
-        print(rows[-1], file=sys.stderr, flush=True)
-    return rows
-
-
 if __name__ == "__main__":
-    print(markdown_table({"cap": cap, "vector": vector, "learning": learning}[sys.argv[1]](*sys.argv[2:])))
+    print(markdown_table({"cap": cap, "vector": vector}[sys.argv[1]]()))

@@ -64,7 +64,9 @@ def main() -> None:
     for name in names or tables:
         rows = tables[name]()
         print(markdown_table(rows), end="\n\n", flush=True)
-        results.setdefault(timings.DEVICE, {}).update({"machine": machine(), name: rows})
+        # A table that is measured alone may come from another machine than the rest.
+        where = {f"{name}_machine": machine()} | ({} if names else {"machine": machine()})
+        results.setdefault(timings.DEVICE, {}).update(where | {name: rows})
         RESULTS.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
     PAGE.write_text(page(results), encoding="utf-8")
 

@@ -29,3 +29,4 @@ data:
     mixing: auto
     mixed_share: 1.0    # an episode of the task's own agent would give the task away
     num_envs: 128
+    batches_per_epoch: 50

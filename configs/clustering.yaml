@@ -6,6 +6,7 @@ model:
   init_args:
     learning_rate: 3.0e-3
     warmup_steps: 10000
+    updates_per_step: 0.02
 data:
   env: PointRobot
   episodes_per_trial: 1  # The episodes of a trial start apart, and would share a label.

@@ -1,4 +1,5 @@
-# The recommended start for a new task family: PPO with a recurrent memory
+# The recommended start for any env and any budget
+# Up to 1,000,000 steps, predictive-sac.yaml takes this file's place. Beyond, it is PPO with a recurrent memory.
 total_steps: 8000000
 cpu_threads: 1
 model:

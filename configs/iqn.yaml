@@ -16,6 +16,7 @@ model:
     critic:
       class_path: lightmeta.nn.QuantileCritic
       init_args: {fractions: iqn, quantiles: 8, cosines: 16}
+    warmup_steps: 1000
 data:
   env: Pendulum-v1
   num_envs: 2

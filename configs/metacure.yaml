@@ -25,3 +25,4 @@ model:
 data:
   env: SparsePointRobot
   num_envs: 64
+  batches_per_epoch: 50

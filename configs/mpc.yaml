@@ -9,6 +9,7 @@ model:
       init_args: {horizon: 20, candidates: 64, elites: 8, iterations: 2}
     learning_rate: 3.0e-3
     learning_rate_decay_steps: 6000
+    warmup_steps: 1000
 data:
   env: Pendulum-v1
   num_envs: 5

@@ -22,3 +22,4 @@ model:
 data:
   env: PointRobot
   num_envs: 64
+  batches_per_epoch: 50

@@ -27,3 +27,4 @@ model:
 data:
   env: PointRobot
   num_envs: 32
+  batches_per_epoch: 50

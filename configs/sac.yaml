@@ -10,6 +10,8 @@ model:
     temperature: 0.01
     hidden_sizes: [64, 64]
     batch_size: 256
+    warmup_steps: 1000
 data:
   env: Pendulum-v1
   num_envs: 2
+  batches_per_epoch: 50

@@ -11,7 +11,10 @@ model:
     learning_rate_decay_steps: 150000
     warmup_stickiness: 0.6
     replay_capacity: 30000
+    warmup_steps: 1000
+    updates_per_step: 0.1
 data:
   env: GoalPoint
   env_kwargs: {image_size: 16, varied_floor: true, start: origin}
   num_envs: 64
+  batches_per_epoch: 50

@@ -9,6 +9,7 @@ model:
     max_grad_norm: 0.5
     normalize_observations: true
     updates_per_step: 0.002
+    warmup_steps: 1000
 data:
   env: GridNavi
   num_envs: 128

@@ -25,6 +25,7 @@ METHODS = {
     "VariBADVAE": Entry("lightmeta.methods", "VariBAD's belief model alone; it does not act"),
     "RL2": Entry("lightmeta.methods", "PPO with a memory that lasts for the trial"),
     "RecurrentSAC": Entry("lightmeta.methods", "SAC whose actor and critic each remember the trial"),
+    "PredictiveSAC": Entry("lightmeta.methods", "SAC or DQN on one memory, which also learns to predict"),
     "Dreamer": Entry("lightmeta.methods", "an actor and a critic that learn inside a world model"),
     "RSSM": Entry("lightmeta.methods", "the world model alone; it acts only with a planner"),
     "MPC": Entry("lightmeta.methods", "plans through a one-step dynamics model"),

@@ -301,6 +301,7 @@ class Transitions(NamedTuple):
         terminated: ``[...]``.
         mask: ``[..., action_size]``, 0 on the choices that were not allowed; ``None`` without masks.
         next_mask: The same at ``next_features``.
+        discount: ``[...]``, if it is not γ, as when ``next_features`` lie several steps ahead.
         actor_features: What the policy reads, if it has a memory of its own. Its loss then trains that.
         next_actor_features: The same at ``next_features``.
     """
@@ -312,6 +313,7 @@ class Transitions(NamedTuple):
     terminated: Tensor
     mask: Tensor | None = None
     next_mask: Tensor | None = None
+    discount: Tensor | None = None
     actor_features: Tensor | None = None
     next_actor_features: Tensor | None = None
 

@@ -29,6 +29,9 @@ STEP_LATENT = nn.StepLatent(encoder=nn.RecurrentEncoder(size=4), latent_size=2, 
 OCEAN = {"latent": BLOCKS, "latent_size": 2, "step_latent": STEP_LATENT}
 EXPLORING = {"tasks_per_batch": 4, "steps_per_task": 4, "explorer_steps": 3}
 MEMORY = {"batch_size": 24, "learned_steps": 16}
+JOINED = nn.JoinedEncoder(
+    memories=[nn.FilterMemory(size=3, window=3), nn.MeanMemory(size=3)], hidden_sizes=[6]
+)
 BELIEF = {"vae": VAE, "vae_batch_size": 4, "batch_size": 16}
 ENCODED = {"vae_updates_per_step": 0.05, "encoded_trials": 6, **BELIEF, **SMALL, **REPLAY}
 OFFLINE = {name: value for name, value in ENCODED.items() if name != "warmup_steps"}
@@ -77,6 +80,24 @@ CASES = {
         "RecurrentSAC",
         "toys:Wide",
         {"encoder": nn.GRUEncoder(size=8), **MEMORY, **SMALL, **REPLAY},
+    ),
+    "predictive-sac": (
+        "PredictiveSAC",
+        "toys:Wide",
+        {
+            "encoder": JOINED,
+            "final_temperature": 0.1,
+            "tune_temperature": False,
+            "entropy_decay_steps": 300,
+            **MEMORY,
+            **SMALL,
+            **REPLAY,
+        },
+    ),
+    "predictive-dqn": (
+        "PredictiveSAC",
+        "toys:Chain",
+        {"encoder": JOINED, "window_steps": 2, **MEMORY, **SMALL, **REPLAY},
     ),
     "rl2": ("RL2", "toys:Wide", {"encoder": nn.GRUEncoder(size=8), "batch_size": 16, "epochs": 2, **SMALL}),
     "varibad": (
@@ -134,6 +155,7 @@ PLANNING = ["tdm-distilled", "mpc"]
 # Variants whose method has another case. The dearer checks of them are slow tests.
 VARIANTS = [
     "sac-discrete",
+    "predictive-dqn",
     "pearl-discrete",
     "varibad-dqn",
     "dqn-fqf",

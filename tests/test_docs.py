@@ -214,9 +214,10 @@ def test_the_site_builds_strictly():
 def test_the_comparison_shows_the_recorded_runs(monkeypatch):
     monkeypatch.syspath_prepend(DOCS.parent / "benchmarks")
     import comparison
+    import few_steps
 
-    for path, text in comparison.pages().items():
-        assert path.read_text(encoding="utf-8") == text, "Run benchmarks/comparison.py."
+    for path, text in (comparison.pages() | few_steps.pages()).items():
+        assert path.read_text(encoding="utf-8") == text, "Run benchmarks/comparison.py and few_steps.py."
     returns = {"task-blind": -2, "oracle": 18}
     assert comparison.normalised(3, returns) == 0.25
     assert comparison.normalised(3, returns | {"Bayes-optimal": 8}) == 0.5

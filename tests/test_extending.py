@@ -37,6 +37,7 @@ def test_the_on_policy_method_learns_what_ppo_cannot():
     ("case", "memory"),
     [
         ("rl2", "encoder"),
+        ("predictive-sac", "encoder"),
         ("recurrent-sac", "actor_encoder"),
         ("recurrent-sac", "critic_encoder"),
         ("varibad", "vae.encoder"),

@@ -14,3 +14,4 @@ model:
 data:
   env: Pendulum-v1
   num_envs: 1
+  batches_per_epoch: 50

@@ -15,6 +15,8 @@ from lightmeta.methods import Method
 
 # Where output goes to a file, a line is printed this often in place of the bar.
 SECONDS_BETWEEN_LINES = 15
+# How much of the run the first estimate of its time rests on.
+SHARE_TO_ESTIMATE = 0.02
 
 
 class StepProgressBar(ProgressBar):
@@ -30,8 +32,10 @@ class StepProgressBar(ProgressBar):
         self._enabled = False
 
     def on_train_start(self, trainer: Trainer, method: Method) -> None:
-        self._start = self._last_line = time.monotonic()
-        self._share_at_start = _share_done(trainer, method)
+        self._last_line = time.monotonic()
+        # When learning was first seen under way, and how far the run was. A warm-up goes much faster.
+        self._since: tuple[float, float] | None = None
+        self._has_estimated = False
         console = Console()
         if self._enabled and console.is_terminal:
             columns = BarColumn(bar_width=12), TextColumn("{task.description}", markup=False)
@@ -40,6 +44,13 @@ class StepProgressBar(ProgressBar):
             self._bar.start()
 
     def on_train_batch_end(self, trainer: Trainer, method: Method, *_: Any) -> None:
+        # Steps count as soon as they are collected, so only whole rounds give a fair rate.
+        if self._enabled and method.updates and method.wants_trials and not self._has_estimated:
+            share = _share_done(trainer, method)
+            self._since = self._since or (time.monotonic(), share)
+            if share >= self._since[1] + SHARE_TO_ESTIMATE:
+                print(f"Estimated time left: {self._left(share)}", flush=True)
+                self._has_estimated = True
         if self._bar or time.monotonic() - self._last_line > SECONDS_BETWEEN_LINES:
             self._show(trainer, method)
 
@@ -59,13 +70,17 @@ class StepProgressBar(ProgressBar):
             returns = method.scores["val"].returns.mean(0)
             last = f" (last episode {returns[-1]:.1f})" if len(returns) > 1 else ""
             parts.append(f"val return {returns.sum():.1f}{last}")
-        if share > self._share_at_start:
-            left = (self._last_line - self._start) * (1 - share) / (share - self._share_at_start)
-            parts.append(f"{datetime.timedelta(seconds=round(left))} left")
+        if self._since and share > self._since[1]:
+            parts.append(f"{self._left(share)} left")
         if self._bar:
             self._bar.update(self._task, completed=share, description=", ".join(parts))
         elif self._enabled:
             print(f"{share:4.0%}  {', '.join(parts)}", flush=True)
+
+    def _left(self, share: float) -> datetime.timedelta:
+        assert self._since
+        seconds = (time.monotonic() - self._since[0]) * (1 - share) / (share - self._since[1])
+        return datetime.timedelta(seconds=round(seconds))
 
     def _close(self) -> None:
         if self._bar:

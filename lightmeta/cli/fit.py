@@ -1,7 +1,8 @@
 """``lightmeta fit``."""
 
 from collections.abc import Sequence
-from contextlib import closing, nullcontext
+from contextlib import closing, nullcontext, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,12 @@ from lightmeta import internals
 from lightmeta.callbacks import Pictures, StepBudget, StepProgressBar
 from lightmeta.callbacks.checkpoints import RunCheckpoints
 from lightmeta.callbacks.metrics_file import MetricsFile
+from lightmeta.cli.budget import asked_budget, planned, summary
 from lightmeta.cli.config_files import read_settings
-from lightmeta.cli.layers import File, drop_other_families, read_layers, turn_to_logs
+from lightmeta.cli.layers import File, Layer, drop_other_families, read_layers, turn_to_logs
 from lightmeta.cli.parsing import Parser, blaming, make_parser, parse
 from lightmeta.cli.results import report_results, write_results
-from lightmeta.cli.run_folder import LAST, run_folder
+from lightmeta.cli.run_folder import LAST, Resolve, first_budget, run_folder
 from lightmeta.cli.trainers import as_list, make_trainer, prepare_process
 from lightmeta.data import OfflineDataModule, TaskDataModule
 from lightmeta.data.online import evaluation_of
@@ -37,9 +39,12 @@ def run(arguments: Sequence[str]) -> None:
             "Name a config, as in `lightmeta fit --config pearl.yaml`. `lightmeta list` has more."
         )
     name = next((Path(layer.name).stem for layer in layers if isinstance(layer, File)), None)
-    turn_to_logs(layers)
-    drop_other_families(layers)
     parser = fit_parser()
+
+    def resolve(stored: File) -> Settings:
+        return _as_settings(parser, parse(parser, [stored]))
+
+    layers = _for_budget(parser, layers, name, resolve)
     config = parse(parser, layers)
     settings = _as_settings(parser, config)
 
@@ -54,12 +59,11 @@ def run(arguments: Sequence[str]) -> None:
         checkpoints, metrics = RunCheckpoints(config.checkpoint_seconds), MetricsFile(lambda: model.env_steps)
         trainer = _make_trainer(built, checkpoints, metrics)
 
-    def resolve(stored: File) -> Settings:
-        return _as_settings(parser, parse(parser, [stored]))
-
     name = name or type(model).__name__.lower()
     with run_folder(settings, name, resolve, writes=trainer.is_global_zero) as folder:
         internals.set_root_folder(trainer, str(folder))
+        if config.planned_steps and trainer.is_global_zero:
+            print(summary(settings))
         metrics.open(folder / "metrics.csv")
         try:
             # Without checkpoints there is nothing to save, so a signal may end the process at once.
@@ -73,11 +77,38 @@ def run(arguments: Sequence[str]) -> None:
                 raise
 
 
+def _for_budget(parser: Parser, layers: list[Layer], name: str | None, resolve: Resolve) -> list[Layer]:
+    """``layers`` as they were planned at the run's first launch, or are now."""
+
+    def plan(budget: int | None, *, any_learner: bool) -> list[Layer]:
+        turn_to_logs(result := planned(layers, budget, any_learner=any_learner))
+        drop_other_families(result)
+        return result
+
+    @cache
+    def checked(budget: int | None) -> tuple[list[Layer], Settings]:
+        def parsed(result: list[Layer]) -> tuple[list[Layer], Settings]:
+            quiet = [layer for layer in result if not layer.name.startswith("--print_config")]
+            return result, _as_settings(parser, parse(parser, quiet))
+
+        # A setting that only the default's own learner takes keeps that learner.
+        with suppress(ConfigError):
+            return parsed(plan(budget, any_learner=True))
+        return parsed(plan(budget, any_learner=False))
+
+    if not any(isinstance(layer, File) and layer.is_shipped for layer in layers):
+        return plan(None, any_learner=False)
+    return checked(
+        first_budget(asked_budget(layers), lambda budget: checked(budget)[1], name or "", resolve)
+    )[0]
+
+
 def fit_parser() -> Parser:
     parser = make_parser("fit", "Train a method. The same command again continues its run.")
     add = parser.add_argument
     add("--seed_everything", type=int, default=0, help="The training seed.")
     add("--total_steps", type=int | None, help="The budget in env steps, summed over devices.")
+    add("--planned_steps", type=int | None, help="What a shipped config is fitted to; the first total_steps.")
     add("--checkpoint_seconds", type=float, default=60.0, help="The time between checkpoints.")
     add("--cpu_threads", type=int | None, help="torch's threads in each process.")
     parser.add_subclass_arguments(Method, "model", fail_untyped=False, required=True)
@@ -92,7 +123,9 @@ def _as_settings(parser: Parser, config: Namespace) -> Settings:
 
 
 def _check_run_settings(config: Namespace) -> None:
-    checks.positive(total_steps=config.total_steps, cpu_threads=config.cpu_threads)
+    checks.positive(
+        total_steps=config.total_steps, planned_steps=config.planned_steps, cpu_threads=config.cpu_threads
+    )
     checks.non_negative(checkpoint_seconds=config.checkpoint_seconds)
     if not 0 <= config.seed_everything < 2**32:
         raise ConfigError(f"seed_everything must be from 0 to {2**32 - 1}, but is {config.seed_everything}.")

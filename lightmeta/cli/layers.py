@@ -12,7 +12,14 @@ from lightmeta.errors import ConfigError
 
 # Data settings that only make sense for the env that they were written for.
 FAMILY_KEYS = (*FREE_FORM_KEYS, "clusters", "episodes_per_trial", "episode_steps", "workers")
-TRAINING_KEYS = ("model", "seed_everything", "total_steps", "checkpoint_seconds", "cpu_threads")
+TRAINING_KEYS = (
+    "model",
+    "seed_everything",
+    "total_steps",
+    "planned_steps",
+    "checkpoint_seconds",
+    "cpu_threads",
+)
 
 
 @dataclass
@@ -21,6 +28,7 @@ class File:
 
     name: str
     content: dict[str, Any]
+    is_shipped: bool = False
 
     @property
     def data(self) -> dict[str, Any]:
@@ -105,7 +113,8 @@ def read_layers(arguments: Sequence[str]) -> list[Layer]:
 def _read_file(name: str | None) -> File:
     if not name:
         raise ConfigError("--config needs a file or a shipped name, such as pearl.yaml.")
-    return File(name, read_config(find_config(name)))
+    path = find_config(name)
+    return File(name, read_config(path), is_shipped=path != Path(name).expanduser())
 
 
 def drop_other_families(layers: Sequence[Layer]) -> None:
@@ -134,7 +143,7 @@ def turn_to_logs(layers: list[Layer]) -> None:
     if index is None:
         return
     files = [layer for layer in layers[:index] if isinstance(layer, File)]
-    for shipped in (file for file in files if not Path(file.name).expanduser().is_file()):
+    for shipped in (file for file in files if file.is_shipped):
         for key in ("env", *FAMILY_KEYS):
             shipped.data.pop(key, None)
     # A layer that names another class comes later, and wins.

@@ -2,8 +2,9 @@
 
 import re
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -40,9 +41,7 @@ def run_folder(settings: Settings, name: str, resolve: Resolve, *, writes: bool)
         resolve: Resolves a stored config, so that a key which was added since then has its default.
         writes: Whether this is the run's first rank.
     """
-    explicit = settings["trainer"]["default_root_dir"]
-    default = Path("runs", name, f"seed-{settings['seed_everything']}")
-    for folder in [Path(explicit).expanduser()] if explicit else numbered(default):
+    for folder in _candidates(settings, name):
         try:
             # Held briefly, so that runs which start together see each other's settings.
             with FileLock(folder / ".claim.lock") if writes else nullcontext():
@@ -60,6 +59,39 @@ def run_folder(settings: Settings, name: str, resolve: Resolve, *, writes: bool)
                     claim.release()
             return
     raise ConfigError(f"{folder} {obstacle}, or choose another --trainer.default_root_dir.")
+
+
+def _candidates(settings: Settings, name: str) -> Iterable[Path]:
+    explicit = settings["trainer"]["default_root_dir"]
+    return (
+        [Path(explicit).expanduser()]
+        if explicit
+        else numbered(Path("runs", name, f"seed-{settings['seed_everything']}"))
+    )
+
+
+def first_budget(
+    asked: int | None, settings: Callable[[int | None], Settings], name: str, resolve: Resolve
+) -> int | None:
+    """What the run that would be continued was planned for, or else ``asked``.
+
+    Args:
+        settings: Gives the resolved config, as it is planned for a budget.
+    """
+    for folder in takewhile(lambda folder: (folder / CONFIG).is_file(), _candidates(settings(asked), name)):
+        with suppress(ConfigError):
+            budget = read_config(_settings_file(folder)).get("planned_steps")
+            if (budget is None or (type(budget) is int and budget > 0)) and not _obstacle(
+                folder, settings(budget), resolve
+            ):
+                return budget
+    return asked
+
+
+def _settings_file(folder: Path) -> Path:
+    return folder / (
+        STARTED_WITH if (folder / LAST).exists() and (folder / STARTED_WITH).exists() else CONFIG
+    )
 
 
 class _Claim:
@@ -119,9 +151,8 @@ def _obstacle(folder: Path, settings: Settings, resolve: Resolve) -> str | None:
         return f"has {present[0]}, but no {CONFIG}. Restore that" if present else None
     if LAST not in present and BEST in present and "result.json" in present:
         return f"holds a finished run, which cannot continue without its {LAST}. Restore that"
-    config = folder / (STARTED_WITH if LAST in present and (folder / STARTED_WITH).exists() else CONFIG)
     try:
-        stored = _stored_settings(config, settings, resolve)
+        stored = _stored_settings(_settings_file(folder), settings, resolve)
     except ConfigError as error:
         return f"holds a run with other settings: {str(error).rstrip('.')}. Repeat that run's settings"
     if changed := differences(stored, settings, without=FREE_KEYS):

@@ -57,6 +57,7 @@ class TaskDataModule(Rebuildable, LightningDataModule):
         episodes_per_trial: How many episodes of one task the memory spans; by default the family's.
         episode_steps: The time limit of an episode; by default the env's own, or else 10,000.
         num_envs: The trials collected at once, summed over the devices. No more copies of an env are made.
+        steps_per_batch: Fewer trials are collected at once if they would hold more steps than this.
         workers: The processes on each device that step a Gymnasium env; 0 steps it in the training process.
         batches_per_epoch: The training steps in an epoch, and so between validations.
         val_trials: The least number of trials in a validation. Tasks repeat evenly to reach it.
@@ -86,6 +87,7 @@ class TaskDataModule(Rebuildable, LightningDataModule):
         episodes_per_trial: int | None = None,
         episode_steps: int | None = None,
         num_envs: int = 8,
+        steps_per_batch: int | None = None,
         workers: int = 0,
         batches_per_epoch: int = 50,
         val_trials: int | None = None,
@@ -96,6 +98,7 @@ class TaskDataModule(Rebuildable, LightningDataModule):
             episodes_per_trial=episodes_per_trial,
             episode_steps=episode_steps,
             num_envs=num_envs,
+            steps_per_batch=steps_per_batch,
             batches_per_epoch=batches_per_epoch,
             val_trials=val_trials,
             test_trials=test_trials,
@@ -136,6 +139,7 @@ class TaskDataModule(Rebuildable, LightningDataModule):
             self.spec = dataclasses.replace(self.spec, episodes_per_trial=episodes_per_trial)
         alone = not self.spec.has_tasks and self.spec.episodes_per_trial == 1
         self.spec = dataclasses.replace(self.spec, independent_episodes=alone)
+        self.steps_per_batch, self._trial_length = steps_per_batch, float(self.spec.trial_steps)
         self.cuts = Cuts(self.spec, chosen=bool(episode_steps))
         self._least_trials = {
             "val": val_trials or self.family.evaluation_trials["val"],
@@ -171,7 +175,11 @@ class TaskDataModule(Rebuildable, LightningDataModule):
 
     def _fresh_trials(self, method: Method) -> TensorDict:
         self.read_as(method.spec)
-        rows = method.per_device(self.num_envs)
+        size = rows = method.per_device(self.num_envs)
+        if self.steps_per_batch:
+            rows = min(size, method.per_device(max(1, round(self.steps_per_batch / self._trial_length))))
+            # Powers of two, so that few simulators are made.
+            size = self.family.simulator_size(min(size, 1 << (rows - 1).bit_length()))
         rng = np.random.default_rng(draw_seed())
         if (known := self.tasks["train"]) is None:
             ids, tasks = [-1] * rows, [self.sample_task(rng) for _ in range(rows)]
@@ -179,10 +187,14 @@ class TaskDataModule(Rebuildable, LightningDataModule):
             ids = np.resize(rng.permutation(len(known)), rows).tolist()
             tasks = [known[index] for index in ids]
         # A model that was built without masks could not learn what they do.
-        collector = self._collector(rows, method.device, masks=method.spec.has_action_mask)
+        collector = self._collector(size, method.device, masks=method.spec.has_action_mask)
         agent = method.collecting_agent()
         trials = collector.collect(agent, tasks, ids, draw_seed(), deterministic=False)
         self.cuts.add("train", trials, self.trainer)
+        if self.steps_per_batch:
+            mean = int(method.sum_over_devices(trials["valid"].sum())) / (rows * method.trainer.world_size)
+            # A few short trials say little of the next ones.
+            self._trial_length = max(mean, self._trial_length / 2)
         return trials
 
     def _evaluation_batches(self, split: str) -> Any:
@@ -250,10 +262,11 @@ class TaskDataModule(Rebuildable, LightningDataModule):
         self.family.share_among(method.trainer.world_size)
 
     def state_dict(self) -> dict[str, Any]:
-        return self.cuts.state_dict()
+        return {"cuts": self.cuts.state_dict(), "trial_length": self._trial_length}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.cuts.load_state_dict(state_dict)
+        self.cuts.load_state_dict(state_dict["cuts"])
+        self._trial_length = state_dict["trial_length"]
 
     def _close_collectors(self) -> None:
         for collector in self._collectors.values():

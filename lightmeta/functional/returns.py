@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 
-def td_target(reward: Tensor, terminated: Tensor, next_value: Tensor, discount: float) -> Tensor:
+def td_target(reward: Tensor, terminated: Tensor, next_value: Tensor, discount: float | Tensor) -> Tensor:
     """r + γ(1 - d)·V(s′). Only termination stops the bootstrap; a time limit does not."""
     return reward + discount * (1 - terminated) * next_value
 

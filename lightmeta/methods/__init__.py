@@ -13,6 +13,7 @@ from lightmeta.methods.off_policy import OffPolicyMethod
 from lightmeta.methods.off_policy_varibad import OffPolicyVariBAD
 from lightmeta.methods.pearl import PEARL
 from lightmeta.methods.ppo import PPO, OnPolicyMethod
+from lightmeta.methods.predictive_sac import PredictiveSAC
 from lightmeta.methods.recurrent_sac import RecurrentSAC
 from lightmeta.methods.rl2 import RL2
 from lightmeta.methods.rssm import RSSM
@@ -43,6 +44,7 @@ __all__ = [
     "OffPolicyMethod",
     "OffPolicyVariBAD",
     "OnPolicyMethod",
+    "PredictiveSAC",
     "RecurrentSAC",
     "SkewFit",
     "TrajectoryClustering",

@@ -46,7 +46,8 @@ def soft_target(
     next_action = policy(next_state, **masking(batch.next_mask))
     next_value, mass = target_critic.atoms(batch.next_features, next_action.actions)  # min_j Q̄_j
     soft_value = (next_value - temperature * next_action.log_prob.unsqueeze(-1)).flatten(-2)
-    target = td_target(reward.unsqueeze(-1), batch.terminated.unsqueeze(-1), soft_value, discount)
+    gamma = discount if batch.discount is None else batch.discount.unsqueeze(-1)
+    target = td_target(reward.unsqueeze(-1), batch.terminated.unsqueeze(-1), soft_value, gamma)
     return target, (mass * next_action.weight.unsqueeze(-1)).flatten(-2)
 
 

@@ -38,7 +38,9 @@ from lightmeta.nn.layers import MLP, frozen, polyak_update
 from lightmeta.nn.memory.attention import TransformerMemory
 from lightmeta.nn.memory.base import MeanMemory, Memory, NoMemory
 from lightmeta.nn.memory.encoders import GRUEncoder, HistoryEncoder, TransformerEncoder
+from lightmeta.nn.memory.filters import FilterMemory
 from lightmeta.nn.memory.gru import GRUMemory
+from lightmeta.nn.memory.joined import JoinedEncoder
 from lightmeta.nn.models.frame_vae import ContextVAE, FrameVAE, RecurrentVAE
 from lightmeta.nn.models.latents import CategoricalLatent, GaussianLatent, Latent
 from lightmeta.nn.models.world_model import WorldModel
@@ -72,6 +74,7 @@ __all__ = [
     "DirichletBlock",
     "DistanceCritic",
     "EpsilonGreedyPolicy",
+    "FilterMemory",
     "FlatPixels",
     "FrameVAE",
     "GRUEncoder",
@@ -83,6 +86,7 @@ __all__ = [
     "GoalCritic",
     "HistoryEncoder",
     "ImageEncoder",
+    "JoinedEncoder",
     "Latent",
     "LatentBlock",
     "LogitNormalBlock",

@@ -194,13 +194,23 @@ class Replay:
 
     def sample_windows(self, count: int, length: int) -> Steps:
         """``[count, length]`` consecutive steps, each within one trial, and padded if that is shorter."""
+        return self._read_runs(*self._draw_windows(count, length), length)
+
+    def sample_timed_windows(self, count: int, length: int) -> tuple[Steps, Tensor]:
+        """The same, and how many steps of its episode came before each step, ``[count, length]``."""
+        trials, starts = self._draw_windows(count, length)
+        places = starts + torch.arange(length, device=starts.device)
+        places = torch.minimum(places, self._steps_before[trials + 1] - 1)
+        return self._read_runs(trials, starts, length), places - self._episode_around(places)[0]
+
+    def _draw_windows(self, count: int, length: int) -> tuple[Tensor, Tensor]:
         places = _random_below(self._step_count, (count, 1))
         trials = self._trial_of(places)
         # A window that would stick out is pushed back in, so a trial's ends are not rarer than its middle.
         starts = torch.minimum(
             places - torch.randint_like(places, length), self._steps_before[trials + 1] - length
         )
-        return self._read_runs(trials, torch.maximum(starts, self._steps_before[trials]), length)
+        return trials, torch.maximum(starts, self._steps_before[trials])
 
     def sample_task_trials(self, tasks: Tensor, *, latest_trials: int | None = None) -> Steps:
         """``[tasks, trial_steps]``: one whole trial of each task, padded."""

@@ -210,8 +210,10 @@ def test_a_tabular_mdp_follows_its_tables():
     assert (trials["observation"][trials["episode_start"]].argmax(-1) == 0).all() and trials.shape[1] == 100
     steps = trials[(trials["observation"][..., 0] == 1) & (trials["action"][..., 2] == 1)]
     np.testing.assert_allclose(steps["next_observation"].mean(0), table[0, 2, :-1], atol=0.03)
-    assert [steps["reward"].mean(), steps["reward"].std()] == pytest.approx([table[0, 2, -1], 1], abs=0.07)
-    many = data.family.task_tensor(TaskDataModule("TabularMDP").tasks["test"], 0, "cpu")
+    assert torch.stack(torch.std_mean(steps["reward"])).tolist() == pytest.approx(
+        [1, float(table[0, 2, -1])], abs=0.07
+    )
+    many = data.family.task_tensor(TaskDataModule("TabularMDP").tasks["test"], 0, "cpu").numpy()
     assert [many[..., -1].mean(), many[..., -1].std(), many[..., 0].var()] == pytest.approx(
         [1, 1, 9 / 1100], rel=0.05
     )

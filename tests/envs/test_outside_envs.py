@@ -16,7 +16,9 @@ import torch
 import lightmeta
 from lightmeta import ConfigError, TaskDataModule, TrainingError, nn
 from lightmeta.agents.base import RandomAgent
+from lightmeta.catalog import shipped_configs
 from lightmeta.cli import main
+from lightmeta.cli.config_files import read_config
 from lightmeta.deploy.agent import DeployedAgent
 from lightmeta.envs.adapters.group import mask_of
 from strangers import Console, Lasting, Quiz, Rig, Shared, Signal, make_quiz
@@ -207,7 +209,7 @@ def test_the_cap_is_a_truncation_that_is_stated_and_counted(monkeypatch, capsys)
     monkeypatch.setattr("lightmeta.envs.family.EPISODE_CAP", 7)
     flags = ["--data.env=strangers:Lasting", "--data.env_kwargs={steps: [7, 99]}", "--data.test_trials=16"]
     with pytest.warns(UserWarning, match="cut after 7 steps"):
-        main(["fit", "--config=ppo.yaml", *flags, "--total_steps=1"])
+        main(["fit", "--config=ppo.yaml", *flags, "--data.num_envs=16", "--total_steps=1"])
     cut = play(TaskDataModule(Lasting, env_kwargs={"steps": [7, 99]}, test_trials=16))
     assert torch.equal(cut["truncated"][:, -1], torch.ones(16, dtype=torch.bool))
     reached, output = int((~cut["terminated"][:, -1]).sum()), capsys.readouterr().out
@@ -278,10 +280,12 @@ def test_rl2_learns_a_long_trial_in_windows_with_the_features_that_it_acted_on()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("config", ["default", "ppo", "recurrent-sac", "varibad"])
+@pytest.mark.parametrize("config", ["default", "ppo", "predictive-sac", "recurrent-sac", "varibad"])
 def test_episodes_of_5000_steps_train_in_bounded_memory(config):
     flags = ["--data.env=strangers:Lasting", "--data.env_kwargs={steps: 5000}", "--data.test_trials=2"]
-    flags += ["--data.num_envs=1", "--model.warmup_steps=4000"] * (config == "recurrent-sac")
+    flags += ["--data.num_envs=1", "--model.warmup_steps=4000"] * config.endswith("-sac")
+    # The config's own batches, which a plan for one step would shrink.
+    flags += [f"--planned_steps={read_config(shipped_configs()[f'{config}.yaml'])['total_steps']}"]
     flags += [f"--config={config}.yaml", "--total_steps=1"]
     script = "import resource, sys, lightmeta.cli as c\nc.main(sys.argv[1:])\n"
     script += "print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)"

@@ -270,7 +270,7 @@ def test_further_keys_of_a_goal_env_belong_to_the_state():
 
 def test_a_run_that_ends_in_its_warm_up_says_so(capsys):
     few = [f"--data.{key}=2" for key in ("num_envs", "test_tasks", "test_trials", "val_trials")]
-    main(["fit", "--config=tdm.yaml", "--total_steps=100", *few])
+    main(["fit", "--config=tdm.yaml", "--total_steps=100", "--model.warmup_steps=3000", *few])
     assert "ended within model.warmup_steps" in capsys.readouterr().out
 
 

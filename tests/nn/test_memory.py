@@ -10,7 +10,7 @@ from lightmeta import ConfigError, nn
 from support import SaveAt, fit, make, returns_after, same_weights, small_data, trainer
 
 MEMORIES = [nn.GRUMemory(size=6), nn.TransformerMemory(size=4), nn.MeanMemory(size=5), nn.NoMemory()]
-MEMORIES.append(documented.Traces(size=6))
+MEMORIES += [documented.Traces(size=6), nn.FilterMemory(size=4, window=3)]
 each_memory = pytest.mark.parametrize("memory", MEMORIES, ids=lambda memory: type(memory).__name__)
 
 
@@ -27,8 +27,15 @@ def test_stepping_equals_forward_also_beyond_the_training_length(memory):
     assert_close(state["summary"], whole[:, -1])
 
 
+def test_a_filter_can_be_an_exact_delay():
+    memory = nn.FilterMemory(size=1, window=4).built(1, 100)
+    memory.embedding, memory.filters.data = torch.nn.Identity(), torch.tensor([[0.0, 0, 0, 2]])
+    assert_close(memory(torch.arange(1.0, 8).view(1, -1, 1)).flatten(), torch.tensor([0.0, 0, 0, 2, 4, 6, 8]))
+
+
 def test_the_running_mean():
     memory = nn.MeanMemory(size=1).built(1, 3)
+    memory.embedding, memory.gain = torch.nn.Identity(), 1
     memory.prior.data.fill_(4)
     memory.log_weight.data.fill_(torch.tensor(2).log())
     assert_close(memory.summaries(torch.tensor([[[2.0], [10.0]]])).flatten(), torch.tensor([2.0, 2, 4]))
@@ -40,7 +47,7 @@ def test_the_running_mean():
         pytest.param(
             case, memory, marks=[pytest.mark.slow] * (row != column), id=f"{case}-{type(memory).__name__}"
         )
-        for row, case in enumerate(["metacure", "varibad", "pearl", "recurrent-sac", "rl2"])
+        for row, case in enumerate(["metacure", "varibad", "pearl", "recurrent-sac", "rl2", "predictive-sac"])
         for column, memory in enumerate(MEMORIES)
     ],
 )

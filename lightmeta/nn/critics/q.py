@@ -50,6 +50,7 @@ class QCritic(Critic):
         layer_norm: Normalise each hidden layer, which steadies learning at many updates per step.
         dropout: The share of hidden units dropped in every update, targets included, as in DroQ.
         error: The regression loss.
+        dueling: For one Discrete choice, learn the state's value apart from each action's advantage.
     """
 
     def __init__(
@@ -59,17 +60,18 @@ class QCritic(Critic):
         layer_norm: bool = False,
         dropout: float = 0.0,
         error: Literal["squared", "huber"] = "squared",
+        dueling: bool = False,
     ) -> None:
         super().__init__()
         checks.positive(members=members)
         checks.one_of(["squared", "huber"], error=error)
         checks.fraction(dropout=dropout)
-        self.members, self.layer_norm, self.dropout = members, layer_norm, dropout
+        self.members, self.layer_norm, self.dropout, self.dueling = members, layer_norm, dropout, dueling
         self.error = mse_loss if error == "squared" else huber_loss
 
     def build(self, feature_size: int, spec: Spec, hidden_sizes: Sequence[int]) -> None:
         self.discrete = spec.discrete
-        inputs, outputs = (0, spec.action_size) if spec.discrete else (spec.action_size, 1)
+        inputs, outputs = (0, spec.action_size + self.dueling) if spec.discrete else (spec.action_size, 1)
         self.network = self.new_network(feature_size + inputs, hidden_sizes, outputs)
 
     def new_network(self, inputs: int, hidden_sizes: Sequence[int], outputs: int) -> nn.Module:
@@ -80,10 +82,12 @@ class QCritic(Critic):
 
     def forward(self, features: Tensor, actions: Tensor | None) -> Tensor:
         """Every member's Q, ``[members, ..., choices]``."""
-        if actions is None:
-            return self.network(features)
         if self.discrete:
-            return (self.network(features).unsqueeze(-2) * actions).sum(-1)
+            values = self.network(features)
+            if self.dueling:
+                values = values[..., 1:] + (values[..., :1] - values[..., 1:].mean(-1, keepdim=True))
+            return values if actions is None else (values.unsqueeze(-2) * actions).sum(-1)
+        assert actions is not None
         features = features.unsqueeze(-2).expand(*actions.shape[:-1], -1)
         return self.network(torch.cat([features, actions], -1)).squeeze(-1)
 

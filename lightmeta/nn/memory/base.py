@@ -1,5 +1,6 @@
 """What a memory is, and the two that need no recurrence."""
 
+import math
 from collections.abc import Callable
 from itertools import accumulate
 from typing import Self
@@ -72,9 +73,10 @@ class Memory(Part):
 
 
 class MeanMemory(Memory):
-    """m_t = (e_0 + Σ_i e_i) / (w + t), with e_0 and w learned. It is the cheapest, and blind to order.
+    """m_t ∝ (e_0 + Σ_i e_i) / (w + t), with e_0 and w learned. It is the cheapest, and blind to order.
 
-    That suffices where the task is fixed and observations show the whole state.
+    That suffices where the task is fixed and observations show the whole state. w starts at a quarter of a
+    trial, so that early on the mean also counts.
 
     Args:
         size: The length of each step's embedding e_i.
@@ -86,20 +88,25 @@ class MeanMemory(Memory):
         self.size = self.input_size = size
 
     def build(self, input_size: int, max_steps: int) -> None:
-        self.embedding = nn.Identity() if input_size == self.size else nn.Linear(input_size, self.size)
-        self.prior, self.log_weight = nn.Parameter(torch.zeros(self.size)), nn.Parameter(torch.zeros(1))
+        self.embedding = nn.Linear(input_size, self.size)
+        self.prior = nn.Parameter(torch.zeros(self.size))
+        self.log_weight = nn.Parameter(torch.full((1,), math.log(max(1, max_steps / 4))))
+        # The mean of n unrelated steps is √n times smaller than each.
+        self.gain = 0.3 * math.sqrt(max_steps)
 
     def initial_state(self, batch_size: int, device: torch.device) -> State:
         weight = self.log_weight.exp().expand(batch_size, 1)
-        return {"summary": self.prior / weight, "weight": weight}
+        return {"summary": self.gain * self.prior / weight, "weight": weight}
 
     def forward(self, inputs: Tensor) -> Tensor:
-        count = torch.arange(1, inputs.shape[1] + 1, device=inputs.device).unsqueeze(1)
-        return (self.prior + self.embedding(inputs).float().cumsum(1)) / (self.log_weight.exp() + count)
+        weight = self.log_weight.exp() + torch.arange(1, inputs.shape[1] + 1, device=inputs.device).unsqueeze(
+            1
+        )
+        return (self.prior + self.embedding(inputs).float().cumsum(1)) * (self.gain / weight)
 
     def step(self, state: State, input: Tensor) -> State:
         mean, weight = state["summary"], state["weight"] + 1
-        return {"summary": mean + (self.embedding(input) - mean) / weight, "weight": weight}
+        return {"summary": mean + (self.gain * self.embedding(input) - mean) / weight, "weight": weight}
 
 
 class NoMemory(Memory):

@@ -42,6 +42,7 @@ trainer:
   model_registry: null
 seed_everything: 0
 total_steps: 200
+planned_steps: null
 checkpoint_seconds: 60.0
 cpu_threads: null
 model:
@@ -103,6 +104,7 @@ data:
     episodes_per_trial: null
     episode_steps: null
     num_envs: 4
+    steps_per_batch: null
     workers: 0
     batches_per_epoch: 2
     val_trials: null

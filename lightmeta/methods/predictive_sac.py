@@ -1,0 +1,212 @@
+"""Off-policy RL on one memory, which also learns by predicting rewards and motion."""
+
+import math
+from dataclasses import replace
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import mse_loss
+
+from lightmeta.agents import Agent, RecurrentAgent
+from lightmeta.agents.straying import StrayingAgent
+from lightmeta.errors import ConfigError
+from lightmeta.functional.sequences import episode_clock, spread_over
+from lightmeta.methods.base import Metrics
+from lightmeta.methods.sac import ActorCriticMethod
+from lightmeta.nn import (
+    MLP,
+    Critic,
+    EpsilonGreedyPolicy,
+    FilterMemory,
+    GRUMemory,
+    HistoryEncoder,
+    JoinedEncoder,
+    MeanMemory,
+    Memory,
+    Policy,
+    QCritic,
+    Trunk,
+)
+from lightmeta.nn.inputs.images import seen_spec
+from lightmeta.nn.inputs.normalizer import StepFeatures
+from lightmeta.settings import checks
+from lightmeta.spec import Spec, Steps, Transitions
+
+# The trials in an update, however long they are.
+LEAST_TRIALS = 4
+
+
+class PredictiveSAC(ActorCriticMethod):
+    """SAC, or double DQN for one Discrete choice, on the features of one ``Trunk``.
+
+    The critic and the predictions train the memory, in one pass over whole trials. It has no target copy.
+
+    Args:
+        encoder: A ``Memory``, or one with its own embedding; by default a ``JoinedEncoder`` of a mean
+            and either a GRU, if there are tasks, or filters.
+        policy: By default greedy for one Discrete choice, and otherwise SAC's.
+        critic: By default a dueling ``QCritic`` with normalised layers.
+        batch_size: The steps encoded in one update, summed over the devices and rounded up to whole trials.
+        learned_steps: How many of those the losses are taken on, summed over the devices.
+        window_steps: Longer trials are learned in windows of this length, each from an empty memory.
+        target_steps: n; the critic's target sums so many rewards before it bootstraps.
+        prediction_weight: The weight of the predictions' losses.
+        final_temperature: Where α ends, having started at ``temperature``.
+        entropy_decay_steps: The environment steps over which α falls.
+        stray_chance: The greatest chance of a random action in a training trial.
+        updates_per_step: Updates for each environment step, however many envs run in parallel.
+    """
+
+    def __init__(
+        self,
+        spec: Spec,
+        *,
+        encoder: HistoryEncoder | Memory | None = None,
+        policy: Policy | None = None,
+        critic: Critic | None = None,
+        batch_size: int = 1024,
+        learned_steps: int = 384,
+        window_steps: int = 512,
+        target_steps: int = 2,
+        prediction_weight: float = 1.0,
+        final_temperature: float | None = None,
+        entropy_decay_steps: int = 1_000_000,
+        stray_chance: float = 0.1,
+        updates_per_step: float = 0.05,
+        **kwargs: Any,
+    ) -> None:
+        if not isinstance(spec, Spec):
+            raise ConfigError(f"spec must be a DataModule's spec, but is a {type(spec).__name__}.")
+        checks.positive(batch_size=batch_size, learned_steps=learned_steps, window_steps=window_steps)
+        checks.positive(
+            target_steps=target_steps,
+            final_temperature=final_temperature,
+            entropy_decay_steps=entropy_decay_steps,
+        )
+        checks.non_negative(prediction_weight=prediction_weight)
+        checks.fraction(stray_chance=stray_chance)
+        if encoder is None:
+            # A search for a task needs a recurrence. One task is more often hidden by delays.
+            order = GRUMemory(size=32) if spec.has_tasks else FilterMemory()
+            encoder = JoinedEncoder(memories=[order, MeanMemory(size=32)])
+        encoder = JoinedEncoder(memories=[encoder]) if isinstance(encoder, Memory) else encoder
+        checks.instance_of(HistoryEncoder, encoder=encoder)
+        seen = seen_spec(spec, kwargs.get("image_encoder"))
+        if seen.memory_steps > window_steps:
+            seen = replace(seen, episode_steps=window_steps, episodes_per_trial=1, open_ended=False)
+        super().__init__(
+            spec,
+            extra_features=Trunk.extra_features(encoder.size),
+            policy=policy or (EpsilonGreedyPolicy(final_epsilon=0, decay_steps=1) if spec.discrete else None),
+            critic=critic or QCritic(layer_norm=True, dueling=True),
+            updates_per_step=updates_per_step,
+            **kwargs,
+        )
+        if final_temperature and self.log_temperature.requires_grad:
+            raise ConfigError("final_temperature and tune_temperature would both set α. Unset one.")
+        self.encoder, self.summary_size = encoder.built(seen), encoder.size
+        self.batch_size, self.learned_steps, self.window_steps = batch_size, learned_steps, window_steps
+        self.target_steps, self.prediction_weight = target_steps, prediction_weight
+        self.stray_chance = stray_chance
+        self.final_temperature, self.entropy_decay_steps = final_temperature, entropy_decay_steps
+        self.first_temperature = float(self.temperature)
+        size, hidden_sizes = self.perception.size + Trunk.extra_features(encoder.size), self._unbuilt[2]
+        if prediction_weight:
+            self.reward_predictor = QCritic(members=1, layer_norm=True).built(size, spec, hidden_sizes)
+        self.predicts_motion = bool(
+            prediction_weight and spec.has_tasks and spec.dynamics_vary and spec.vector_size
+        )
+        if self.predicts_motion:
+            self.motion_predictor = MLP(size + spec.action_size, hidden_sizes[:1], spec.vector_size)
+
+    @property
+    def trunk(self) -> Trunk:
+        return Trunk(self.spec, self.normalizer, self.perception, self.encoder)
+
+    def agent(self) -> Agent:
+        return RecurrentAgent(self.policy, self.trunk)
+
+    def exploring_agent(self) -> Agent:
+        # The most careful trials make a mistake in every other one.
+        least = min(self.stray_chance, 0.5 / max(1, self.replay.trial_steps))
+        return StrayingAgent(self.agent(), self.spec, least, self.stray_chance) if least else self.agent()
+
+    def take_in(self, trials: Steps, task_ids: Tensor) -> None:
+        super().take_in(trials, task_ids)
+        if self.final_temperature:
+            share = min(1, self.env_steps / self.entropy_decay_steps)
+            self.log_temperature.fill_(
+                math.log(self.first_temperature) * (1 - share) + math.log(self.final_temperature) * share
+            )
+
+    def update(self) -> Metrics:
+        trials, clock = self.sample_trials()
+        seen = self.perception.step_features(trials, self.normalizer)
+        summaries = self.encoder(seen)  # m_0 to m_T
+        steps = spread_over(trials.valid.flatten(), self.per_device(self.learned_steps))
+        # Without a summary, these hold the observation and the clock.
+        plain = self.trunk.transitions(trials, summaries.detach()[..., :0], clock)
+        batch = self.n_step_transitions(plain, trials.valid, summaries, steps)
+        losses = (
+            self.prediction_losses(plain, trials.valid, seen, batch, steps) if self.prediction_weight else {}
+        )
+        return self.learn(batch, **losses, **self.auxiliary_losses(trials, summaries))
+
+    def sample_trials(self) -> tuple[Steps, Tensor]:
+        """Trials or windows ``[trials, time]``, and each step's time within its episode."""
+        length = min(self.replay.trial_steps, self.window_steps)
+        count = self.per_device(max(LEAST_TRIALS, math.ceil(self.batch_size / length)))
+        if length < self.replay.trial_steps:
+            return self.replay.sample_timed_windows(count, length)
+        return (trials := self.replay.sample_trials(count)), episode_clock(trials.episode_start)
+
+    def n_step_transitions(
+        self, plain: Transitions, valid: Tensor, summaries: Tensor, steps: Tensor
+    ) -> Transitions:
+        """From (s_t, m_t) to (s_{t+n}, m_{t+n}), for ``steps`` of the flat trials, at whose ends n stops."""
+        trial, time = steps // valid.shape[1], steps % valid.shape[1]
+        ahead = torch.arange(self.target_steps, device=steps.device)
+        count = (valid.sum(1).long()[trial] - time).clamp(max=self.target_steps)
+        times = time.unsqueeze(1) + torch.minimum(ahead, count.unsqueeze(1) - 1)
+        rewards = self.normalizer.reward(plain.reward[trial.unsqueeze(1), times])
+        first, last = (plain.map(itemgetter((trial, at))) for at in (time, times[:, -1]))
+        batch = self.perception.encode_transitions(first._replace(next_features=last.next_features))
+        summary = summaries.flatten(0, 1).index_select(
+            0, steps + trial
+        )  # Each trial has one more than steps.
+        return batch._replace(
+            features=torch.cat([batch.features, summary], -1),
+            reward=(rewards * self.discount**ahead * (ahead < count.unsqueeze(1))).sum(1),
+            next_features=torch.cat([batch.next_features, summaries.detach()[trial, time + count]], -1),
+            terminated=last.terminated,
+            next_mask=last.next_mask,
+            discount=self.discount**count,
+        )
+
+    def scaled_reward(self, batch: Transitions) -> Tensor:
+        """The rewards were normalised before they were summed."""
+        return self.reward_scale * batch.reward
+
+    def prediction_losses(
+        self, plain: Transitions, valid: Tensor, seen: StepFeatures, batch: Transitions, steps: Tensor
+    ) -> dict[str, Tensor]:
+        """The squared errors of r_j and of s′_j - s_j, as predicted from (s_j, a_j) and m_t.
+
+        With tasks, j is any step of the trial, which only the task can explain. Without, it is t itself.
+        """
+        features, action = batch.features, batch.action
+        trial, time = steps // valid.shape[1], steps % valid.shape[1]
+        if self.spec.has_tasks:
+            time = (torch.rand_like(batch.reward) * valid.sum(1)[trial]).long()
+            state, action = self.perception.encode(plain.features[trial, time]), plain.action[trial, time]
+            features = torch.cat([state, features[:, state.shape[1] :]], -1)
+        reward = seen.reward[trial, time]
+        losses = {
+            "reward_loss": self.reward_predictor.loss(features, action, reward, torch.ones_like(reward))
+        }
+        if self.predicts_motion:
+            change = seen.change[trial, time, : self.spec.vector_size].detach()
+            losses["motion_loss"] = mse_loss(self.motion_predictor(torch.cat([features, action], -1)), change)
+        return {name: self.prediction_weight * loss for name, loss in losses.items()}

@@ -1,0 +1,131 @@
+"""--total_steps is the one knob: the shipped configs follow it, and a run keeps its first plan."""
+
+import shutil
+from pathlib import Path
+
+import lightning
+import pytest
+import yaml
+
+import lightmeta
+from lightmeta.catalog import shipped_configs
+from lightmeta.cli import main
+from lightmeta.cli.budget import planned
+from lightmeta.cli.layers import read_layers
+from lightmeta.settings.comparing import flatten
+from support import Rows, SaveAt, fit, model_in, result, same_weights, table, trainer
+
+QUICK = ["--data.env=HiddenArm", "--model.hidden_sizes=[8]", "--data.test_trials=2", "--data.val_trials=2"]
+
+
+def printed(capsys, *arguments):
+    with pytest.raises(SystemExit, match="0"):
+        main(["fit", *arguments, "--print_config"])
+    return flatten(yaml.safe_load(capsys.readouterr().out), without=())
+
+
+def test_a_quarter_of_the_budget(capsys):
+    settings = printed(capsys, "--config=pearl.yaml", "--total_steps=9e4")
+    expected = {
+        "model.learning_rate_decay_steps": 90_000,
+        "model.warmup_steps": 1000,
+        "planned_steps": 90_000,
+    }
+    expected |= {"model.updates_per_step": 0.05, "data.num_envs": 32, "data.batches_per_epoch": 25}
+    assert expected.items() <= settings.items() and settings["data.steps_per_batch"] == 9000
+
+
+def test_a_larger_budget_stretches_only_the_schedules(capsys):
+    own, longer = (printed(capsys, "--config=default.yaml", *flags) for flags in ([], ["--total_steps=16e6"]))
+    changed = {key: value for key, value in longer.items() if own[key] != value}
+    assert changed.pop("model.entropy_decay_steps") == 10_000_000
+    assert changed == dict.fromkeys(
+        ["total_steps", "planned_steps", "model.learning_rate_decay_steps"], 16_000_000
+    )
+
+
+def test_what_the_user_gave_is_kept(capsys):
+    Path("mine.yaml").write_text("total_steps: 3e4\nmodel: {init_args: {warmup_steps: 7}}")
+    settings = printed(capsys, "--config=default.yaml", "--config=mine.yaml", "--data.num_envs=99")
+    assert [settings[key] for key in ("model.warmup_steps", "data.num_envs", "data.steps_per_batch")] == [
+        7,
+        99,
+        None,
+    ]
+    assert settings["model.learning_rate_decay_steps"] == 30_000
+    shutil.copy(shipped_configs()["pearl.yaml"], "pearl.yaml")
+    assert printed(capsys, "--config=pearl.yaml", "--total_steps=9e4")["model.warmup_steps"] == 4000
+
+
+@pytest.mark.parametrize(
+    ("flags", "learner"),
+    [
+        (["--total_steps=1e6"], "PredictiveSAC"),
+        (["--total_steps=2e6"], "RL2"),
+        (["--total_steps=3e5", "--model.epochs=3"], "RL2"),
+        (["--total_steps=3e5", "--model=VariBAD"], "VariBAD"),
+    ],
+)
+def test_the_default_chooses_its_learner(capsys, flags, learner):
+    assert printed(capsys, "--config=default.yaml", *flags)["model.class_path"] == f"lightmeta.{learner}"
+
+
+@pytest.mark.parametrize("name", sorted(shipped_configs().keys() - {"collect.yaml"}))
+def test_every_shipped_config_anneals_within_a_tenth_of_its_budget(name):
+    (own,) = layers = read_layers([f"--config={name}"])
+    (short,) = planned(layers, own.content["total_steps"] // 10, any_learner=False)
+    before, after = (flatten(each.content, without=()) for each in (own, short))
+    for key in (key for key in before if key.endswith(("decay_steps", "warmup_steps", "vae_steps"))):
+        assert after[key] == pytest.approx(before[key] / 10, abs=1)
+    assert after["data.batches_per_epoch"] <= max(8, round(before["data.batches_per_epoch"] / 10**0.5))
+    if name.startswith("paper/"):
+        assert all(after.get(key) == before.get(key) for key in ("model.updates_per_step", "data.num_envs"))
+
+
+def test_a_run_keeps_its_first_plan_and_continues_exactly(capsys):
+    main(["fit", "--config=default.yaml", *QUICK, "--total_steps=400"])
+    said, run = capsys.readouterr().out, Path("runs/default/seed-0")
+    assert (
+        "Planned for 400 env steps: model.learning_rate_decay_steps=400" in said and "Estimated time" in said
+    )
+    assert (
+        result(run)["env_steps"] == 400
+        and sum(bool(row["val/return"]) for row in table(run / "metrics.csv")) > 3
+    )
+    main(["fit", "--config=default.yaml", *QUICK, "--total_steps=600"])
+    assert "Continuing" in (said := capsys.readouterr().out) and "To plan for 600" in said
+    main(
+        [
+            "fit",
+            "--config=default.yaml",
+            *QUICK,
+            "--total_steps=600",
+            "--planned_steps=400",
+            "--trainer.default_root_dir=whole",
+        ]
+    )
+    assert same_weights(model_in(run), model_in("whole")) and model_in(run).learning_rate_decay_steps == 400
+
+
+def test_a_run_from_before_plans_continues_with_the_configs_own_numbers():
+    flags = ["fit", "--config=default.yaml", *QUICK, "--data.num_envs=4", "--trainer.default_root_dir=run"]
+    main([*flags, "--total_steps=40", "--planned_steps=8e6"])
+    for path in (Path("run/config.yaml"), Path("run/.settings.yaml")):
+        path.write_text(path.read_text().replace("planned_steps: 8000000\n", ""))
+    main([*flags, "--total_steps=80"])
+    assert type(model_in("run")) is lightmeta.RL2 and result(Path("run"))["env_steps"] == 80
+
+
+def test_batches_follow_the_length_of_trials_also_after_a_resume():
+    def make():
+        lightning.seed_everything(0, verbose=False)
+        data = lightmeta.TaskDataModule("CartPole-v1", num_envs=16, steps_per_batch=100, batches_per_epoch=1)
+        return lightmeta.PPO(data.spec, epochs=1), data
+
+    model, data = make()
+    fit(model, data, 900, logger=(logger := Rows()), callbacks=[SaveAt(4)])
+    steps = [row["env_steps"] for row in logger.rows]
+    assert steps[0] < 80 and 60 < (steps[-1] - steps[-5]) / 4 < 170
+    resumed, data = make()
+    trainer(900, limit_val_batches=0).fit(resumed, data, ckpt_path="middle.ckpt")
+    assert same_weights(model, resumed)

@@ -1,0 +1,117 @@
+"""The off-policy default: its targets, predictions, windows and exploration."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from torch import tensor
+from torch.testing import assert_close
+
+import lightmeta
+from lightmeta import PredictiveSAC, nn
+from lightmeta.agents import Agent
+from lightmeta.agents.stepping import advance
+from lightmeta.agents.straying import StrayingAgent
+from lightmeta.cli import main
+from lightmeta.functional.sequences import episode_clock
+from lightmeta.replay import Replay
+from support import fit, make, model_in, result, small_data, steps_of
+
+
+def three_steps(env, terminated):
+    """One trial of rewards 1, 2, 4, 8 and then padding, whose observations and summaries count the time."""
+    spec = small_data(env).spec
+    model, time = (
+        PredictiveSAC(spec, discount=0.5, target_steps=3, prediction_weight=3, encoder=nn.NoMemory()),
+        torch.arange(5.0).view(1, 5, 1),
+    )
+    trials = steps_of(
+        (1, 5),
+        action_size=spec.action_size,
+        observation=time.expand(-1, -1, spec.observation_size),
+        next_observation=time.expand(-1, -1, spec.observation_size) + 1,
+        reward=[[1, 2, 4, 8, 99]],
+        valid=[[1, 1, 1, 1, 0]],
+        terminated=[[0, 0, 0, terminated, 0]],
+    )
+    summaries = torch.arange(6.0).view(1, 6, 1) + 10
+    plain = model.trunk.transitions(trials, summaries[..., :0])
+    return model, trials, plain, model.n_step_transitions(plain, trials.valid, summaries, torch.arange(4))
+
+
+@pytest.mark.parametrize("terminated", [0, 1])
+def test_a_target_sums_n_rewards_and_stops_at_the_trials_end(terminated):
+    model, _, _, batch = three_steps("toys:TwoArms", terminated)
+    assert (batch.reward.tolist(), batch.discount.tolist()) == ([3, 6, 8, 8], [0.125, 0.125, 0.25, 0.5])
+    assert batch.features[:, [0, -1]].tolist() == [[0, 10], [1, 11], [2, 12], [3, 13]]
+    assert batch.next_features[:, [0, -1]].tolist() == [[3, 13], [4, 14], [4, 14], [4, 14]]
+    last = model.target_critic.network.layers[-1]
+    last.weight.zero_()
+    last.bias.copy_(tensor([16.0, 0, 0]))
+    target, weight = model.critic_target(batch)
+    assert_close((target * weight).sum(-1), tensor([5.0, 6, 8, 8] if terminated else [5.0, 8, 12, 16]))
+
+
+def test_dueling_values_are_the_states_plus_centred_advantages():
+    critic = nn.QCritic(members=1, dueling=True).built(1, small_data("toys:TwoArms").spec, [])
+    critic.network.layers[-1].bias.data.copy_(tensor([10.0, 1, 3]))
+    assert critic.value(torch.zeros(1, 1), None).tolist() == [[9, 11]]
+
+
+@pytest.mark.parametrize(("env", "expected"), [("toys:Chain", 1), ("toys:TwoArms", (1 + 4 + 16 + 64) / 4)])
+def test_only_with_tasks_does_a_summary_predict_the_whole_trial(env, expected):
+    model, trials, plain, batch = three_steps(env, 0)
+    for weight in model.reward_predictor.parameters():
+        weight.data.zero_()
+    first = torch.zeros(20_000, dtype=torch.long)
+    seen, batch = model.normalizer.step_features(trials), batch.map(lambda column: column[first])
+    loss = model.prediction_losses(plain, trials.valid, seen, batch, first)["reward_loss"]
+    assert loss.item() == pytest.approx(3 * expected, rel=0.03)
+
+
+def test_a_window_knows_the_time_within_its_episode():
+    starts, replay = (
+        [[1, 0, 0, 1, 0, 0, 0, 0]],
+        Replay(small_data("toys:TwoArms").spec, 100, torch.device("cpu")),
+    )
+    replay.add(
+        steps_of((1, 8), 1, 2, 1, episode_start=starts, reward=episode_clock(tensor(starts))), tensor([0])
+    )
+    windows, clock = replay.sample_timed_windows(200, 3)
+    assert torch.equal(clock, windows.reward.long()) and set(clock[:, 0].tolist()) == {0, 1, 2}
+
+
+class Steady(Agent):
+    def act(self, state, observation, *, deterministic):
+        return torch.full_like(observation[:, :1], 5.0)
+
+
+def test_each_trial_strays_by_its_own_log_uniform_chance():
+    spec = small_data("toys:TwoSides").spec
+    agent = StrayingAgent(Steady(), spec, 0.01, 0.1)
+    state = agent.initial_state(40_000, torch.device("cpu"))
+    assert state["chance"].median().item() == pytest.approx(0.001**0.5, rel=0.03)
+    strayed = advance(agent, spec, state, torch.zeros(40_000, 1), deterministic=False).action != 5
+    assert strayed.float().mean().item() == pytest.approx(0.09 / 2.303, rel=0.1)
+    assert state["chance"][strayed].mean().item() == pytest.approx(0.055, rel=0.1)
+
+
+def test_the_temperature_falls_geometrically():
+    model, data = make("predictive-sac", temperature=0.4, entropy_decay_steps=200)
+    fit(model, data, 100)
+    assert model.temperature.item() == pytest.approx(0.4 * 0.25 ** (model.env_steps / 200))
+
+
+@pytest.mark.parametrize(
+    ("flags", "learner"),
+    [(["--total_steps=2000"], "PredictiveSAC"), (["--total_steps=150000", "--planned_steps=8e6"], "RL2")],
+    ids=["few-steps", "many-steps"],
+)
+@pytest.mark.parametrize("memory", [True, False], ids=["default", "control"])
+def test_each_learner_of_the_default_adapts_and_its_control_does_not(flags, learner, memory):
+    control = [] if memory else ["--model.encoder=NoMemory"]
+    data = ["--data.env=HiddenArm", "--trainer.limit_val_batches=0", "--trainer.default_root_dir=run"]
+    main(["fit", "--config=default.yaml", *data, *flags, *control])
+    earned = sum(result(Path("run"))["returns_by_episode"])
+    assert type(model_in("run")) is getattr(lightmeta, learner)
+    assert earned >= 9 if memory else earned <= 5.5
