@@ -38,12 +38,13 @@ class Row(NamedTuple):
     seeds: int = 1
 
 
-def budget(steps: str) -> str:
-    return f"--total_steps={steps} --model.learning_rate_decay_steps={steps}"
+def budget(steps: str, own: str) -> str:
+    """Only the rate's decay is shortened: all else is as at the config's ``own`` budget."""
+    return f"--total_steps={steps} --planned_steps={own} --model.learning_rate_decay_steps={steps}"
 
 
 def pearl_with(label: str, arguments: str) -> Row:
-    return Row(label, f"--config=pearl.yaml {budget('2e5')} {arguments}", 3, ("PointRobot",))
+    return Row(label, f"--config=pearl.yaml {budget('2e5', '36e4')} {arguments}", 3, ("PointRobot",))
 
 
 def blocks(*names: str) -> str:
@@ -57,11 +58,11 @@ SPARSE = ("SparsePointRobot",)
 TABLES = {
     "methods": {
         "pearl": Row("PEARL", "--config=pearl.yaml", 4, seeds=3),
-        "varibad": Row("VariBAD", f"--config=varibad.yaml {budget('3e6')}", 4, seeds=3),
+        "varibad": Row("VariBAD", f"--config=varibad.yaml {budget('3e6', '6e6')}", 4, seeds=3),
         "rl2": Row("RL²", "--config=rl2.yaml", 4, seeds=3),
         "default": Row(
             "`default.yaml`",
-            f"--config=default.yaml {budget('3e6')} --model.entropy_decay_steps=3e6",
+            f"--config=default.yaml {budget('3e6', '8e6')} --model.entropy_decay_steps=3e6",
             4,
             seeds=3,
         ),

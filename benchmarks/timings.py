@@ -19,6 +19,7 @@ import torch
 
 import lightmeta
 from lightmeta import cli
+from lightmeta.cli.layers import read_layers
 from lightmeta.data.collection import TrialCollector
 from lightmeta.nn import GRUMemory
 
@@ -47,7 +48,9 @@ class Laps(lightning.Callback):
 
 
 def fit(arguments: str) -> dict[str, Any]:
-    """The ``result.json`` of ``lightmeta fit``, on one thread."""
+    """The ``result.json`` of ``lightmeta fit``, on one thread, with the config's own ratios and batches."""
+    (config,) = read_layers(arguments.split()[:1])
+    arguments += f" --planned_steps={config.content['total_steps']}"
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         fixed = [
             "--cpu_threads=1",

@@ -15,6 +15,8 @@ FEW_STEPS = "predictive-sac.yaml"
 SCHEDULES = ("learning_rate_decay_steps", "entropy_decay_steps", "epsilon_decay_steps", "vae_steps")
 # A shortened run makes at most so many times the updates for each step, in at least so many batches.
 MOST_REUSE, LEAST_BATCHES = 6, 10
+# Beyond this, steps are cheap, and fewer envs would only be slower.
+MANY_STEPS = 1_000_000
 SHOWN = (
     *(f"model.{key}" for key in (*SCHEDULES, "warmup_steps", "updates_per_step")),
     *(f"data.{key}" for key in ("num_envs", "steps_per_batch", "batches_per_epoch")),
@@ -71,8 +73,9 @@ def _scale(file: File, budget: int, *, faithful: bool) -> None:
         return
     if ratio := model.get("updates_per_step"):
         model["updates_per_step"] = float(f"{max(ratio, min(reuse * ratio, 1)):.3g}")
-    # Evaluation needs its copies too. Where trials are long, steps_per_batch uses fewer.
-    scale(data, math.sqrt(share), "num_envs", least=32)
+    if budget <= MANY_STEPS:
+        # Evaluation needs its copies too. Where trials are long, steps_per_batch uses fewer.
+        scale(data, math.sqrt(share), "num_envs", least=32)
     scale(data, share, "steps_per_batch")
     if "class_path" not in file.content["data"]:
         data.setdefault("steps_per_batch", math.ceil(budget / LEAST_BATCHES))

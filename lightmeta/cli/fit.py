@@ -98,9 +98,8 @@ def _for_budget(parser: Parser, layers: list[Layer], name: str | None, resolve: 
 
     if not any(isinstance(layer, File) and layer.is_shipped for layer in layers):
         return plan(None, any_learner=False)
-    return checked(
-        first_budget(asked_budget(layers), lambda budget: checked(budget)[1], name or "", resolve)
-    )[0]
+    budget = first_budget(asked_budget(layers), lambda budget: checked(budget)[1], name or "", resolve)
+    return checked(budget)[0]
 
 
 def fit_parser() -> Parser:

@@ -63,11 +63,8 @@ def run_folder(settings: Settings, name: str, resolve: Resolve, *, writes: bool)
 
 def _candidates(settings: Settings, name: str) -> Iterable[Path]:
     explicit = settings["trainer"]["default_root_dir"]
-    return (
-        [Path(explicit).expanduser()]
-        if explicit
-        else numbered(Path("runs", name, f"seed-{settings['seed_everything']}"))
-    )
+    default = Path("runs", name, f"seed-{settings['seed_everything']}")
+    return [Path(explicit).expanduser()] if explicit else numbered(default)
 
 
 def first_budget(
@@ -81,17 +78,15 @@ def first_budget(
     for folder in takewhile(lambda folder: (folder / CONFIG).is_file(), _candidates(settings(asked), name)):
         with suppress(ConfigError):
             budget = read_config(_settings_file(folder)).get("planned_steps")
-            if (budget is None or (type(budget) is int and budget > 0)) and not _obstacle(
-                folder, settings(budget), resolve
-            ):
+            is_count = budget is None or (type(budget) is int and budget > 0)
+            if is_count and not _obstacle(folder, settings(budget), resolve):
                 return budget
     return asked
 
 
 def _settings_file(folder: Path) -> Path:
-    return folder / (
-        STARTED_WITH if (folder / LAST).exists() and (folder / STARTED_WITH).exists() else CONFIG
-    )
+    has_begun = (folder / LAST).exists() and (folder / STARTED_WITH).exists()
+    return folder / (STARTED_WITH if has_begun else CONFIG)
 
 
 class _Claim:

@@ -137,9 +137,8 @@ class PredictiveSAC(ActorCriticMethod):
         super().take_in(trials, task_ids)
         if self.final_temperature:
             share = min(1, self.env_steps / self.entropy_decay_steps)
-            self.log_temperature.fill_(
-                math.log(self.first_temperature) * (1 - share) + math.log(self.final_temperature) * share
-            )
+            first, final = math.log(self.first_temperature), math.log(self.final_temperature)
+            self.log_temperature.fill_(first * (1 - share) + final * share)
 
     def update(self) -> Metrics:
         trials, clock = self.sample_trials()
@@ -149,10 +148,10 @@ class PredictiveSAC(ActorCriticMethod):
         # Without a summary, these hold the observation and the clock.
         plain = self.trunk.transitions(trials, summaries.detach()[..., :0], clock)
         batch = self.n_step_transitions(plain, trials.valid, summaries, steps)
-        losses = (
-            self.prediction_losses(plain, trials.valid, seen, batch, steps) if self.prediction_weight else {}
-        )
-        return self.learn(batch, **losses, **self.auxiliary_losses(trials, summaries))
+        losses = {**self.auxiliary_losses(trials, summaries)}
+        if self.prediction_weight:
+            losses |= self.prediction_losses(plain, trials.valid, seen, batch, steps)
+        return self.learn(batch, **losses)
 
     def sample_trials(self) -> tuple[Steps, Tensor]:
         """Trials or windows ``[trials, time]``, and each step's time within its episode."""
@@ -173,9 +172,8 @@ class PredictiveSAC(ActorCriticMethod):
         rewards = self.normalizer.reward(plain.reward[trial.unsqueeze(1), times])
         first, last = (plain.map(itemgetter((trial, at))) for at in (time, times[:, -1]))
         batch = self.perception.encode_transitions(first._replace(next_features=last.next_features))
-        summary = summaries.flatten(0, 1).index_select(
-            0, steps + trial
-        )  # Each trial has one more than steps.
+        # Each trial has one more summary than steps.
+        summary = summaries.flatten(0, 1).index_select(0, steps + trial)
         return batch._replace(
             features=torch.cat([batch.features, summary], -1),
             reward=(rewards * self.discount**ahead * (ahead < count.unsqueeze(1))).sum(1),

@@ -44,6 +44,10 @@ def test_a_larger_budget_stretches_only_the_schedules(capsys):
     )
 
 
+def test_many_cheap_steps_keep_their_envs(capsys):
+    assert printed(capsys, "--config=default.yaml", "--total_steps=3e6")["data.num_envs"] == 128
+
+
 def test_what_the_user_gave_is_kept(capsys):
     Path("mine.yaml").write_text("total_steps: 3e4\nmodel: {init_args: {warmup_steps: 7}}")
     settings = printed(capsys, "--config=default.yaml", "--config=mine.yaml", "--data.num_envs=99")
