@@ -114,7 +114,15 @@ def test_writing_ones_own_logs():
 
 
 def test_planning_with_a_trained_model():
-    main(["fit", "--config=rssm.yaml", "--total_steps=1", "--data.test_trials=1", "--data.val_trials=1"])
+    main(
+        [
+            "fit",
+            "--config=rssm.yaml",
+            "--trainer.max_steps=1",
+            "--model.warmup_steps=0",
+            "--data.test_trials=1",
+        ]
+    )
     exec(blocks("methods/dreamer.md")[0], names := {})
     assert names["agent"].act([1, 0, 0]).shape == (1,) and names["agent"]._seen["plan"].shape[1] == 8
 

@@ -19,13 +19,16 @@ class BatchedFamily(TaskFamily):
     """A family in torch.
 
     States are ``[..., n]``, and tasks are their vectors, ``[..., task_size]``.
+
+    Attributes:
+        ends_at_limit: Whether the time limit is a termination. Unlike ``terminated``, it reads no device.
     """
 
     episode_steps: int
     split_sizes: Mapping[str, int | None] = {"train": None, "val": 200, "test": 1000}
     evaluation_trials: Mapping[str, int] = {"val": 200, "test": 1000}
     parallel_envs = 1024
-    dynamics_vary, can_relabel = False, True
+    dynamics_vary, can_relabel, ends_at_limit = False, True, False
 
     def task_tensor(self, tasks: Sequence[Task], size: int, device: torch.device) -> Tensor:
         """What the other methods get as ``task``; by default each one's ``size`` numbers."""
@@ -99,6 +102,7 @@ class BatchedSimulator(Simulator):
 
     def start(self, tasks: Sequence[Task], seed: int) -> Tensor:
         self.generator.manual_seed(seed)
+        self.clock = np.zeros(len(tasks), dtype=int)
         self.task = self.family.task_tensor(tasks, self.task_size, self.device)
         self.state = self.family.start(self.task, self.generator)
         return self.family.observe(self.state, self.task)
@@ -107,7 +111,7 @@ class BatchedSimulator(Simulator):
         fresh = self.family.start(self.task, self.generator)
         if not rows.all():
             fresh = fresh.where(torch.from_numpy(rows).to(self.device)[:, None], self.state)
-        self.state = fresh
+        self.state, self.clock[rows] = fresh, 0
         return self.family.observe(self.state, self.task)
 
     def step(self, action: Tensor, rows: np.ndarray) -> Outcome:
@@ -118,6 +122,9 @@ class BatchedSimulator(Simulator):
             reward = reward - cost
         observation, dense_reward = family.observe(state, task), family.dense_reward(state, task)
         success, terminated = family.success(state, task), family.terminated(state, task)
+        if family.ends_at_limit:
+            self.clock += 1
+            return Outcome(observation, reward, dense_reward, success, self.clock >= family.episode_steps)
         return Outcome(observation, reward, dense_reward, success, terminated)
 
 

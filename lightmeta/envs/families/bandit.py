@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor
-from torch.nn.functional import one_hot
 
 from lightmeta.envs.batched import BatchedFamily
 from lightmeta.envs.family import Controller, Task
@@ -65,7 +64,7 @@ class BernoulliBandit(BatchedFamily):
         episode_steps: The pulls. The last one ends the episode.
     """
 
-    can_relabel, reward_levels = False, (0.0, 1.0)
+    can_relabel, ends_at_limit, reward_levels = False, True, (0.0, 1.0)
     split_sizes: Mapping[str, int | None] = {"train": None, "val": 1000, "test": 10_000}
 
     def __init__(self, *, arms: int = 5, episode_steps: int = 10) -> None:
@@ -76,22 +75,21 @@ class BernoulliBandit(BatchedFamily):
     def sample_task(self, rng: np.random.Generator) -> Task:
         return {"chances": rng.random(self.arms).tolist()}
 
+    def start(self, task: Tensor, generator: torch.Generator) -> Tensor:
+        return task.new_zeros(len(task), 1)
+
     def move(self, state: Tensor, action: Tensor, task: Tensor) -> Tensor:
-        """A state is the last pull's chance or outcome, and the count of pulls."""
-        return torch.stack([(action * task).sum(-1), state[..., 1] + 1], -1)
+        """A state is the last pull's chance, and then its outcome."""
+        return (action * task).sum(-1, keepdim=True)
 
     def chance(self, state: Tensor, generator: torch.Generator) -> Tensor:
-        draw = torch.rand(len(state), generator=generator, device=state.device)
-        return torch.stack([(draw < state[:, 0]).float(), state[:, 1]], -1)
+        return (torch.rand(state.shape, generator=generator, device=state.device) < state).float()
 
     def observe(self, state: Tensor, task: Tensor) -> Tensor:
-        return torch.zeros_like(state[:, :1])
+        return torch.zeros_like(state)
 
     def reward(self, state: Tensor, task: Tensor) -> Tensor:
         return state[..., 0]
-
-    def terminated(self, state: Tensor, task: Tensor) -> Tensor:
-        return state[..., 1] >= self.episode_steps
 
     def reference_controllers(self, spec: Spec) -> dict[str, Controller]:
         return {
@@ -139,8 +137,8 @@ class TabularMDP(BatchedFamily):
     def chance(self, state: Tensor, generator: torch.Generator) -> Tensor:
         uniform = torch.rand(len(state), 1, generator=generator, device=state.device)
         noise = torch.randn(len(state), 1, generator=generator, device=state.device)
-        drawn = (state[:, :-2].cumsum(-1) < uniform).sum(-1)
-        return torch.cat([one_hot(drawn, self.states), state[:, -1:] + noise], -1)
+        drawn = (state[:, :-2].cumsum(-1) < uniform).sum(-1, keepdim=True)
+        return torch.cat([drawn == torch.arange(self.states, device=state.device), state[:, -1:] + noise], -1)
 
     def observe(self, state: Tensor, task: Tensor) -> Tensor:
         return state[:, :-1]

@@ -24,7 +24,7 @@ class PassiveTMaze(BatchedFamily):
         episode_steps: The corridor's length, and one step for the turn.
     """
 
-    can_relabel = False
+    can_relabel, ends_at_limit = False, True
     all_tasks: Sequence[Task] = ({"arm": -1}, {"arm": 1})
     evaluation_trials: Mapping[str, int] = {"val": 20, "test": 200}
 
@@ -57,10 +57,7 @@ class PassiveTMaze(BatchedFamily):
 
     def reward(self, state: Tensor, task: Tensor) -> Tensor:
         late = (state[..., 0] < state[..., 2]) / self.length
-        return torch.where(self.terminated(state, task), self.success(state, task).float(), -late)
-
-    def terminated(self, state: Tensor, task: Tensor) -> Tensor:
-        return state[..., 2] > self.length
+        return torch.where(state[..., 2] > self.length, self.success(state, task).float(), -late)
 
     def reference_controllers(self, spec: Spec) -> dict[str, Controller]:
         def walk(observation: Tensor, arm: Tensor) -> Tensor:
