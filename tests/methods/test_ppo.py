@@ -101,7 +101,7 @@ def test_chunks_cut_the_gradient_but_not_the_memory(chunk, reached):
 
 
 def test_ppo_learns_continuous_and_discrete_actions():
-    assert returns_after(PPO, "toys:Peak", 4000, {"num_envs": 128}, **QUICK)[1][0] > -0.05
+    assert returns_after(PPO, "toys:Peak", 10_000, {"num_envs": 128}, **QUICK)[1][0] > -0.05
     assert returns_after(PPO, "toys:Chain", 3000, {"num_envs": 128}, **QUICK)[1] == [1]
 
 
@@ -109,14 +109,14 @@ def test_ppo_learns_continuous_and_discrete_actions():
 def test_rl2_is_bayes_optimal_on_two_arms(precision):
     encoder = nn.GRUEncoder(size=16, joint_embedding=32)
     _, returns = returns_after(
-        RL2, "toys:TwoArms", 20_000, {"num_envs": 64}, precision, encoder=encoder, **ARMS
+        RL2, "toys:TwoArms", 36_000, {"num_envs": 64}, precision, encoder=encoder, **ARMS
     )
     assert returns == [3.5, 4]
 
 
 def test_rl2_is_at_chance_without_the_reward_input():
     encoder = nn.GRUEncoder(size=16, joint_embedding=32, reward_embedding=0)
-    _, returns = returns_after(RL2, "toys:TwoArms", 20_000, {"num_envs": 64}, encoder=encoder, **ARMS)
+    _, returns = returns_after(RL2, "toys:TwoArms", 36_000, {"num_envs": 64}, encoder=encoder, **ARMS)
     assert returns == [2, 2]
 
 

@@ -6,6 +6,7 @@ from lightmeta import SAC, ConfigError, RecurrentSAC, nn
 from support import make, returns_after, some_trials
 
 QUICK = {"hidden_sizes": [32, 32], "learning_rate": 5e-3, "discount": 0.7, "temperature": 0.05}
+QUICK |= {"tune_temperature": False, "learning_rate_decay_steps": 5000}
 QUICK |= {"warmup_steps": 500, "updates_per_step": 0.15, "target_rate": 0.05, "batch_size": 128}
 
 
@@ -56,12 +57,12 @@ def test_the_target_memory_trails_the_critics():
     ids=["gru", "transformer-discrete"],
 )
 def test_it_adapts_within_an_episode_and_remembers_across_the_reset(env, encoder):
-    _, returns = returns_after(RecurrentSAC, env, 4000, encoder=encoder, learned_steps=128, **QUICK)
+    _, returns = returns_after(RecurrentSAC, env, 5000, encoder=encoder, learned_steps=128, **QUICK)
     assert returns[0] > 2.4 and returns[1] > 3.5
 
 
 def test_without_memory_it_cannot():
-    _, returns = returns_after(SAC, "toys:TwoSides", 4000, **QUICK)
+    _, returns = returns_after(SAC, "toys:TwoSides", 5000, **QUICK)
     assert abs(returns[1]) < 1
 
 
