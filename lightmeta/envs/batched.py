@@ -121,11 +121,10 @@ class BatchedSimulator(Simulator):
         if (cost := family.cost(action, self.generator)) is not None:
             reward = reward - cost
         observation, dense_reward = family.observe(state, task), family.dense_reward(state, task)
-        success, terminated = family.success(state, task), family.terminated(state, task)
-        if family.ends_at_limit:
-            self.clock += 1
-            return Outcome(observation, reward, dense_reward, success, self.clock >= family.episode_steps)
-        return Outcome(observation, reward, dense_reward, success, terminated)
+        self.clock += 1
+        at_limit = self.clock >= family.episode_steps
+        terminated = at_limit if family.ends_at_limit else family.terminated(state, task)
+        return Outcome(observation, reward, dense_reward, family.success(state, task), terminated)
 
 
 class SingleEnv(gymnasium.Env):
@@ -152,7 +151,6 @@ class SingleEnv(gymnasium.Env):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
         super().reset(seed=seed)
-        self._elapsed = 0
         state = self._simulator.start([self.task], int(self.np_random.integers(2**31)))
         return self._raw(state), {}
 
@@ -166,7 +164,6 @@ class SingleEnv(gymnasium.Env):
         # A discrete action becomes one-hot, and a continuous one is in [-1, 1] already.
         flat = np.array(gymnasium.spaces.flatten(self.action_space, action), dtype=np.float32)
         outcome = self._simulator.step(torch.from_numpy(flat)[None], np.ones(1, dtype=bool))
-        self._elapsed += 1
         info = {} if outcome.success is None else {"success": bool(outcome.success)}
-        ends = bool(outcome.terminated), self._elapsed >= self.family.episode_steps
+        ends = bool(outcome.terminated), int(self._simulator.clock[0]) >= self.family.episode_steps
         return self._raw(outcome.observation), outcome.reward.item(), *ends, info

@@ -28,7 +28,7 @@ class Rebuildable:
     """Records the arguments that it was constructed with, so that a subclass has nothing to call."""
 
     _arguments: dict[str, Any]
-    # A released member that is no longer called, and what to define in its place.
+    # Members whose override would be skipped in silence, and what to define instead.
     _replaced: ClassVar[dict[str, str]] = {}
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
