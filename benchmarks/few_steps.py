@@ -70,8 +70,11 @@ WITHOUT = {
     "order": ["--model.encoder=MeanMemory", "--model.encoder.size=32"],
     "prediction": ["--model.prediction_weight=0"],
     "n-step": ["--model.target_steps=1"],
-    "straying": ["--model.stray_chance=0"],
-    "dueling": ["--model.critic=QCritic", "--model.critic.layer_norm=true", "--model.critic.dueling=false"],
+    "holding": ["--model.stray_stickiness=0"],
+    "luck": ["--model.luck_weight=0"],
+    "recency": ["--model.recency=0"],
+    "horizon": ["--model.discount=0.97"],
+    "dueling": ["--model.critic=QCritic", "--model.critic.layer_norm=true", "--model.critic.members=1"],
 }
 
 

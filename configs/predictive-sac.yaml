@@ -4,8 +4,7 @@ cpu_threads: 1
 model:
   class_path: lightmeta.PredictiveSAC
   init_args:
-    discount: 0.95
-    learning_rate: 2.0e-3
+    learning_rate: 1.5e-3
     learning_rate_decay_steps: 1000000
     max_grad_norm: 1.0
     normalize_observations: true
@@ -13,7 +12,7 @@ model:
     hidden_sizes: [96, 96]
     warmup_steps: 100000
     warmup_stickiness: 0.9
-    updates_per_step: 0.035
+    updates_per_step: 0.025
     target_rate: 0.1
     temperature: 0.02
     final_temperature: 0.002

@@ -8,32 +8,39 @@ from lightmeta.spec import Experience, Spec
 
 
 class StrayingAgent(Agent):
-    """Takes a random action with the chance ε, and otherwise ``agent``'s.
+    """Leaves ``agent``'s path with the chance ε, and then holds one random action for a while.
 
     Each trial draws its own ε, log-uniformly from ``least`` to ``most``. So some trials roam, and others show
-    what follows from making no mistake.
+    what follows from making no mistake. Holding is εz-greedy exploration (Dabney et al., 2021).
+
+    Args:
+        stickiness: The chance of holding the action for one more step.
     """
 
-    def __init__(self, agent: Agent, spec: Spec, least: float, most: float) -> None:
+    def __init__(self, agent: Agent, spec: Spec, least: float, most: float, stickiness: float) -> None:
         super().__init__()
         self.agent, self.random, self.least, self.most = agent, RandomAgent(spec), least, most
-        self.noise_size = agent.noise_size
+        self.noise_size, self.stickiness = agent.noise_size, stickiness
 
     def initial_state(self, batch_size: int, device: torch.device) -> State:
         chance = self.least * (self.most / self.least) ** torch.rand(batch_size, 1, device=device)
-        return self.agent.initial_state(batch_size, device) | {"chance": chance}
+        held = chance.new_zeros(batch_size, self.random.spec.action_size)
+        own = {"stray_chance": chance, "strays": torch.zeros_like(chance), "stray_action": held}
+        return self.agent.initial_state(batch_size, device) | own
 
     def start_episode(self, state: State, noise: Tensor) -> State:
-        return state | self.agent.start_episode(state, noise)
+        return state | self.agent.start_episode(state, noise) | {"strays": torch.zeros_like(state["strays"])}
 
     def see(self, state: State, observation: Tensor) -> State:
-        return state | self.agent.see(state, observation)
+        chance = state["stray_chance"]
+        holds = torch.rand_like(chance) < self.stickiness * state["strays"]
+        action = state["stray_action"].where(holds, self.random.act(state, observation, deterministic=False))
+        strays = (holds | (torch.rand_like(chance) < chance)).float()
+        return state | self.agent.see(state, observation) | {"strays": strays, "stray_action": action}
 
     def act(self, state: State, observation: Tensor, *, deterministic: bool) -> Tensor:
-        random, own = (
-            each.act(state, observation, deterministic=deterministic) for each in (self.random, self.agent)
-        )
-        return random.where(torch.rand_like(state["chance"]) < state["chance"], own)
+        own = self.agent.act(state, observation, deterministic=deterministic)
+        return state["stray_action"].where(state["strays"] > 0, own)
 
     def observe(self, state: State, experience: Experience) -> State:
         return state | self.agent.observe(state, experience)

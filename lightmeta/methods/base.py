@@ -184,10 +184,10 @@ class Method(Rebuildable, LightningModule):
         everyone[self._run.ranks.index] = rows
         return self.sum_over_devices(everyone).flatten(0, 1)
 
-    def new_replay(self, capacity: int) -> Replay:
+    def new_replay(self, capacity: int, kind: type[Replay] = Replay) -> Any:
         """This device's share of a replay of ``capacity`` steps."""
         expected, sharers = self.step_budget and self.per_device(self.step_budget), self.trainer.num_devices
-        return Replay(self.spec, self.per_device(capacity), self.device, sharers=sharers, expected=expected)
+        return kind(self.spec, self.per_device(capacity), self.device, sharers=sharers, expected=expected)
 
     @torch.compiler.disable
     def minimize(self, loss: Tensor | Metrics) -> None:

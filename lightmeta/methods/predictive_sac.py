@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 from operator import itemgetter
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -31,11 +31,14 @@ from lightmeta.nn import (
 )
 from lightmeta.nn.inputs.images import seen_spec
 from lightmeta.nn.inputs.normalizer import StepFeatures
+from lightmeta.replay.priorities import PrioritizedReplay
 from lightmeta.settings import checks
 from lightmeta.spec import Spec, Steps, Transitions
 
 # The trials in an update, however long they are.
 LEAST_TRIALS = 4
+# The bounds of an automatic γ, and the most steps of an automatic target.
+DISCOUNTS, MOST_TARGET_STEPS = (0.875, 0.99), 4
 
 
 class PredictiveSAC(ActorCriticMethod):
@@ -47,17 +50,25 @@ class PredictiveSAC(ActorCriticMethod):
         encoder: A ``Memory``, or one with its own embedding; by default a ``JoinedEncoder`` of a mean
             and either a GRU, if there are tasks, or filters.
         policy: By default greedy for one Discrete choice, and otherwise SAC's.
-        critic: By default a dueling ``QCritic`` with normalised layers.
+        critic: By default one dueling Q-function with normalised layers.
+        discount: γ. With ``auto`` values look ahead for a quarter of the longest episode so far.
         batch_size: The steps encoded in one update, summed over the devices and rounded up to whole trials.
         learned_steps: How many of those the losses are taken on, summed over the devices.
         window_steps: Longer trials are learned in windows of this length, each from an empty memory.
-        target_steps: n; the critic's target sums so many rewards before it bootstraps.
+        target_steps: n; the critic's target sums so many rewards before it bootstraps. With ``auto`` it is a
+            twelfth of 1/(1 - γ), from 1 to 4.
         prediction_weight: The weight of the predictions' losses.
         final_temperature: Where α ends, having started at ``temperature``.
-        entropy_decay_steps: The environment steps over which α falls.
-        stray_chance: The greatest chance of a random action in a training trial.
+        entropy_decay_steps: The environment steps over which α falls, and ``luck_weight`` fades to 0.
+        stray_chance: The greatest chance, in each step of a training trial, of turning to a random action.
+        stray_stickiness: The chance of holding that action for one more step.
+        recency: A trial's chance of being replayed grows with this power of its place in the replay.
+        luck_weight: How often the trials with a rare, high reward are replayed at first, beside all others.
         updates_per_step: Updates for each environment step, however many envs run in parallel.
     """
+
+    replay: PrioritizedReplay
+    longest_episode: Tensor
 
     def __init__(
         self,
@@ -66,14 +77,18 @@ class PredictiveSAC(ActorCriticMethod):
         encoder: HistoryEncoder | Memory | None = None,
         policy: Policy | None = None,
         critic: Critic | None = None,
-        batch_size: int = 1024,
+        discount: float | Literal["auto"] = "auto",
+        batch_size: int = 2048,
         learned_steps: int = 384,
         window_steps: int = 512,
-        target_steps: int = 2,
+        target_steps: int | Literal["auto"] = "auto",
         prediction_weight: float = 1.0,
         final_temperature: float | None = None,
         entropy_decay_steps: int = 1_000_000,
-        stray_chance: float = 0.1,
+        stray_chance: float = 0.05,
+        stray_stickiness: float = 0.85,
+        recency: float = 2.0,
+        luck_weight: float = 1.0,
         updates_per_step: float = 0.05,
         **kwargs: Any,
     ) -> None:
@@ -81,12 +96,12 @@ class PredictiveSAC(ActorCriticMethod):
             raise ConfigError(f"spec must be a DataModule's spec, but is a {type(spec).__name__}.")
         checks.positive(batch_size=batch_size, learned_steps=learned_steps, window_steps=window_steps)
         checks.positive(
-            target_steps=target_steps,
+            target_steps=None if target_steps == "auto" else target_steps,
             final_temperature=final_temperature,
             entropy_decay_steps=entropy_decay_steps,
         )
-        checks.non_negative(prediction_weight=prediction_weight)
-        checks.fraction(stray_chance=stray_chance)
+        checks.non_negative(prediction_weight=prediction_weight, recency=recency, luck_weight=luck_weight)
+        checks.fraction(stray_chance=stray_chance, stray_stickiness=stray_stickiness)
         if encoder is None:
             # A search for a task needs a recurrence. One task is more often hidden by delays.
             order = GRUMemory(size=32) if spec.has_tasks else FilterMemory()
@@ -100,7 +115,8 @@ class PredictiveSAC(ActorCriticMethod):
             spec,
             extra_features=Trunk.extra_features(encoder.size),
             policy=policy or (EpsilonGreedyPolicy(final_epsilon=0, decay_steps=1) if spec.discrete else None),
-            critic=critic or QCritic(layer_norm=True, dueling=True),
+            critic=critic or QCritic(members=1, layer_norm=True, dueling=True),
+            discount=discount,
             updates_per_step=updates_per_step,
             **kwargs,
         )
@@ -108,8 +124,10 @@ class PredictiveSAC(ActorCriticMethod):
             raise ConfigError("final_temperature and tune_temperature would both set α. Unset one.")
         self.encoder, self.summary_size = encoder.built(seen), encoder.size
         self.batch_size, self.learned_steps, self.window_steps = batch_size, learned_steps, window_steps
-        self.target_steps, self.prediction_weight = target_steps, prediction_weight
-        self.stray_chance = stray_chance
+        self.prediction_weight, self.recency, self.luck_weight = prediction_weight, recency, luck_weight
+        self.stray_chance, self.stray_stickiness = stray_chance, stray_stickiness
+        self.automatic_discount, self.chosen_target_steps = discount == "auto", target_steps
+        self.register_buffer("longest_episode", torch.zeros((), dtype=torch.long))
         self.final_temperature, self.entropy_decay_steps = final_temperature, entropy_decay_steps
         self.first_temperature = float(self.temperature)
         size, hidden_sizes = self.perception.size + Trunk.extra_features(encoder.size), self._unbuilt[2]
@@ -129,14 +147,48 @@ class PredictiveSAC(ActorCriticMethod):
         return RecurrentAgent(self.policy, self.trunk)
 
     def exploring_agent(self) -> Agent:
-        # The most careful trials make a mistake in every other one.
-        least = min(self.stray_chance, 0.5 / max(1, self.replay.trial_steps))
-        return StrayingAgent(self.agent(), self.spec, least, self.stray_chance) if least else self.agent()
+        if not self.stray_chance:
+            return self.agent()
+        # One in four of the most careful trials strays.
+        least = min(self.stray_chance, 0.25 / max(1, self.replay.trial_steps))
+        return StrayingAgent(self.agent(), self.spec, least, self.stray_chance, self.stray_stickiness)
+
+    def create_stores(self) -> None:
+        self.replay = self.new_replay(self.replay_capacity, PrioritizedReplay)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        keys = super().load_state_dict(*args, **kwargs)
+        self._follow_episodes()
+        return keys
+
+    def update_statistics(self, trials: Steps) -> None:
+        lengths = (episode_clock(trials.episode_start) + 1) * trials.valid.long()
+        self.longest_episode.clamp_(min=self.gather_over_devices(lengths.max().view(1)).max())
+        self._follow_episodes()
+        super().update_statistics(trials)
+
+    def _follow_episodes(self) -> None:
+        if self.automatic_discount and (longest := int(self.longest_episode)):
+            # In steps of √2, because each change captures the update again.
+            horizon = 2 ** (round(2 * math.log2(longest / 4)) / 2)
+            self.discount = min(max(1 - 1 / horizon, DISCOUNTS[0]), DISCOUNTS[1])
+            if self.normalizer.returns:
+                self.normalizer.returns.discount = self.discount
+
+    @property
+    def target_steps(self) -> int:
+        """n. It does not correct for exploration, so it is no longer than the horizon needs."""
+        if self.chosen_target_steps != "auto":
+            return self.chosen_target_steps
+        return max(1, round(1 / max(12 * (1 - self.discount), 1 / MOST_TARGET_STEPS)))
 
     def take_in(self, trials: Steps, task_ids: Tensor) -> None:
         super().take_in(trials, task_ids)
+        share = min(1, self.env_steps / self.entropy_decay_steps)
+        # Replaying luck overrates a gamble, so it stops before the run does.
+        luck_weight = self.luck_weight * (1 - share)
+        self.replay.prioritize(recency=self.recency, luck_weight=luck_weight, window=self.window_steps)
         if self.final_temperature:
-            share = min(1, self.env_steps / self.entropy_decay_steps)
             first, final = math.log(self.first_temperature), math.log(self.final_temperature)
             self.log_temperature.fill_(first * (1 - share) + final * share)
 
@@ -157,9 +209,7 @@ class PredictiveSAC(ActorCriticMethod):
         """Trials or windows ``[trials, time]``, and each step's time within its episode."""
         length = min(self.replay.trial_steps, self.window_steps)
         count = self.per_device(max(LEAST_TRIALS, math.ceil(self.batch_size / length)))
-        if length < self.replay.trial_steps:
-            return self.replay.sample_timed_windows(count, length)
-        return (trials := self.replay.sample_trials(count)), episode_clock(trials.episode_start)
+        return self.replay.sample_runs(count, length)
 
     def n_step_transitions(
         self, plain: Transitions, valid: Tensor, summaries: Tensor, steps: Tensor

@@ -19,7 +19,7 @@ _OBSERVATIONS = ("observation", "next_observation")
 _MASKS = ("action_mask", "next_action_mask")
 
 
-def _random_below(bound: Tensor, shape: tuple[int, ...]) -> Tensor:
+def random_below(bound: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Uniform integers below a bound that stays on the device."""
     # A bound is never 0, but a compiled CPU kernel also divides by the zeros that pad its vectors.
     return torch.randint(_BEYOND, shape, device=bound.device) % bound.clamp(min=1)
@@ -138,8 +138,11 @@ class Replay:
             self.episode_steps = covering(self.episode_steps, longest_new_episode)
         self.episode_steps = min(self.episode_steps, self.trial_steps, self._limits[1])
 
+    def _index_order(self) -> np.ndarray:
+        return np.argsort(self._trials[:, 2], kind="stable")
+
     def _rebuild_index(self) -> None:
-        starts, lengths, tasks = self._trials[np.argsort(self._trials[:, 2], kind="stable")].T
+        starts, lengths, tasks = self._trials[self._index_order()].T
         steps_before = np.concatenate([[0], lengths.cumsum()])
         first_of_task = np.diff(tasks, prepend=-_BEYOND, append=_BEYOND).nonzero()[0]
         self._steps_before[len(steps_before) : self._indexed + 1] = _BEYOND
@@ -154,20 +157,20 @@ class Replay:
 
     def sample_tasks(self, count: int) -> Tensor:
         """Handles ``[count]`` of stored tasks, drawn with replacement. They last until the next ``add``."""
-        return _random_below(self._task_count, (count,))
+        return random_below(self._task_count, (count,))
 
     def sample_steps(self, count: int) -> Steps:
         """``[count]`` steps, uniformly from everything held."""
-        return self._read_places(_random_below(self._step_count, (count,)))
+        return self._read_places(random_below(self._step_count, (count,)))
 
     def sample_hindsight(self, count: int, *, within: int | None = None) -> tuple[Steps, Steps]:
         """``[count]`` steps, and for each a step of its episode that is no earlier, ``within`` so many steps.
 
         Where the second led is a goal that the first was on its way to, whatever the agent meant to do.
         """
-        places = _random_below(self._step_count, (count,))
+        places = random_below(self._step_count, (count,))
         _, last = self._episode_around(places)
-        later = places + _random_below((last - places + 1).clamp(max=within or self._limits[1]), (count,))
+        later = places + random_below((last - places + 1).clamp(max=within or self._limits[1]), (count,))
         return self._read_places(places), self._read_places(later)
 
     def sample_episode_windows(self, count: int, length: int) -> tuple[Steps, Steps]:
@@ -175,7 +178,7 @@ class Replay:
 
         A window that would begin before its episode repeats the first step.
         """
-        places = _random_below(self._step_count, (count,))
+        places = random_below(self._step_count, (count,))
         first, _ = self._episode_around(places)
         window = places.unsqueeze(1) + torch.arange(1 - length, 1, device=places.device)
         return self._read_places(torch.maximum(window, first.unsqueeze(1))), self._read_places(first)
@@ -186,47 +189,41 @@ class Replay:
         if latest_trials is not None:
             first = torch.maximum(first, end - latest_trials)
         low, high = self._steps_before[first].unsqueeze(1), self._steps_before[end].unsqueeze(1)
-        return self._read_places(low + _random_below(high - low, (len(tasks), count)))
+        return self._read_places(low + random_below(high - low, (len(tasks), count)))
 
     def sample_trials(self, count: int) -> Steps:
         """``[count, trial_steps]`` whole trials, padded."""
-        return self._read_trials(_random_below(self._trial_count, (count,)))
+        return self._read_trials(random_below(self._trial_count, (count,)))
 
     def sample_windows(self, count: int, length: int) -> Steps:
         """``[count, length]`` consecutive steps, each within one trial, and padded if that is shorter."""
-        return self._read_runs(*self._draw_windows(count, length), length)
-
-    def sample_timed_windows(self, count: int, length: int) -> tuple[Steps, Tensor]:
-        """The same, and how many steps of its episode came before each step, ``[count, length]``."""
-        trials, starts = self._draw_windows(count, length)
-        places = starts + torch.arange(length, device=starts.device)
-        places = torch.minimum(places, self._steps_before[trials + 1] - 1)
-        return self._read_runs(trials, starts, length), places - self._episode_around(places)[0]
-
-    def _draw_windows(self, count: int, length: int) -> tuple[Tensor, Tensor]:
-        places = _random_below(self._step_count, (count, 1))
+        places = random_below(self._step_count, (count, 1))
         trials = self._trial_of(places)
+        return self._read_runs(trials, self._window_around(trials, places, length), length)
+
+    def _window_around(self, trials: Tensor, places: Tensor, length: int) -> Tensor:
+        """Where a random window that holds each of ``places`` begins."""
         # A window that would stick out is pushed back in, so a trial's ends are not rarer than its middle.
         starts = torch.minimum(
             places - torch.randint_like(places, length), self._steps_before[trials + 1] - length
         )
-        return trials, torch.maximum(starts, self._steps_before[trials])
+        return torch.maximum(starts, self._steps_before[trials])
 
     def sample_task_trials(self, tasks: Tensor, *, latest_trials: int | None = None) -> Steps:
         """``[tasks, trial_steps]``: one whole trial of each task, padded."""
         end = self._first_of_task[tasks + 1]
         held = end - self._first_of_task[tasks]
         choices = held if latest_trials is None else held.clamp(max=latest_trials)
-        return self._read_trials(end - 1 - _random_below(choices, (len(tasks),)))
+        return self._read_trials(end - 1 - random_below(choices, (len(tasks),)))
 
     def sample_task_episodes(self, tasks: Tensor) -> Steps:
         """``[tasks, episode_steps]``: one whole episode of each task, padded. Long ones come more often."""
         low, high = (self._steps_before[self._first_of_task[each]] for each in (tasks, tasks + 1))
-        return self._read_episodes(low + _random_below(high - low, (len(tasks),)))
+        return self._read_episodes(low + random_below(high - low, (len(tasks),)))
 
     def sample_episodes(self, count: int) -> Steps:
         """``[count, episode_steps]`` whole episodes, padded. Long ones come more often."""
-        return self._read_episodes(_random_below(self._step_count, (count,)))
+        return self._read_episodes(random_below(self._step_count, (count,)))
 
     def _trial_of(self, places: Tensor) -> Tensor:
         """A place is a step's number in the order of the index."""

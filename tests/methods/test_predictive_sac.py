@@ -14,7 +14,7 @@ from lightmeta.agents.stepping import advance
 from lightmeta.agents.straying import StrayingAgent
 from lightmeta.cli import main
 from lightmeta.functional.sequences import episode_clock
-from lightmeta.replay import Replay
+from lightmeta.replay.priorities import PrioritizedReplay
 from support import fit, make, model_in, result, small_data, steps_of
 
 
@@ -72,12 +72,12 @@ def test_only_with_tasks_does_a_summary_predict_the_whole_trial(env, expected):
 def test_a_window_knows_the_time_within_its_episode():
     starts, replay = (
         [[1, 0, 0, 1, 0, 0, 0, 0]],
-        Replay(small_data("toys:TwoArms").spec, 100, torch.device("cpu")),
+        PrioritizedReplay(small_data("toys:TwoArms").spec, 100, torch.device("cpu")),
     )
     replay.add(
         steps_of((1, 8), 1, 2, 1, episode_start=starts, reward=episode_clock(tensor(starts))), tensor([0])
     )
-    windows, clock = replay.sample_timed_windows(200, 3)
+    windows, clock = replay.sample_runs(200, 3)
     assert torch.equal(clock, windows.reward.long()) and set(clock[:, 0].tolist()) == {0, 1, 2}
 
 
@@ -88,12 +88,33 @@ class Steady(Agent):
 
 def test_each_trial_strays_by_its_own_log_uniform_chance():
     spec = small_data("toys:TwoSides").spec
-    agent = StrayingAgent(Steady(), spec, 0.01, 0.1)
+    agent = StrayingAgent(Steady(), spec, 0.01, 0.1, 0.8)
     state = agent.initial_state(40_000, torch.device("cpu"))
-    assert state["chance"].median().item() == pytest.approx(0.001**0.5, rel=0.03)
-    strayed = advance(agent, spec, state, torch.zeros(40_000, 1), deterministic=False).action != 5
+    assert state["stray_chance"].median().item() == pytest.approx(0.001**0.5, rel=0.03)
+    _, state, action = advance(agent, spec, state, torch.zeros(40_000, 1), deterministic=False)
+    strayed = action != 5
     assert strayed.float().mean().item() == pytest.approx(0.09 / 2.303, rel=0.1)
-    assert state["chance"][strayed].mean().item() == pytest.approx(0.055, rel=0.1)
+    assert state["stray_chance"][strayed].mean().item() == pytest.approx(0.055, rel=0.1)
+    again = advance(agent, spec, state, torch.zeros(40_000, 1), deterministic=False).action
+    assert (again == action)[strayed].float().mean().item() == pytest.approx(0.8, abs=0.04)
+    starts = torch.ones(40_000, dtype=torch.bool)
+    anew = advance(agent, spec, state, torch.zeros(40_000, 1), starts=starts, deterministic=False).action
+    assert not (anew == action)[strayed].any()
+
+
+@pytest.mark.parametrize(
+    ("longest", "discount", "steps"), [(5, 0.875, 1), (64, 0.9375, 1), (128, 0.96875, 3), (900, 0.99, 4)]
+)
+def test_the_horizon_follows_the_longest_episode_so_far(longest, discount, steps):
+    spec = small_data("toys:TwoArms").spec
+    model, loaded, fixed = (PredictiveSAC(spec, discount=each) for each in ("auto", "auto", 0.5))
+    for length in (longest, 3):
+        starts = (torch.arange(2 * length) % length == 0)[None].float()
+        for each in (model, fixed):
+            each.update_statistics(steps_of((1, 2 * length), action_size=2, episode_start=starts))
+    loaded.load_state_dict(model.state_dict())
+    assert (model.discount, model.target_steps) == (loaded.discount, loaded.target_steps) == (discount, steps)
+    assert (fixed.discount, fixed.target_steps) == (0.5, 1)
 
 
 def test_the_temperature_falls_geometrically():

@@ -49,7 +49,7 @@ class Normalizer(nn.Module):
 
     def __init__(self, spec: Spec, *, inputs: bool, returns: bool, discount: float) -> None:
         super().__init__()
-        self.discount, self.vector_size = discount, spec.vector_size
+        self.vector_size = spec.vector_size
         self.observations = RunningMoments(spec.vector_size) if inputs else None
         self.changes = RunningMoments(spec.vector_size, rare_events=True) if inputs else None
         self.rewards = RunningMoments(1, rare_events=True) if inputs else None

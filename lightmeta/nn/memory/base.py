@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lightmeta.errors import ConfigError
+from lightmeta.functional.returns import discounted_sums
 from lightmeta.nn.part import Part
 from lightmeta.settings import checks
 
@@ -76,11 +77,14 @@ class MeanMemory(Memory):
     """m_t ∝ (e_0 + Σ_i e_i) / (w + t), with e_0 and w learned. It is the cheapest, and blind to order.
 
     That suffices where the task is fixed and observations show the whole state. w starts at a quarter of a
-    trial, so that early on the mean also counts.
+    trial, so that early on the mean also counts. Past a training trial's length t stands still, and old steps
+    fade, so an agent that runs on stays among the summaries that it knows.
 
     Args:
         size: The length of each step's embedding e_i.
     """
+
+    gain: Tensor
 
     def __init__(self, *, size: int = 64) -> None:
         super().__init__()
@@ -91,21 +95,28 @@ class MeanMemory(Memory):
         self.embedding = nn.Linear(input_size, self.size)
         self.prior = nn.Parameter(torch.zeros(self.size))
         self.log_weight = nn.Parameter(torch.full((1,), math.log(max(1, max_steps / 4))))
+        self.max_steps = max_steps
         # The mean of n unrelated steps is √n times smaller than each.
-        self.gain = 0.3 * math.sqrt(max_steps)
+        self.register_buffer("gain", torch.tensor(0.3 * math.sqrt(max_steps)))
 
     def initial_state(self, batch_size: int, device: torch.device) -> State:
         weight = self.log_weight.exp().expand(batch_size, 1)
         return {"summary": self.gain * self.prior / weight, "weight": weight}
 
     def forward(self, inputs: Tensor) -> Tensor:
-        weight = self.log_weight.exp() + torch.arange(1, inputs.shape[1] + 1, device=inputs.device).unsqueeze(
-            1
-        )
-        return (self.prior + self.embedding(inputs).float().cumsum(1)) * (self.gain / weight)
+        embedded = self.embedding(inputs).float()
+        early, late = embedded[:, : self.max_steps], embedded[:, self.max_steps :]
+        weight = self.log_weight.exp() + torch.arange(1, early.shape[1] + 1, device=inputs.device)
+        means = (self.prior + early.cumsum(1)) * (self.gain / weight.unsqueeze(1))
+        if not late.shape[1]:
+            return means
+        added = torch.cat([means[:, -1:], late * (self.gain / weight[-1])], 1).mT.flip(-1)
+        faded = discounted_sums(added, (1 - 1 / weight[-1]).expand(added.shape[-1]))
+        return torch.cat([means[:, :-1], faded.flip(-1).mT], 1)
 
     def step(self, state: State, input: Tensor) -> State:
-        mean, weight = state["summary"], state["weight"] + 1
+        mean = state["summary"]
+        weight = torch.minimum(state["weight"] + 1, self.log_weight.exp() + self.max_steps)
         return {"summary": mean + (self.gain * self.embedding(input) - mean) / weight, "weight": weight}
 
 
