@@ -177,8 +177,13 @@ class Field:
 
     def unflatten(self, rows: Array) -> Array:
         """The inverse of ``flatten``, if nothing is hidden. Any finite action gives a member of its space."""
+        rows = self.shown_values(rows).reshape(-1, *self.raw_shape)
+        return cast(rows, self.dtype) if self.dtype else rows
+
+    def shown_values(self, rows: Array) -> Array:
+        """The raw values of the entries that are not hidden, ``[batch, entries]``, or else an image's."""
         if self.kind == "discrete":
-            rows = rows.argmax(-1) + self.start
+            rows = rows.argmax(-1)[:, None] + self.start
         elif self.groups:
             columns = self._columns_by_group
             starts = constant(self._classes[columns[:, 0]], rows)
@@ -189,13 +194,12 @@ class Field:
             if "float" not in str(self.dtype):
                 rows = rows.round().clip(low + 0.5, high - 0.5)
         elif self.offset:
-            rows = rows + constant(np.array(self.offset), rows)
+            rows = rows + constant(np.array(self.offset)[self.shown], rows)
         elif self.kind == "image":
             rows = rows.reshape(-1, *(self.shape[axis] for axis in self.image_axes))
             axes = (0, *(1 + np.argsort(self.image_axes)).tolist())
             rows = rows.permute(axes) if isinstance(rows, Tensor) else rows.transpose(axes)
-        rows = rows.reshape(-1, *self.raw_shape)
-        return cast(rows, self.dtype) if self.dtype else rows
+        return rows
 
 
 class Codec:

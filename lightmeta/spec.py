@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
@@ -18,6 +19,8 @@ from lightmeta.spaces import Codec, Field
 GOAL_KEYS = ("observation", "achieved_goal", "desired_goal")
 # How far back a memory that keeps every step looks in each episode, if the env declares no limit.
 OPEN_ENDED_WINDOW = 256
+
+TaskFields = tuple[tuple[str, tuple[int, ...]], ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +44,8 @@ class Spec:
         episodes_per_trial: How many episodes of one task the agent's memory spans.
         has_tasks: Whether the env is a family of several tasks.
         task_size: The length of a task's numeric description, or 0 if it has none.
+        task_fields: The name and shape of each parameter in that description, if they are known.
+        hide_reward: Whether rewards serve only learning, and an agent never reads one.
         rewards_vary: Whether tasks may differ in their rewards.
         dynamics_vary: Whether tasks may differ in where actions lead.
         has_dense_reward: Whether steps carry a shaped reward that the agent does not see.
@@ -61,6 +66,8 @@ class Spec:
     episodes_per_trial: int = 1
     has_tasks: bool = False
     task_size: int = 0
+    task_fields: TaskFields = ()
+    hide_reward: bool = False
     rewards_vary: bool = True
     dynamics_vary: bool = True
     has_dense_reward: bool = False
@@ -145,6 +152,21 @@ class Spec:
         """How many steps a memory that keeps each of them must hold."""
         return OPEN_ENDED_WINDOW * self.episodes_per_trial if self.open_ended else self.trial_steps
 
+    def split_task(self, vectors: Tensor) -> dict[str, Tensor]:
+        """``vectors [..., task_size]`` as parameters ``[..., *shape]``, by name."""
+        parts = vectors.split([math.prod(shape) for _, shape in self.task_fields], -1)
+        pairs = zip(self.task_fields, parts, strict=True)
+        return {name: part.reshape((*part.shape[:-1], *shape)) for (name, shape), part in pairs}
+
+    @property
+    def task_names(self) -> list[str]:
+        """A name for each of a task's numbers, such as ``goal[0]``."""
+        return [
+            name + "".join(f"[{place}]" for place in index)
+            for name, shape in self.task_fields
+            for index in np.ndindex(shape)
+        ]
+
     @property
     def action_limits(self) -> tuple[np.ndarray, np.ndarray]:
         """``action_bounds`` in float32, rounded inwards so that they also lie in a float64 space."""
@@ -188,7 +210,7 @@ class Spec:
 
     def require_compatible(self, model: Spec, *, training: bool) -> None:
         """Refuse a model that was built for other spaces or, for ``training``, for other trials."""
-        names = ("episode_steps", "episodes_per_trial", "task_size") * training
+        names = ("episode_steps", "episodes_per_trial", "task_size", "hide_reward") * training
         names += ("has_action_mask",) * (training and model.has_action_mask)
         found = [self.difference(model), *((n, getattr(self, n), getattr(model, n)) for n in names)]
         for name, ours, theirs in filter(None, found):
@@ -272,6 +294,12 @@ class Steps:
     def trial_terminated(self) -> Tensor:
         """``terminated [trials, time]``, but only where the whole trial ends."""
         return self.terminated * (1 - pad(self.valid[:, 1:], (0, 1)))
+
+    @property
+    def task_start(self) -> Tensor:
+        """``[trials, time]``; 1 on a trial's first step, and on the first of each later ``task``."""
+        changed = (self.task[:, 1:] != self.task[:, :-1]).any(-1) * self.valid[:, 1:]
+        return pad(changed, (1, 0), value=1.0)
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Steps:
         """Apply ``function`` to every tensor."""

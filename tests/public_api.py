@@ -9,7 +9,7 @@ from pathlib import Path
 
 import lightmeta
 from lightmeta import catalog, cli
-from lightmeta.cli import check_env, collect, export, fit, report, test
+from lightmeta.cli import check_env, collect, compare, export, planning, report, test, tune
 from lightmeta.deploy.agent import DeployedAgent
 from lightmeta.envs.registry import _built_in_class
 
@@ -135,12 +135,14 @@ def describe():
 
     api |= members("lightmeta.load()", DeployedAgent)
     parsers = {
-        "fit": fit.fit_parser(),
+        "fit": planning.fit_parser(),
         "test": test.scoring_parser(),
         "check-env": check_env.checking_parser(),
     }
     parsers |= {
         "report": report.make_parser(),
+        "compare": compare.make_parser(),
+        "tune": tune.make_parser(),
         "export": export.make_parser(),
         "collect": collect.collecting_parser(),
     }

@@ -75,8 +75,7 @@ class RunCheckpoints(Checkpoint):
     def on_validation_end(self, trainer: Trainer, method: Method) -> None:
         if trainer.sanity_checking or "val" not in method.scores:
             return
-        summary = method.summary("val")
-        if (value := summary["return"] if method.acts else -summary["loss"]) > self.best_score:
+        if (value := method.validation_score()) > self.best_score:
             self.best_score = value
             self._save(trainer, method, "best.ckpt", weights_only=True)
 

@@ -3,25 +3,28 @@
 from pathlib import Path
 
 import torch
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
+from lightmeta.callbacks.tracing import Tracing
 from lightmeta.data.online import evaluation_of
 from lightmeta.methods import Method
 from lightmeta.storage.files import publishing
 from lightmeta.training.randomness import separate_streams
 
 
-class Pictures(Callback):
+class Pictures(Tracing):
     """After a test, draws what suits the method and the family into ``pictures/`` of the Trainer's folder.
 
     TensorBoard gets them too, as does any logger with a ``log_image`` method.
 
     Args:
         mark_training_tasks: Whether the picture of return against the task shows the training split's range.
+        signals: Whether ``traces`` also hold raw observations and actions.
     """
 
-    def __init__(self, *, mark_training_tasks: bool = True) -> None:
+    def __init__(self, *, mark_training_tasks: bool = True, signals: bool = False) -> None:
+        super().__init__(signals=signals)
         self.mark_training_tasks = mark_training_tasks
 
     def on_test_end(self, trainer: Trainer, method: Method) -> None:
@@ -33,7 +36,8 @@ class Pictures(Callback):
         if not (trainer.is_global_zero and data and "test" in method.scores):
             return
         with torch.no_grad(), separate_streams(0, method.device):
-            for name, figure in draw(Sample(method, data, self.mark_training_tasks and data is source)):
+            sample = Sample(method, data, self.mark_training_tasks and data is source, self.traces)
+            for name, figure in draw(sample):
                 path = Path(trainer.default_root_dir, "pictures", f"{name}.png")
                 with publishing(path, binary=True, root=path.parent.parent) as file:
                     figure.savefig(file, format="png", dpi=100)

@@ -61,21 +61,25 @@ class StepProgressBar(ProgressBar):
     def on_exception(self, *_: Any) -> None:
         self._close()
 
-    def _show(self, trainer: Trainer, method: Method) -> None:
-        share, self._last_line = _share_done(trainer, method), time.monotonic()
-        parts = [f"{method.env_steps:,} env steps"]
+    def status(self, trainer: Trainer, method: Method) -> tuple[float, str]:
+        """The share of the run that is done, and the words beside the bar."""
+        share, parts = _share_done(trainer, method), [f"{method.env_steps:,} env steps"]
         if "val" in method.scores and not method.acts:
             parts.append(f"val loss {method.losses['val']['loss']:.3g}")
         elif "val" in method.scores:
             returns = method.scores["val"].returns.mean(0)
             last = f" (last episode {returns[-1]:.1f})" if len(returns) > 1 else ""
             parts.append(f"val return {returns.sum():.1f}{last}")
-        if self._since and share > self._since[1]:
+        if self._since and self._since[1] < share < 1:
             parts.append(f"{self._left(share)} left")
+        return share, ", ".join(parts)
+
+    def _show(self, trainer: Trainer, method: Method) -> None:
+        (share, words), self._last_line = self.status(trainer, method), time.monotonic()
         if self._bar:
-            self._bar.update(self._task, completed=share, description=", ".join(parts))
+            self._bar.update(self._task, completed=share, description=words)
         elif self._enabled:
-            print(f"{share:4.0%}  {', '.join(parts)}", flush=True)
+            print(f"{share:4.0%}  {words}", flush=True)
 
     def _left(self, share: float) -> datetime.timedelta:
         assert self._since

@@ -19,6 +19,8 @@ __all__ = ["main"]
 COMMANDS = {
     "fit": "train a method, or continue its run",
     "test": "score a checkpoint on test tasks",
+    "compare": "train with memory, without, and told the task, and say whether adapting paid",
+    "tune": "search for settings on the validation tasks",
     "check-env": "describe a task family, and look for faults in it",
     "collect": "train an agent for each task, and write a dataset of all that they did",
     "report": "compare runs on one page, with figures and a table",
@@ -36,6 +38,7 @@ EXAMPLES = """\
 examples:
   lightmeta fit --config pearl.yaml
   lightmeta fit --config pearl.yaml --trainer.devices=2 --seed_everything=1
+  lightmeta compare --config default.yaml --data.env=Wind --total_steps=3e5 --out wind
   lightmeta test --ckpt_path runs/pearl/seed-0/checkpoints/last.ckpt
   lightmeta report runs --out report.html
 

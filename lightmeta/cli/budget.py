@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from lightmeta.catalog import shipped_configs
-from lightmeta.cli.config_files import find_config, read_config, read_value
-from lightmeta.cli.layers import File, Flag, Layer
+from lightmeta.cli.config_files import find_config, read_config
+from lightmeta.cli.layers import File, Flag, Layer, value_of
 from lightmeta.settings.comparing import Settings, flatten
 
 # Up to its own total_steps, this config stands in for default.yaml.
@@ -25,31 +25,32 @@ SHOWN = (
 
 def asked_budget(layers: Sequence[Layer]) -> int | None:
     """``planned_steps``, or else ``total_steps``. What is no count is left for the parser to name."""
-    found: dict[str, Any] = {}
-    for layer in layers:
-        if isinstance(layer, File):
-            found |= layer.content
-        elif layer.key in ("--planned_steps", "--total_steps") and layer.value:
-            found[layer.key[2:]] = read_value(layer.value, layer.key)
-    budget = found.get("planned_steps") or found.get("total_steps")
+    budget = value_of("planned_steps", layers) or value_of("total_steps", layers)
     return budget if type(budget) is int and 0 < budget < 2**63 else None
 
 
-def planned(layers: Sequence[Layer], budget: int | None, *, any_learner: bool) -> list[Layer]:
-    """A copy of ``layers``, whose shipped configs suit ``budget``. ``None`` leaves them as they are."""
+def planned(layers: Sequence[Layer], budget: int | None, *, few_steps: bool | None) -> list[Layer]:
+    """A copy of ``layers``, whose shipped configs suit ``budget``. ``None`` leaves them as they are.
+
+    Args:
+        few_steps: Whether default.yaml takes its learner for few steps. ``None`` leaves that to the budget.
+    """
     layers = copy.deepcopy(list(layers))
     given = [layer for layer in layers if not (isinstance(layer, File) and layer.is_shipped)]
     for file in (layer for layer in layers if isinstance(layer, File) and layer.is_shipped):
-        if budget is None or file.content.get("total_steps", budget) == budget:
-            continue
-        path, total = find_config(file.name), file.content["total_steps"]
-        if any_learner and path == shipped_configs()["default.yaml"] and not any(map(_names_method, given)):
+        path, total = find_config(file.name), file.content.get("total_steps")
+        wanted: Any = budget or total
+        if path == shipped_configs()["default.yaml"] and not any(map(_names_method, given)):
             few = read_config(shipped_configs()[FEW_STEPS])
-            file.content = few if budget <= few["total_steps"] else file.content
-        _scale(file, budget, faithful=path.parent.name == "paper")
+            file.content = (
+                few if (wanted <= few["total_steps"] if few_steps is None else few_steps) else file.content
+            )
+        if total is None or total == wanted == file.content["total_steps"]:
+            continue
+        _scale(file, wanted, faithful=path.parent.name == "paper")
         if any(map(_decides_batches, given)):
             file.data.pop("steps_per_batch", None)
-        file.content |= {"total_steps": total, "planned_steps": budget}
+        file.content |= {"total_steps": total, "planned_steps": wanted}
     return layers
 
 

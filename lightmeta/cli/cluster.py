@@ -18,7 +18,7 @@ def cluster_plugins(settings: dict[str, Any], plugins: list[Any]) -> list[Any]:
     is_elastic = environments.TorchElasticEnvironment.detect()
     if any(isinstance(each, environments.ClusterEnvironment) for each in chosen) or is_elastic:
         return []
-    nodes, devices = settings["num_nodes"], _device_count(settings["accelerator"], settings["devices"])
+    nodes, devices = settings["num_nodes"], device_count(settings["accelerator"], settings["devices"])
     # Lightning's own sign that SLURM is not to manage the processes.
     by_hand = os.getenv("SLURM_JOB_NAME") in ("bash", "interactive")
     tasks = None if by_hand else os.getenv("SLURM_NTASKS")
@@ -32,7 +32,7 @@ def cluster_plugins(settings: dict[str, Any], plugins: list[Any]) -> list[Any]:
     return []
 
 
-def _device_count(accelerator: Any, devices: Any) -> int:
+def device_count(accelerator: Any, devices: Any) -> int:
     if isinstance(devices, list):
         return len(devices)
     if "," in str(devices):

@@ -12,7 +12,7 @@ from lightmeta.agents.base import RandomAgent
 from lightmeta.data.collection import TrialCollector
 from lightmeta.data.cuts import cut_steps
 from lightmeta.data.online import TaskDataModule
-from lightmeta.envs.family import Task
+from lightmeta.envs.tasks import Task
 from lightmeta.functional.sequences import episode_index
 from lightmeta.training.evaluation import score
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import lightmeta
 from lightmeta.cli import add_trust_option
+from lightmeta.cli.results import about_rewards
 from lightmeta.cli.trainers import prepare_process
 from lightmeta.spec import Spec
 from lightmeta.storage.checkpoint import KEY, read_checkpoint
@@ -25,5 +26,6 @@ def run(arguments: Sequence[str]) -> None:
     lightmeta.export(options.ckpt_path, options.out)
     print(f"Wrote {options.out}")
     spec = Spec.from_dict(read_checkpoint(options.ckpt_path)[KEY]["spec"])
+    print(about_rewards(spec))
     if spec.actions.groups and not spec.has_action_mask:
         print("The agent was trained without action masks, so the model has no action_mask input.")

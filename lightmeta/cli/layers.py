@@ -11,10 +11,20 @@ from lightmeta.cli.free_form import FREE_FORM_KEYS, Tickets
 from lightmeta.errors import ConfigError
 
 # Data settings that only make sense for the env that they were written for.
-FAMILY_KEYS = (*FREE_FORM_KEYS, "clusters", "episodes_per_trial", "episode_steps", "workers")
+FAMILY_KEYS = (
+    *FREE_FORM_KEYS,
+    "clusters",
+    "task_change_steps",
+    "episodes_per_trial",
+    "episode_steps",
+    "workers",
+)
 TRAINING_KEYS = (
     "model",
     "seed_everything",
+    "seeds",
+    "jobs",
+    "init_from",
     "total_steps",
     "planned_steps",
     "checkpoint_seconds",
@@ -70,7 +80,7 @@ class Flag:
         if hidden != value or (isinstance(value, list | dict) and OTHER_BASE.search(self.value)):
             return f"{self.key}={hidden if isinstance(hidden, str) else _as_json(hidden, self.key)}"
         is_number = SCIENTIFIC.match(self.value) or OTHER_BASE.fullmatch(self.value)
-        is_name = self.key.endswith(("_dir", "path", ".name", "--out"))
+        is_name = self.key.endswith(("_dir", "path", ".name", "--out", "_from"))
         return f"{self.key}={value if is_number and not is_name else self.value}"
 
 
@@ -161,6 +171,16 @@ def without_training(layer: Layer, *more_keys: str) -> Layer:
     content = {key: value for key, value in layer.content.items() if key not in (*TRAINING_KEYS, *more_keys)}
     data = {key: value for key, value in layer.data.items() if key != "class_path"}
     return File(layer.name, content | {"data": data} if data else content)
+
+
+def value_of(key: str, layers: Sequence[Layer]) -> Any:
+    """What the last layer that sets this top-level key gives it, unchecked."""
+    for layer in reversed(layers):
+        if isinstance(layer, File) and key in layer.content:
+            return layer.content[key]
+        if isinstance(layer, Flag) and layer.key == f"--{key}" and layer.value:
+            return read_value(layer.value, layer.key)
+    return None
 
 
 def source_of(key: str, layers: Sequence[Layer]) -> str | None:

@@ -1,7 +1,9 @@
 """A test's scores, for the terminal and for the run folder."""
 
+import csv
 import json
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -10,30 +12,71 @@ import torch
 from rich import box
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
 import lightmeta
+from lightmeta.callbacks.tracing import MOST_NUMBERS
 from lightmeta.data import TaskDataModule
+from lightmeta.envs.tasks import task_entries
 from lightmeta.methods import Method
-from lightmeta.storage.files import publishing, write_rows
+from lightmeta.report.traces import Traces
+from lightmeta.spec import Spec
+from lightmeta.storage.files import as_text, publishing, write_rows
 from lightmeta.training.evaluation import Scores
 
 # The checkpoint's entry, for a model that was loaded and so has counted nothing itself.
 Entry = Mapping[str, Any] | None
+PRINTED_ROWS = 12
+
+
+def about_rewards(spec: Spec) -> str:
+    """Which kind of agent this is."""
+    if spec.hide_reward:
+        return "This agent never reads rewards, so it needs none when it is deployed."
+    return "This agent must be given rewards when it is deployed. With --data.hide_reward=true it needs none."
 
 
 def report_results(
-    model: Method, data: TaskDataModule, device: torch.device, folder: Path | None, trained: Entry = None
+    model: Method,
+    data: TaskDataModule,
+    traces: Traces | None,
+    folder: Path | None,
+    trained: Entry = None,
+    *,
+    as_trained: bool = True,
 ) -> None:
-    """Print the test's scores beside the references', and write them if there is a ``folder``."""
-    references = data.reference_scores("test", device=device)
+    """Print the test's scores beside the references', and write them if there is a ``folder``.
+
+    Args:
+        as_trained: Whether ``data``'s training tasks are those that the model had.
+    """
+    references = data.reference_scores("test", device=model.trainer.strategy.root_device)
     if folder:
-        write_results(folder, model, data, references, trained)
+        write_results(folder, model, data, references, traces, trained, as_trained=as_trained)
     if model.acts:
         _print_scores(model.scores["test"], references)
+    if traces:
+        estimates = {name: each["trial"] for name, each in traces.estimate_summary().items()}
+        _print_rows("The task estimate, after a trial", estimates)
+        _print_rows("The env's info", traces.info_summary())
     for name, loss in model.losses["test"].items():
         print(f"Test {name}: {loss:.4g}")
     if data.cuts.applies:
         print(data.cuts.report())
+
+
+def _print_rows(title: str, rows: Mapping[str, Mapping[str, float | None]]) -> None:
+    if not rows:
+        return
+    more = f"And {len(rows) - PRINTED_ROWS} more" if len(rows) > PRINTED_ROWS else None
+    table = Table(
+        title=title, caption=more, title_justify="left", caption_justify="left", box=box.SIMPLE_HEAD
+    )
+    for heading in ["", *next(iter(rows.values()))]:
+        table.add_column(heading.replace("_", " "), justify="right", overflow="fold")
+    for name, row in islice(rows.items(), PRINTED_ROWS):
+        table.add_row(Text(name), *("" if value is None else f"{value:.3g}" for value in row.values()))
+    Console(highlight=False).print(table)
 
 
 def _print_scores(scores: Scores, references: Mapping[str, Scores]) -> None:
@@ -56,9 +99,16 @@ def _print_scores(scores: Scores, references: Mapping[str, Scores]) -> None:
 
 
 def write_results(
-    folder: Path, model: Method, data: TaskDataModule | None, references: Mapping[str, Scores], trained: Entry
+    folder: Path,
+    model: Method,
+    data: TaskDataModule | None,
+    references: Mapping[str, Scores],
+    traces: Traces | None,
+    trained: Entry,
+    *,
+    as_trained: bool = True,
 ) -> None:
-    """Write ``tasks.csv`` and then ``result.json``, from the model's test scores if it has any."""
+    """Write the tables and then ``result.json``, from the model's test scores if it has any."""
     progress = trained["progress"] if trained else {"env_steps": model.env_steps, "updates": model.updates}
     phases = trained["seconds"] if trained else model.seconds_by_phase
     result = {name: progress[name] for name in ("env_steps", "updates")}
@@ -73,9 +123,22 @@ def write_results(
         _write_tasks(folder, scores, data.tasks["test"])
         outcome["returns_by_episode"] = scores.returns.mean(0).tolist()
         outcome["references"] = {name: each.returns.mean(0).tolist() for name, each in references.items()}
-    outcome |= data.cuts.summary() if data else {}
+    if traces:
+        _write_columns(folder / "steps.csv", traces.step_columns())
+        if traces.signals:
+            _write_columns(folder / "traces.csv", traces.trace_columns())
+        summaries = {"task_estimate": traces.estimate_summary(), "info": traces.info_summary()}
+        outcome |= {name: summary for name, summary in summaries.items() if summary}
+    if data:
+        outcome |= data.cuts.summary()
+        outcome |= {"training_range": _ranges(data.training_examples())} if as_trained else {}
+    if data and trained:
+        # Without a config.yaml, this tells the report what was tested, and on what.
+        outcome["settings"] = {"model": trained["model"], "data": data.recipe()["init_args"]}
     with publishing(folder / "result.json") as file:
-        file.write(json.dumps(result | outcome | {"version": lightmeta.__version__}, indent=2) + "\n")
+        file.write(
+            json.dumps(result | outcome | {"version": lightmeta.__version__}, indent=2, default=repr) + "\n"
+        )
 
 
 def _write_tasks(folder: Path, scores: Scores, tasks: Sequence[Any]) -> None:
@@ -83,6 +146,24 @@ def _write_tasks(folder: Path, scores: Scores, tasks: Sequence[Any]) -> None:
     for task_id in scores.task_id.unique().tolist():
         own = Scores(*(column[scores.task_id == task_id] for column in scores))
         task = json.dumps(tasks[task_id], default=lambda each: np.asarray(each).tolist(), ensure_ascii=False)
-        rows.append({"task_id": task_id, "task": task, "trials": len(own.task_id), **own.summary()})
+        row = {"task_id": task_id, "task": task, "trials": len(own.task_id), **own.summary()}
+        for name, value in task_entries(tasks[task_id]).items():
+            row[f"task.{name}" if name in row else as_text(name)] = as_text(value)
+        rows.append(row)
     with publishing(folder / "tasks.csv") as file:
         write_rows(file, rows)
+
+
+def _ranges(tasks: Sequence[Any]) -> dict[str, list[float]]:
+    """The least and the greatest value of each number that differs between ``tasks``, up to a few."""
+    rows = [dict(islice(task_entries(task).items(), MOST_NUMBERS)) for task in tasks]
+    columns = {
+        name: [row[name] for row in rows if isinstance(row.get(name), int | float)] for name in rows[0]
+    }
+    return {name: [min(values), max(values)] for name, values in columns.items() if len({*values}) > 1}
+
+
+def _write_columns(path: Path, columns: Mapping[str, np.ndarray]) -> None:
+    with publishing(path) as file:
+        csv.writer(file, lineterminator="\n").writerow(columns)
+        np.savetxt(file, np.column_stack([*columns.values()]), "%.8g", ",")

@@ -8,6 +8,7 @@ from jsonargparse import Namespace
 from lightning.pytorch import LightningDataModule
 
 from lightmeta.callbacks import Pictures
+from lightmeta.callbacks.tracing import Tracing
 from lightmeta.cli import add_trust_option
 from lightmeta.cli.free_form import FREE_FORM_KEYS
 from lightmeta.cli.layers import File, Flag, Layer, drop_other_families, read_layers, without_training
@@ -54,10 +55,13 @@ def run(arguments: Sequence[str]) -> None:
         data, settings = built.data, dict(vars(built.trainer))
         out = _output_folder(config.out) if config.out else None
         # The training split is the one that the agent had only if no setting but the test's was changed.
-        as_trained = "train_tasks" in stored and all(key.startswith("test_") for key in given)
+        as_trained = "train_tasks" in stored and all(
+            key.startswith(("test_", "task_change")) for key in given
+        )
         settings |= {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
         settings |= {"default_root_dir": out} if out else {}
-        trainer = make_trainer(settings, [Pictures(mark_training_tasks=as_trained)] if out else [])
+        tracing = Pictures(mark_training_tasks=as_trained, signals=True) if out else Tracing()
+        trainer = make_trainer(settings, [tracing])
         model = Method.load_from_checkpoint(config.ckpt_path, **_planner(built, layers, entry))
     if config.video and not model.acts:
         raise ConfigError(f"--video needs an agent, but a {type(model).__name__} does not act.")
@@ -66,7 +70,7 @@ def run(arguments: Sequence[str]) -> None:
         recorder = Recorder(data.family, data.tasks["test"][0], Path(config.video).expanduser())
     trainer.test(model, data, verbose=False)
     if trainer.is_global_zero and "test" in model.scores:
-        report_results(model, data, trainer.strategy.root_device, out, entry)
+        report_results(model, data, tracing.traces, out, entry, as_trained=as_trained)
         if out:
             print(f"The results and pictures are in {out}")
     if recorder:
@@ -138,7 +142,7 @@ def scoring_parser(data_class: type[LightningDataModule] = TaskDataModule) -> Pa
     add = parser.add_argument
     add("--ckpt_path", type=str, help="The checkpoint.")
     add_trust_option(parser)
-    add("--out", type=str | None, help="A folder for result.json, tasks.csv and the pictures.")
+    add("--out", type=str | None, help="A folder for result.json, the tables and the pictures.")
     add("--video", type=str | None, nargs="?", const="trial.gif", help="A .gif or .mp4 of one trial.")
     add("--planner", type=Planner | None, help="Act by this planner, or by none.")
     parser.add_class_arguments(data_class, "data", fail_untyped=False)

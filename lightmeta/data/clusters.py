@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from lightmeta.envs.derived import DerivedFamily, DerivedSimulator
-from lightmeta.envs.family import Outcome, Simulator, Task, TaskFamily
+from lightmeta.envs.family import Outcome, Simulator, TaskFamily
+from lightmeta.envs.tasks import Task
 from lightmeta.errors import CheckpointError, ConfigError
 from lightmeta.methods import Method, TrajectoryClustering
 from lightmeta.spec import Scene
@@ -86,9 +87,12 @@ class _Relabelled(DerivedSimulator):
         self.family, self.model = family, model
 
     def start(self, tasks: Sequence[Task], seed: int) -> Tensor:
-        self.clusters = torch.tensor([[int(task["cluster"])] for task in tasks], device=self.model.device)
+        self.change_tasks(tasks, np.ones(len(tasks), dtype=bool))
         rng = np.random.default_rng(seed)
         return self.base.start([self.family.sample_task(rng) for _ in tasks], seed)
+
+    def change_tasks(self, tasks: Sequence[Task], rows: np.ndarray) -> None:
+        self.clusters = torch.tensor([[int(task["cluster"])] for task in tasks], device=self.model.device)
 
     def step(self, action: Tensor, rows: np.ndarray) -> Outcome:
         outcome = self.base.step(action, rows)

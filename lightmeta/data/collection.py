@@ -12,7 +12,9 @@ from torchrl.collectors import Collector
 from lightmeta.agents import Agent, Experience, State
 from lightmeta.agents.base import RandomAgent
 from lightmeta.data.driver import Driver
-from lightmeta.envs.family import Controller, Task, TaskFamily
+from lightmeta.envs.changes import Changes
+from lightmeta.envs.family import Controller, TaskFamily
+from lightmeta.envs.tasks import Task
 from lightmeta.envs.trials import FLAGS, SIGNALS, TrialEnv
 from lightmeta.errors import TrainingError
 from lightmeta.functional.choices import opened
@@ -22,6 +24,7 @@ from lightmeta.training.randomness import separate_streams
 
 # The steps that the Collector takes in one call. Its buffer is that long, whatever the time limit.
 STRETCH = 128
+INFO = "info."
 
 
 class TrialCollector:
@@ -63,12 +66,25 @@ class TrialCollector:
             )
 
     def collect(
-        self, agent: Agent, tasks: Sequence[Task], task_ids: Sequence[int], seed: int, *, deterministic: bool
+        self,
+        agent: Agent,
+        tasks: Sequence[Task],
+        task_ids: Sequence[int],
+        seed: int,
+        *,
+        deterministic: bool,
+        changes: Changes | None = None,
+        with_info: bool = False,
     ) -> TensorDict:
-        """One trial of each task, ``[tasks, time]``, as long as the longest. Padding is zero."""
+        """One trial of each task, ``[tasks, time]``, as long as the longest. Padding is zero.
+
+        Args:
+            with_info: Add a column ``info.NAME`` for each number that the env reports; NaN where it does not.
+        """
+        self.env.simulator.reports_info = with_info
         with torch.inference_mode(False), torch.no_grad():
             turns = [
-                self._play(agent, tasks[first : first + self.rows], seed + first, deterministic)
+                self._play(agent, tasks[first : first + self.rows], seed + first, deterministic, changes)
                 for first in range(0, len(tasks), self.rows)
             ]
             trials = join_trials(turns)
@@ -80,8 +96,10 @@ class TrialCollector:
             _settle_masks(trials, tasks, self.spec)
         return trials
 
-    def _play(self, agent: Agent, tasks: Sequence[Task], seed: int, deterministic: bool) -> TensorDict:
-        self.env.prepare(tasks, seed % self.env.simulator.seed_limit)
+    def _play(
+        self, agent: Agent, tasks: Sequence[Task], seed: int, deterministic: bool, changes: Changes | None
+    ) -> TensorDict:
+        self.env.prepare(tasks, seed % self.env.simulator.seed_limit, changes)
         self._driver.begin(agent, deterministic=deterministic)
         observation, action, arrival, signals = self._roll_out()
         flags = np.stack(self.env.flags, 1)[: len(tasks)]
@@ -94,6 +112,12 @@ class TrialCollector:
         }
         if self.env.masks:
             columns["action_mask"], columns["next_action_mask"] = torch.stack(self.env.masks, 2)
+        if self.env.tasks:
+            columns["task"] = torch.stack(self.env.tasks, 1)
+        absent = np.full(self.rows, np.nan)
+        for name in dict.fromkeys(name for info in self.env.infos for name in info):
+            values = np.stack([info.get(name, absent) for info in self.env.infos], 1)
+            columns[INFO + name] = torch.from_numpy(values).to(self.device)
         columns = {name: column[: len(tasks)] for name, column in columns.items()}
         valid = flags[..., FLAGS.index("valid")]
         if (valid[:, 1:] > valid[:, :-1]).any():
@@ -106,7 +130,7 @@ class TrialCollector:
             for column in columns.values():
                 column.masked_fill_(idle.view(*idle.shape, *[1] * (column.ndim - 2)), 0)
         shape = columns["valid"].shape
-        columns["task"] = self.env.task_vectors()[: len(tasks)].unsqueeze(1).expand(*shape, -1)
+        columns.setdefault("task", self.env.task[: len(tasks)].unsqueeze(1).expand(*shape, -1))
         return TensorDict(columns, shape, device=self.device)
 
     def _roll_out(self) -> list[Tensor]:
@@ -133,7 +157,11 @@ class TrialCollector:
 
 
 def join_trials(batches: Sequence[TensorDict]) -> TensorDict:
-    """Several ``[trials, time]`` as one, padded to the longest."""
+    """Several ``[trials, time]`` as one, padded to the longest. A column that one lacks is NaN there."""
+    columns = {name: column for batch in batches for name, column in batch.items()}
+    for batch in batches:
+        for name in columns.keys() - set(batch.keys()):
+            batch[name] = columns[name].new_full(batch.shape, torch.nan)
     longest = max(batch.shape[1] for batch in batches)
     padded = [
         batch if batch.shape[1] == longest else pad(batch, [0, 0, 0, longest - batch.shape[1]])

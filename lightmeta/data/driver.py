@@ -21,18 +21,24 @@ class Driver:
     def begin(self, agent: Agent, *, deterministic: bool) -> None:
         self.agent, self.deterministic = agent, deterministic
         state = agent.initial_state(self.env.rows, self.env.simulator_device)
-        state = agent.tell_task(state, self.env.task_vectors()) if agent.needs_task else state
+        state = agent.tell_task(state, self.env.task) if agent.needs_task else state
         self.state = self.adapted = self.held = state
+        self.task = self.env.task
         self.acted: tuple[Tensor, Tensor] | None = None
 
     def __call__(self, step: TensorDict) -> TensorDict:
         env, observation = self.env, step.get("observation")
+        if self.agent.needs_task and env.task is not self.task:
+            self.state, self.task = self.agent.tell_task(self.state, env.task), env.task
+        last = Experience(*self.acted, env.reward, env.arrival) if self.acted else None
+        if last and self.env_spec.hide_reward:
+            last = last._replace(reward=torch.zeros_like(last.reward))
         _, self.state, action = advance(
             self.agent,
             self.env_spec,
             self.state,
             observation,
-            last=Experience(*self.acted, env.reward, env.arrival) if self.acted else None,
+            last=last,
             carry=self._carry,
             starts=self._tensor(env.starts) if env.starts.any() else None,
             mask=env.mask,

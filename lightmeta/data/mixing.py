@@ -11,7 +11,7 @@ import torch
 from tensordict import TensorDict
 
 from lightmeta.data.formats.logs import MASKS, Columns, Log
-from lightmeta.envs.family import task_vectors
+from lightmeta.envs.tasks import task_vectors
 from lightmeta.functional.choices import opened
 from lightmeta.spec import Spec
 

@@ -19,7 +19,7 @@ from lightmeta.data.formats.logs import DESCRIPTION, MASKS, REPLAYED, Dataset, K
 from lightmeta.data.mixing import TrialSampler
 from lightmeta.data.online import TaskDataModule, check_sizes, with_named_env
 from lightmeta.data.relabelling import origin_family, relabeller, why_not_relabel
-from lightmeta.envs.family import task_numbers
+from lightmeta.envs.tasks import task_fields, task_numbers
 from lightmeta.errors import CheckpointError, ConfigError
 from lightmeta.methods import Method
 from lightmeta.settings import checks
@@ -70,6 +70,7 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
         env_kwargs: dict[str, Any] | None = None,
         wrappers: list[Any] | None = None,
         hide: list[Any] | None = None,
+        hide_reward: bool = False,
         vary: dict[str, Any] | None = None,
         test_vary: dict[str, Any] | None = None,
         val_tasks: int | list[Any] | Literal["default"] = "default",
@@ -115,7 +116,7 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
         dataset = read(found.tasks or found.minari, known)
         self.logs, self._root, self._unread, self._clipped = dataset.logs, root, found.unread, dataset.clipped
         usual = spec.episodes_per_trial if spec else min(2, len(self.logs))
-        self.spec = _spec_of(dataset, episodes_per_trial or dataset.episodes_per_trial or usual)
+        self.spec = _spec_of(dataset, episodes_per_trial or dataset.episodes_per_trial or usual, hide_reward)
         if self.evaluation and self.spec.episodes_per_trial != usual:
             self.evaluation = simulator(episodes_per_trial=self.spec.episodes_per_trial)
 
@@ -228,7 +229,7 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
 
 EVALUATION_KEYS = (
     *("env", *ENV_KEYS, "val_tasks", "test_tasks", "val_trials", "test_trials"),
-    *("task_seed", "workers", "episodes_per_trial", "episode_steps"),
+    *("hide_reward", "task_seed", "workers", "episodes_per_trial", "episode_steps"),
 )
 
 
@@ -242,7 +243,7 @@ def _find(root: Path, description: Mapping[str, Any]) -> Found:
     raise ConfigError(f"path {root} holds neither folders with obs.npy and the like, nor a Minari dataset.")
 
 
-def _spec_of(dataset: Dataset, episodes_per_trial: int) -> Spec:
+def _spec_of(dataset: Dataset, episodes_per_trial: int, hide_reward: bool) -> Spec:
     sizes = {len(task_numbers(log.task)) for log in dataset.logs}
     return dataclasses.replace(
         dataset.spec,
@@ -250,5 +251,7 @@ def _spec_of(dataset: Dataset, episodes_per_trial: int) -> Spec:
         has_tasks=len(dataset.logs) > 1,
         independent_episodes=len(dataset.logs) == episodes_per_trial == 1,
         task_size=sizes.pop() if len(sizes) == 1 else 0,
+        task_fields=task_fields([log.task for log in dataset.logs]) if len(dataset.logs) > 1 else (),
+        hide_reward=hide_reward,
         has_dense_reward=False,
     )

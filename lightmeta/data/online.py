@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -16,8 +17,10 @@ from lightmeta.data.clusters import ClusterFamily
 from lightmeta.data.collection import ScriptedAgent, TrialCollector
 from lightmeta.data.cuts import Cuts
 from lightmeta.data.splits import SPLITS, Splits, SplitSettings
-from lightmeta.envs.family import Task, task_numbers
+from lightmeta.envs.adapters.telling import TellingFamily
+from lightmeta.envs.changes import Changes, require_changeable
 from lightmeta.envs.registry import make_family, name_of
+from lightmeta.envs.tasks import Task, task_fields, task_numbers
 from lightmeta.errors import ConfigError
 from lightmeta.methods import Method
 from lightmeta.settings import checks
@@ -28,6 +31,8 @@ from lightmeta.training.randomness import draw_seed, separate_streams
 
 # Far above what a study needs. A larger number is a slip, which would fill the memory before any message.
 MOST_TRIALS, MOST_STEPS, MOST_EPISODES, MOST_WORKERS = 1_000_000, 10_000_000, 100_000, 1024
+# How many drawn tasks show their form, and how many their range.
+EXAMPLES, MANY_EXAMPLES = 16, 1000
 
 
 def check_sizes(num_envs: int, episode_steps: int | None, episodes_per_trial: int | None) -> None:
@@ -46,10 +51,13 @@ class TaskDataModule(Rebuildable, LightningDataModule):
         env_kwargs: Arguments of the env's constructor.
         wrappers: Innermost first, each ``module:Class`` or ``{"module:Class": {argument: value}}``.
         hide: Entries of a Dict or a Tuple, or indices of an array, that the agent must not see.
+        hide_reward: Train an agent that never reads rewards, and so needs none when it is deployed.
+        show_task: Put the true task into the observation, as ``true_task``, for an upper reference.
         clusters: A ``TrajectoryClustering``'s checkpoint, whose clusters replace the env's tasks and rewards.
         vary: A distribution for each constructor argument, attribute or task key that tasks should differ
-            in, such as ``{g: {uniform: [2, 20]}}``; also ``log_uniform`` and ``choice``.
+            in, such as ``{g: {uniform: [2, 20]}}``; also ``log_uniform``, ``integer`` and ``choice``.
         test_vary: Distributions that replace those of ``vary``, or add to them, for the test tasks.
+        task_change_steps: Draw another task in the middle of trials, on average once in so many steps.
         train_tasks: A count, a list of tasks, null for a fresh task in every trial, or the family's default.
         val_tasks: The tasks behind curves and the best checkpoint: a count, a list, or the family's default.
         test_tasks: The tasks behind the final result: a count, a list, or the family's default.
@@ -77,9 +85,12 @@ class TaskDataModule(Rebuildable, LightningDataModule):
         env_kwargs: dict[str, Any] | None = None,
         wrappers: list[Any] | None = None,
         hide: list[Any] | None = None,
+        hide_reward: bool = False,
+        show_task: bool = False,
         clusters: str | None = None,
         vary: dict[str, Any] | None = None,
         test_vary: dict[str, Any] | None = None,
+        task_change_steps: int | None = None,
         train_tasks: int | list[Any] | Literal["default"] | None = "default",
         val_tasks: int | list[Any] | Literal["default"] = "default",
         test_tasks: int | list[Any] | Literal["default"] = "default",
@@ -100,6 +111,7 @@ class TaskDataModule(Rebuildable, LightningDataModule):
             num_envs=num_envs,
             steps_per_batch=steps_per_batch,
             batches_per_epoch=batches_per_epoch,
+            task_change_steps=task_change_steps,
             val_trials=val_trials,
             test_trials=test_trials,
         )
@@ -128,6 +140,8 @@ class TaskDataModule(Rebuildable, LightningDataModule):
         self.family = family = ClusterFamily(family, clusters) if clusters else family
         self._splits = Splits(family, settings, task_seed)
         self.tasks = self._splits.tasks
+        if show_task:
+            self.family = family = TellingFamily(family, self._splits.examples(MANY_EXAMPLES))
         self.spec = family.spec()
         if self._splits.training_varies:
             example = self.sample_task(np.random.default_rng(0))
@@ -138,7 +152,15 @@ class TaskDataModule(Rebuildable, LightningDataModule):
         if episodes_per_trial:
             self.spec = dataclasses.replace(self.spec, episodes_per_trial=episodes_per_trial)
         alone = not self.spec.has_tasks and self.spec.episodes_per_trial == 1
-        self.spec = dataclasses.replace(self.spec, independent_episodes=alone)
+        examples = self._splits.examples(EXAMPLES)
+        fits = len(task_numbers(examples[0])) == self.spec.task_size
+        fields = task_fields(examples) if self.spec.has_tasks and fits else ()
+        self.spec = dataclasses.replace(
+            self.spec, independent_episodes=alone, task_fields=fields, hide_reward=hide_reward
+        )
+        self.task_change_steps = task_change_steps
+        if task_change_steps:
+            self._require_changeable([*examples, *self.tasks["test"]])
         self.steps_per_batch, self._trial_length = steps_per_batch, float(self.spec.trial_steps)
         self.cuts = Cuts(self.spec, chosen=bool(episode_steps))
         self._least_trials = {
@@ -147,12 +169,28 @@ class TaskDataModule(Rebuildable, LightningDataModule):
         }
         self._collectors: dict[tuple[Any, ...], TrialCollector] = {}
 
+    def _require_changeable(self, tasks: list[Task]) -> None:
+        other = next((task for task in tasks if repr(task) != repr(tasks[0])), None)
+        if other is None:
+            raise ConfigError(
+                "task_change_steps needs tasks that differ, but this env has one. Set data.vary."
+            )
+        require_changeable(self.family, self.spec, [tasks[0], other])
+
+    def _changes(self, split: str) -> Changes | None:
+        steps = self.task_change_steps
+        return Changes(steps, partial(self._splits.any_of, split)) if steps else None
+
     def recipe(self) -> Recipe:
         return with_named_env(super().recipe(), self.env)
 
     def sample_task(self, rng: np.random.Generator) -> Task:
         """A fresh task from the training distribution."""
         return self._splits.sample("train", rng)
+
+    def training_examples(self) -> list[Task]:
+        """The training tasks, or a thousand that stand for them."""
+        return self._splits.examples(MANY_EXAMPLES)
 
     def read_as(self, model: Spec) -> None:
         """Flatten observations as a stored ``model`` does. Fitting and testing see to that themselves."""
@@ -189,7 +227,9 @@ class TaskDataModule(Rebuildable, LightningDataModule):
         # A model that was built without masks could not learn what they do.
         collector = self._collector(size, method.device, masks=method.spec.has_action_mask)
         agent = method.collecting_agent()
-        trials = collector.collect(agent, tasks, ids, draw_seed(), deterministic=False)
+        # A trial whose task changes shares it with no other.
+        ids = [-1] * rows if (changes := self._changes("train")) else ids
+        trials = collector.collect(agent, tasks, ids, draw_seed(), deterministic=False, changes=changes)
         self.cuts.add("train", trials, self.trainer)
         if self.steps_per_batch:
             mean = int(method.sum_over_devices(trials["valid"].sum())) / (rows * method.trainer.world_size)
@@ -234,7 +274,15 @@ class TaskDataModule(Rebuildable, LightningDataModule):
         protocol = self.family.test_protocol if split == "test" else None
         collector = self._collector(self.family.simulator_size(len(batches[0])), device, protocol)
         with separate_streams(agent_seed + first, device):
-            return collector.collect(agent, tasks, batches[batch], env_seed + first, deterministic=True)
+            return collector.collect(
+                agent,
+                tasks,
+                batches[batch],
+                env_seed + first,
+                deterministic=True,
+                changes=self._changes(split),
+                with_info=split == "test",
+            )
 
     def reference_scores(
         self, split: str = "test", *, device: torch.device | str = "cpu"
@@ -259,6 +307,8 @@ class TaskDataModule(Rebuildable, LightningDataModule):
     def setup(self, stage: str) -> None:
         method = method_of(self)
         self.spec.require_compatible(method.spec, training=stage == "fit")
+        if self.spec.hide_reward and not method.spec.hide_reward:
+            raise ConfigError("hide_reward is set, but this agent was trained to read rewards.")
         self.family.share_among(method.trainer.world_size)
 
     def state_dict(self) -> dict[str, Any]:

@@ -8,8 +8,9 @@ import numpy as np
 from lightmeta.catalog import FAMILIES
 from lightmeta.data.formats.logs import Columns, Log
 from lightmeta.data.mixing import Relabel
-from lightmeta.envs.family import Task, TaskFamily, task_numbers, with_arrays
+from lightmeta.envs.family import TaskFamily
 from lightmeta.envs.registry import make_family
+from lightmeta.envs.tasks import Task, task_numbers, with_arrays
 from lightmeta.errors import ConfigError
 
 # A folder's name rounds its goal, so a few steps at the goal's edge may disagree.

@@ -7,12 +7,15 @@ import numpy as np
 
 from lightmeta.envs.adapters.parameters import Parameter
 from lightmeta.envs.adapters.variation import read_variation
-from lightmeta.envs.family import Task, TaskFamily, with_arrays
+from lightmeta.envs.family import TaskFamily
+from lightmeta.envs.tasks import Task, with_arrays
 from lightmeta.errors import ConfigError
 from lightmeta.settings import checks
 
 SPLITS = ("train", "val", "test")
 MOST_TASKS = 1_000_000
+# The least number of tasks that cover a range. Training draws a fresh one for each trial.
+RANGE_TASKS = {"val": 20, "test": 100}
 
 
 class SplitSettings:
@@ -85,6 +88,16 @@ class Splits:
         drawn = {name: each.sample(rng, task.get(name)) for name, each in variation.items()}
         return with_arrays({**task, **drawn}, self._example)
 
+    def examples(self, count: int) -> list[Task]:
+        """The training tasks, or ``count`` that stand for them. They are always the same."""
+        rng = np.random.default_rng(0)
+        return self.tasks["train"] or [self.sample("train", rng) for _ in range(count)]
+
+    def any_of(self, split: str, rng: np.random.Generator) -> Task:
+        """One of the split's tasks."""
+        tasks = self.tasks[split]
+        return tasks[int(rng.integers(len(tasks)))] if tasks else self.sample(split, rng)
+
     def _listed(self, split: str) -> list[Task]:
         return [with_arrays(task, self._example) for task in self.settings.listed(split)]
 
@@ -98,6 +111,8 @@ class Splits:
             if known:
                 return list(known)
             setting = self.family.split_sizes[split]
+            if any(each.kind != "choice" for each in self.settings.variations[split].values()):
+                setting = None if split == "train" else max(setting or 0, RANGE_TASKS[split])
         if setting is None and split == "train":
             return None
         if not isinstance(setting, int) or setting < 1:

@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 from lightmeta.agents.base import Agent, Experience
+from lightmeta.agents.probing import knowledge
 from lightmeta.agents.stepping import advance, select_rows
 from lightmeta.errors import ConfigError, LightmetaError
 from lightmeta.functional.choices import opened
+from lightmeta.nn.inference.probe import TaskProbe
 from lightmeta.settings import checks
 from lightmeta.spec import Spec
 
@@ -29,13 +31,14 @@ class DeployedAgent:
         agent: Agent,
         spec: Spec,
         *,
+        probe: TaskProbe | None = None,
         deterministic: bool = True,
         seed: int | None = None,
         num_envs: int | None = None,
     ) -> None:
         checks.positive(num_envs=num_envs)
         self.spec = spec
-        self._agent, self._deterministic = agent, deterministic
+        self._agent, self._probe, self._deterministic = agent, probe, deterministic
         self._batched, self._rows = num_envs is not None, num_envs or 1
         self._generator = torch.Generator()
         self._generator.manual_seed(self._generator.seed() if seed is None else seed)
@@ -50,6 +53,11 @@ class DeployedAgent:
     def needs_task(self) -> bool:
         """Whether this is the ``TrueTask`` control, whose ``reset`` must be given the task."""
         return self._agent.needs_task
+
+    @property
+    def needs_reward(self) -> bool:
+        """Whether ``observe`` must be given rewards. One that trained with ``hide_reward`` ignores them."""
+        return not self.spec.hide_reward
 
     @torch.no_grad()
     def reset(self, mask: Any = None, *, task: Any = None) -> None:
@@ -93,10 +101,14 @@ class DeployedAgent:
 
     @torch.no_grad()
     def observe(self, reward: Any, next_observation: Any, terminated: Any, truncated: Any) -> None:
-        """Learn what the last action led to. An episode's end keeps the memory; only ``reset`` clears it."""
+        """Learn what the last action led to. An episode's end keeps the memory; only ``reset`` clears it.
+
+        Args:
+            reward: ``None`` will do, unless the agent ``needs_reward``.
+        """
         if self._acted is None:
             raise LightmetaError("observe() reports on the last action: call act() before each observe().")
-        experience = Experience(*self._acted, self._column("reward", reward), self._flatten(next_observation))
+        experience = Experience(*self._acted, self._reward(reward), self._flatten(next_observation))
         ended = self._column("terminated", terminated).bool() | self._column("truncated", truncated).bool()
         with self._own_randomness():
             informed = self._agent.observe(self._seen, experience)
@@ -110,6 +122,32 @@ class DeployedAgent:
         with torch.no_grad():
             belief = self._agent.belief(self._state)
         return {name: (value if self._batched else value[0]).numpy().copy() for name, value in belief.items()}
+
+    @property
+    def task_estimate(self) -> dict[str, dict[str, Any]]:
+        """The ``mean`` and ``std`` of each numeric parameter of the task, in its own units and shape.
+
+        It is empty for an agent without memory, for tasks without numbers, and for a checkpoint of 0.1.0.
+        """
+        if self._probe is None:
+            return {}
+        with torch.no_grad():
+            means, spreads = map(self.spec.split_task, self._probe(knowledge(self._agent, self._state)))
+
+        def plain(rows: Tensor) -> Any:
+            return rows.numpy() if self._batched else rows.item() if rows.ndim == 1 else rows[0].numpy()
+
+        return {name: {"mean": plain(means[name]), "std": plain(spreads[name])} for name in means}
+
+    def _reward(self, reward: Any) -> Tensor:
+        if not self.needs_reward:
+            return torch.zeros(self._rows)
+        if reward is None:
+            raise ConfigError(
+                "reward is None, but this agent was trained to read rewards. Give the reward, or train one "
+                "that needs none, with --data.hide_reward=true."
+            )
+        return self._column("reward", reward)
 
     def _ask_for_task(self) -> str:
         numbers = f"{self.spec.task_size} number(s) for each env"

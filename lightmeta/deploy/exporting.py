@@ -38,7 +38,7 @@ def export(path: str | Path, out: str | Path, *, trust: Sequence[str] = ()) -> N
         )
     if (agent := method.agent()).needs_task:
         raise CheckpointError(f"{path} holds a control that is told its task. Use lightmeta.load.")
-    step = AgentStep(agent, method.spec).eval()
+    step = AgentStep(agent, method.spec, method.task_probe()).eval()
     # More than one row, or the batch size would be taken for a constant.
     inputs, batch = step.example_inputs(3), torch.export.Dim("batch")
     arguments = tuple(inputs.values())

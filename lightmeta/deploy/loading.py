@@ -29,8 +29,8 @@ def load(
         **overrides: Settings of the method that replace the saved ones, such as ``planner``.
     """
     method = load_acting(path, trust=trust, **overrides)
-    agent, spec = method.agent(), method.spec
-    return DeployedAgent(agent, spec, deterministic=deterministic, seed=seed, num_envs=num_envs)
+    agent, spec, probe = method.agent(), method.spec, method.task_probe()
+    return DeployedAgent(agent, spec, probe=probe, deterministic=deterministic, seed=seed, num_envs=num_envs)
 
 
 def load_acting(path: str | Path, **overrides: Any) -> Method:

@@ -5,7 +5,9 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from lightmeta.agents.base import Agent
+from lightmeta.agents.probing import knowledge
 from lightmeta.agents.stepping import advance, select_rows
+from lightmeta.nn.inference.probe import TaskProbe
 from lightmeta.spaces import Field
 from lightmeta.spec import Experience, Spec
 
@@ -24,9 +26,9 @@ class AgentStep(nn.Module):
     whether it has acted at all. So zeros begin a trial.
     """
 
-    def __init__(self, agent: Agent, spec: Spec) -> None:
+    def __init__(self, agent: Agent, spec: Spec, probe: TaskProbe | None = None) -> None:
         super().__init__()
-        self.agent, self.spec = agent, spec
+        self.agent, self.spec, self.probe = agent, spec, probe
         initial = agent.initial_state(1, torch.device("cpu"))
         self.initial = {name: each.detach() for name, each in initial.items()}
         remembers = bool(self.initial)
@@ -42,8 +44,9 @@ class AgentStep(nn.Module):
                 inputs[_named(name, field)] = torch.zeros(batch, *field.raw_shape, dtype=dtype)
         if self.spec.has_action_mask:
             inputs["action_mask"] = torch.ones(batch, sum(self.spec.actions.groups), dtype=torch.bool)
+        if not self.spec.hide_reward:
+            inputs["reward"] = torch.zeros(batch)
         return inputs | {
-            "reward": torch.zeros(batch),
             "episode_start": torch.zeros(batch, dtype=torch.bool),
             "noise": torch.zeros(batch, max(1, self.agent.noise_size)),
             "memory": torch.zeros(batch, sum(self.sizes)),
@@ -51,11 +54,15 @@ class AgentStep(nn.Module):
 
     def output_names(self) -> list[str]:
         actions = [_named("action", field) for field in self.spec.actions.fields]
-        return [*actions, "next_memory", *(f"belief.{name}" for name in self.agent.belief(self.initial))]
+        beliefs = [f"belief.{name}" for name in self.agent.belief(self.initial)]
+        fields = self.spec.task_fields if self.probe else ()
+        estimates = [f"task_estimate.{name}.{part}" for part in ("mean", "std") for name, _ in fields]
+        return [*actions, "next_memory", *beliefs, *estimates]
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        *raw, reward, episode_start, noise, memory = inputs
+        *raw, episode_start, noise, memory = inputs
         agent, spec, count = self.agent, self.spec, len(self.spec.observation_fields)
+        reward = torch.zeros_like(memory[:, 0]) if spec.hide_reward else raw.pop()
         observation = spec.observations.join(raw[:count], check=False)
         arrival = spec.observations.join(raw[count : 2 * count], check=False)
         mask = pad(raw[-1].float(), (spec.actions.numbers, 0), value=1.0) if spec.has_action_mask else None
@@ -75,4 +82,6 @@ class AgentStep(nn.Module):
         kept = [state[name].reshape(-1, like.numel()).float() for name, like in self.initial.items()]
         next_memory = torch.cat([torch.ones_like(acted), *([observation, action, *kept] if kept else [])], 1)
         beliefs = [value.clone() for value in agent.belief(state).values()]
-        return *spec.actions.split(action), next_memory, *beliefs
+        parts = self.probe(knowledge(agent, state)) if self.probe else ()
+        estimates = [value for part in parts for value in spec.split_task(part).values()]
+        return *spec.actions.split(action), next_memory, *beliefs, *estimates

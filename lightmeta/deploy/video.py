@@ -13,7 +13,8 @@ from PIL import Image, ImageDraw
 
 from lightmeta.deploy.agent import DeployedAgent
 from lightmeta.envs.adapters.group import crash_message, mask_of
-from lightmeta.envs.family import Task, TaskFamily, task_numbers
+from lightmeta.envs.family import TaskFamily
+from lightmeta.envs.tasks import Task, task_numbers
 from lightmeta.errors import ConfigError
 from lightmeta.storage.files import publishing
 

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from lightmeta.envs.families.drawing import draw_scene
-from lightmeta.envs.family import Outcome, Simulator, Task, TaskFamily, task_numbers, task_vectors
+from lightmeta.envs.family import Outcome, Simulator, TaskFamily
+from lightmeta.envs.tasks import Task, task_numbers, task_vectors
 from lightmeta.errors import ConfigError
 from lightmeta.settings import checks
 
@@ -106,6 +107,12 @@ class BatchedSimulator(Simulator):
         self.task = self.family.task_tensor(tasks, self.task_size, self.device)
         self.state = self.family.start(self.task, self.generator)
         return self.family.observe(self.state, self.task)
+
+    def change_tasks(self, tasks: Sequence[Task], rows: np.ndarray) -> None:
+        changed = np.flatnonzero(rows).tolist()
+        self.task[changed] = self.family.task_tensor(
+            [tasks[row] for row in changed], self.task_size, self.device
+        )
 
     def reset(self, rows: np.ndarray) -> Tensor:
         fresh = self.family.start(self.task, self.generator)

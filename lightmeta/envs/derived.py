@@ -1,10 +1,13 @@
 """The bases of families and simulators that change one thing about another."""
 
+from collections.abc import Sequence
+
 import gymnasium
 import numpy as np
 from torch import Tensor
 
-from lightmeta.envs.family import Simulator, Task, TaskFamily
+from lightmeta.envs.family import Simulator, TaskFamily
+from lightmeta.envs.tasks import Task
 from lightmeta.spec import Spec
 
 
@@ -47,6 +50,17 @@ class DerivedFamily(TaskFamily):
 class DerivedSimulator(Simulator):
     def __init__(self, base: Simulator) -> None:
         self.base, self.resets_together, self.seed_limit = base, base.resets_together, base.seed_limit
+
+    @property
+    def reports_info(self) -> bool:
+        return self.base.reports_info
+
+    @reports_info.setter
+    def reports_info(self, wanted: bool) -> None:
+        self.base.reports_info = wanted
+
+    def change_tasks(self, tasks: Sequence[Task], rows: np.ndarray) -> None:
+        self.base.change_tasks(tasks, rows)
 
     def reset(self, rows: np.ndarray) -> Tensor:
         return self.base.reset(rows)

@@ -12,11 +12,9 @@ import torch
 from torch import Tensor
 
 from lightmeta.envs.adapters.fields import spec_of_spaces
+from lightmeta.envs.tasks import Task, task_numbers
 from lightmeta.errors import ConfigError
 from lightmeta.spec import Scene, Spec
-
-Task = Any
-"""Plain data that tells one MDP of a family from the others, such as ``{"goal": [0.3, -0.5]}``."""
 
 Maker = Callable[..., Any]
 """Creates an env or a family from keyword arguments."""
@@ -43,6 +41,7 @@ class Outcome(NamedTuple):
         terminated: ``[envs]``, in NumPy or torch; nothing more can be earned.
         truncated: ``[envs]``, likewise; the episode was cut short. The family's time limit applies anyway.
         action_mask: That of ``observation``, if the simulator has already moved on from it.
+        info: Other numbers ``[envs]`` for a test to report, by name, in NumPy or torch; NaN where absent.
     """
 
     observation: Tensor
@@ -52,6 +51,7 @@ class Outcome(NamedTuple):
     terminated: np.ndarray | Tensor | None = None
     truncated: np.ndarray | Tensor | None = None
     action_mask: Tensor | None = None
+    info: Mapping[str, np.ndarray | Tensor] | None = None
 
 
 class Simulator(ABC):
@@ -64,9 +64,10 @@ class Simulator(ABC):
         resets_together: Whether ``reset`` restarts every row. It is then called only once all episodes are
             over, and until then the finished rows idle.
         seed_limit: The seeds that ``start`` gets are below this, 2³¹.
+        reports_info: Whether an outcome's ``info`` is read. It is set during a test.
     """
 
-    resets_together = False
+    resets_together = reports_info = False
     seed_limit = SEED_LIMIT
 
     @abstractmethod
@@ -80,6 +81,10 @@ class Simulator(ABC):
     @abstractmethod
     def step(self, action: Tensor, rows: np.ndarray) -> Outcome:
         """Step where ``rows [envs]`` is true. The other rows may hold anything finite."""
+
+    def change_tasks(self, tasks: Sequence[Task], rows: np.ndarray) -> None:
+        """Let the running episodes go on in ``tasks``, which are new where ``rows [envs]`` is true."""
+        raise ConfigError(f"{type(self).__name__} has no change_tasks(tasks, rows).")
 
     def action_mask(self) -> Tensor | None:
         """``[envs, action_size]``, 0 on the choices that are not allowed now, if the family has masks."""
@@ -210,32 +215,15 @@ class TaskFamily(ABC):
         )
 
 
-def task_numbers(task: Task) -> list[float]:
-    """The numbers in a task, with a mapping's in the order of its sorted keys."""
-    if isinstance(task, Mapping):
-        return task_numbers([task[key] for key in sorted(task)])
-    if isinstance(task, list | tuple):
-        return [number for item in task for number in task_numbers(item)]
-    if isinstance(task, np.ndarray | np.generic):
-        return task_numbers(task.tolist())
-    return [float(task)] if isinstance(task, int | float) else []
-
-
-def with_arrays(task: Task, like: Task) -> Task:
-    """``task`` with arrays wherever ``like`` has them. Configs and JSON hold only lists."""
-    if isinstance(task, Mapping) and isinstance(like, Mapping):
-        return {key: with_arrays(value, like.get(key)) for key, value in task.items()}
-    return np.array(task) if isinstance(like, np.ndarray) else task
-
-
-def task_vectors(tasks: Sequence[Task], size: int, device: torch.device) -> Tensor:
-    """``[tasks, size]``. A task with another count of numbers is cut or padded to fit."""
-    rows = [(task_numbers(task) + [0.0] * size)[:size] for task in tasks] if size else []
-    return torch.tensor(rows, dtype=torch.float32, device=device).view(len(tasks), size)
-
-
 def host_flags(flags: Any) -> Any:
     """``[envs]`` in NumPy, for an array or a tensor; false for ``None``."""
     if flags is None:
         return False
     return np.array(flags.cpu() if isinstance(flags, Tensor) else flags, dtype=bool).reshape(-1)
+
+
+def host_numbers(values: Any) -> np.ndarray:
+    """A copy ``[envs]`` in NumPy's float64, for an array or a tensor."""
+    return np.array(values.numpy(force=True) if isinstance(values, Tensor) else values, dtype=float).reshape(
+        -1
+    )

@@ -1,6 +1,6 @@
 """A batch of trials as one TorchRL environment."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,9 @@ from torchrl.data import Composite, Unbounded
 from torchrl.envs import EnvBase
 
 from lightmeta import internals
-from lightmeta.envs.family import Simulator, Task, host_flags, task_vectors
+from lightmeta.envs.changes import Changes, Schedule
+from lightmeta.envs.family import Simulator, host_flags, host_numbers
+from lightmeta.envs.tasks import Task, trained_vectors
 from lightmeta.errors import TrainingError
 from lightmeta.spec import Spec
 
@@ -44,6 +46,9 @@ class TrialEnv(EnvBase):
         flags: ``[rows, len(FLAGS)]`` for each step so far. They stay on the host, as a copy to a GPU in
             every step would wait for it.
         masks: Each step's mask, and that of its arrival.
+        task: ``[rows, task_size]``, the numbers of each row's task. A change replaces the tensor.
+        tasks: That tensor for each step so far, if tasks change.
+        infos: Each step's ``info``, if the simulator ``reports_info``.
     """
 
     batch_locked = True
@@ -53,7 +58,7 @@ class TrialEnv(EnvBase):
         super().__init__(device=None, batch_size=(rows,))
         self.simulator, self.simulator_device, self.rows = simulator, device, rows
         self.episode_steps, self.episodes = spec.episode_steps, spec.episodes_per_trial
-        self.task_size, self.masked = spec.task_size, spec.has_action_mask
+        self.env_spec, self.masked = spec, spec.has_action_mask
         self.observation_size, self.action_size = spec.observation_size, spec.action_size
         sizes = dict.fromkeys(["observation", "arrival"], spec.observation_size) | {"signals": len(SIGNALS)}
         columns = {name: Unbounded((rows, size), device=device) for name, size in sizes.items()}
@@ -69,14 +74,12 @@ class TrialEnv(EnvBase):
         else:
             super().__setattr__(name, value)
 
-    def prepare(self, tasks: Sequence[Task], seed: int) -> None:
+    def prepare(self, tasks: Sequence[Task], seed: int, changes: Changes | None = None) -> None:
         """Set the tasks of the next trials. With fewer tasks than rows, the last rows idle."""
         self._wanted = np.arange(self.rows) < len(tasks)
         self._tasks, self._seed = [*tasks, *[tasks[-1]] * (self.rows - len(tasks))], seed
-
-    def task_vectors(self) -> Tensor:
-        """The numbers of each row's task, ``[rows, task_size]``."""
-        return task_vectors(self._tasks, self.task_size, self.simulator_device)
+        self._schedule = changes and Schedule(changes, self.rows, seed)
+        self.task = trained_vectors(self._tasks, self.env_spec, self.simulator_device)
 
     def collection_stopped(self) -> bool:
         """Tells the Collector that every trial is over."""
@@ -86,6 +89,8 @@ class TrialEnv(EnvBase):
         self._running, self.starts, self.ended = self._wanted, self._wanted, np.zeros_like(self._wanted)
         self.flags: list[np.ndarray] = []
         self.masks: list[Tensor] = []
+        self.tasks: list[Tensor] = []
+        self.infos: list[Mapping[str, Any]] = []
         self._clock, self.episode = np.zeros((2, self.rows), dtype=int)
         with _plain_mode():
             observation = self.simulator.start(self._tasks, self._seed)
@@ -113,6 +118,10 @@ class TrialEnv(EnvBase):
         self.arrival = observation = self._own(outcome.observation, self.observation_size)
         if self.mask is not None:
             self.masks.append(torch.stack([self.mask, self._allowed(outcome.action_mask)]))  # type: ignore[list-item]
+        if self.simulator.reports_info:
+            self.infos.append({name: host_numbers(each) for name, each in (outcome.info or {}).items()})
+        if self._schedule:
+            self._change_tasks(self._schedule.after_step(self.flags[-1][:, FLAGS.index("valid")]))
         if self.starts.any():
             with _plain_mode():
                 observation = self.simulator.reset(self.starts.copy())
@@ -123,6 +132,16 @@ class TrialEnv(EnvBase):
             self._require_memory()
         arrived = self._batch(arrival=self.arrival, signals=packed)
         return tensordict.set("next", arrived), self._batch(observation=observation)
+
+    def _change_tasks(self, new: Mapping[int, Task]) -> None:
+        self.tasks.append(self.task)
+        if not new:
+            return
+        self._tasks, rows = [new.get(row, task) for row, task in enumerate(self._tasks)], [*new]
+        self.task = self.task.clone()
+        self.task[rows] = trained_vectors([*new.values()], self.env_spec, self.simulator_device)
+        with _plain_mode():
+            self.simulator.change_tasks(self._tasks, np.isin(np.arange(self.rows), rows))
 
     def _keep_time(self, terminated: Any, truncated: Any) -> None:
         """Note the step's flags, and work out which rows start an episode and which go on."""

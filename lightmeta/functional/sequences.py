@@ -23,6 +23,12 @@ def episode_clock(episode_start: Tensor) -> Tensor:
     return time - (time * episode_start.long()).cummax(-1).values
 
 
+def steps_around(start: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
+    """How many steps come before each and after it, within stretches that begin where ``start`` is 1."""
+    continues = pad((valid * (1 - start))[:, 1:], (0, 1))
+    return episode_clock(start), episode_clock(1 - continues.flip(1)).flip(1)
+
+
 def gather_steps(sequence: Tensor, time: Tensor) -> Tensor:
     """Pick steps ``time [trials, n]`` from ``sequence [trials, time, ...]``, giving ``[trials, n, ...]``."""
     return sequence[torch.arange(len(time), device=time.device).unsqueeze(1), time]

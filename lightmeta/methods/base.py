@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
@@ -20,12 +20,15 @@ import lightmeta
 from lightmeta import internals
 from lightmeta.agents import Agent
 from lightmeta.errors import ConfigError
+from lightmeta.methods.estimating import Estimation
 from lightmeta.nn import Part
+from lightmeta.nn.inference.probe import TaskProbe
 from lightmeta.nn.inputs.normalizer import Normalizer
 from lightmeta.replay import Replay
 from lightmeta.settings import checks
 from lightmeta.spec import Spec, Steps
-from lightmeta.storage.checkpoint import FORMAT_VERSION, KEY, check_format, require_intact
+from lightmeta.storage.checkpoint import FORMAT_VERSION, KEY, check_format, read_checkpoint, require_intact
+from lightmeta.storage.fine_tuning import take_weights
 from lightmeta.storage.migrations import rename_weights
 from lightmeta.storage.modules import load_module
 from lightmeta.storage.recipe import Rebuildable, Recipe
@@ -75,9 +78,11 @@ class Method(Rebuildable, LightningModule):
         summary_size: The length of the summaries that ``auxiliary_losses`` gets, if there is a memory.
         needs_own_trials: Whether it learns only from what its current agent collected, and so not from logs.
         step_budget: The environment steps that the run will take, if a ``StepBudget`` has said so.
+        without_memory: The settings that make it its own control, for ``lightmeta compare``.
     """
 
     acts, needs_own_trials = True, False
+    without_memory: ClassVar[Mapping[str, str]] = {}
     summary_size: int
     step_budget: int | None = None
 
@@ -114,7 +119,7 @@ class Method(Rebuildable, LightningModule):
         )
         self.scores: dict[str, Scores] = {}
         self.losses: dict[str, dict[str, float]] = {}
-        self._run, self._updater = RunState(), Updater(self)
+        self._run, self._updater, self._estimation = RunState(), Updater(self), Estimation()
         self._evaluation: Evaluation | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -129,6 +134,10 @@ class Method(Rebuildable, LightningModule):
 
     def collecting_agent(self) -> Agent:
         """What gathers the next training trials."""
+        return self.agent()
+
+    def remembering_agent(self) -> Agent:
+        """What has ``agent``'s belief. It is never asked to act, so it can leave out the planning."""
         return self.agent()
 
     def create_stores(self) -> None:
@@ -226,6 +235,22 @@ class Method(Rebuildable, LightningModule):
         """The latest results on ``val`` or ``test``, under the names that the logs use."""
         return (self.scores[split].summary() if self.acts else {}) | self.losses[split]
 
+    def validation_score(self) -> float:
+        """What chooses checkpoints and settings: the return or, if it does not act, minus the loss."""
+        return self.summary("val")["return"] if self.acts else -self.summary("val")["loss"]
+
+    def task_probe(self) -> TaskProbe | None:
+        """What reads the task's numbers from the agent's belief, if there are both."""
+        if not (self.acts and self.spec.task_fields):
+            return None
+        progress = self._run.env_steps, self._run.updates
+        return self._estimation.probe(self.remembering_agent(), progress, self.device)
+
+    @property
+    def starts_trained(self) -> bool:
+        """Whether this run began with a checkpoint's weights."""
+        return self._run.starts_trained
+
     @property
     def wants_trials(self) -> bool:
         """Whether every due update is made, so that the next batch should hold fresh trials."""
@@ -310,6 +335,8 @@ class Method(Rebuildable, LightningModule):
         new_steps, new_trials = self.sum_over_devices(counts).tolist()
         self._run.env_steps += new_steps
         self._updater.means.add(("return",), (steps.reward * steps.valid).sum(1).mean(0, keepdim=True))
+        if self.spec.task_fields:
+            self._estimation.trials.add(steps)
         self.update_statistics(steps)
         if self.learning_rate_decay_steps:
             decay_rates(self.trainer.optimizers, self.env_steps / self.learning_rate_decay_steps)
@@ -381,29 +408,47 @@ class Method(Rebuildable, LightningModule):
             "model": self.recipe(),
             "data": data.recipe() if isinstance(data, Rebuildable) else None,
         }
-        entry["signature"] = signature(entry)
+        entry["signature"], entry["probe"] = signature(entry), self._stored_probe()
         if checkpoint.get("optimizer_states"):
-            entry["ranks"] = self._run.gather(self)
+            entry["ranks"] = self._run.gather(self, recent=self._estimation.trials.state_dict())
+
+    def _stored_probe(self) -> dict[str, Tensor] | None:
+        return dict(probe.state_dict()) if (probe := self.task_probe()) else None
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         trainer = internals.attached_trainer(self)
         if trainer and trainer.ckpt_path:
             require_intact(trainer.ckpt_path)
         check_format(checkpoint, "The checkpoint")
+        entry = checkpoint[KEY]
         if trainer and trainer.state.fn == TrainerFn.FITTING:
-            self._read_as(Spec.from_dict(checkpoint[KEY]["spec"]))
-            self._run.restore(checkpoint[KEY], trainer.world_size)
-        self._run.loaded_steps = checkpoint[KEY]["progress"]["env_steps"]
+            self._read_as(Spec.from_dict(entry["spec"]))
+            self._run.restore(entry, trainer.world_size)
+            self._estimation.restore(entry.get("probe"), entry["ranks"][trainer.global_rank].get("recent"))
+        else:
+            self._estimation.restore(entry.get("probe"))
+        self._run.loaded_steps = entry["progress"]["env_steps"]
         rename_weights(checkpoint["state_dict"], self.state_dict().keys())
 
     def _read_as(self, stored: Spec) -> None:
         """Build the networks again if those of the checkpoint read the same env in another way."""
         masks = self.spec.has_action_mask and stored.has_action_mask
         if (spec := replace(self.spec.read_as(stored), has_action_mask=masks)) != self.spec:
-            trainer, self._arguments["spec"] = self.trainer, spec
+            trainer, self._arguments["spec"] = internals.attached_trainer(self), spec
             type(self).__init__(self, **self._arguments)
-            self.trainer = trainer
-            self.setup("fit")
+            if trainer:
+                self.trainer = trainer
+                self.setup("fit")
+
+    def init_from(self, path: str | Path) -> None:
+        """Take a checkpoint's weights and statistics. The next fit is a new run that starts from those."""
+        checkpoint = read_checkpoint(path)
+        stored = Spec.from_dict(checkpoint[KEY]["spec"])
+        if other := self.spec.difference(stored):
+            raise ConfigError("init_from {0} has {1} {3}, but this env has {2}.".format(path, *other))
+        self._read_as(replace(stored, has_action_mask=True))
+        take_weights(self, checkpoint, path)
+        self._run.starts_trained = True
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -429,18 +474,21 @@ class Method(Rebuildable, LightningModule):
             trust: The modules that a checkpoint from someone else may import.
             **overrides: Constructor arguments that replace the saved ones.
         """
-        return load_module(cls, Method, checkpoint_path, strict, trust, **overrides).to(map_location or "cpu")
+        method = load_module(cls, Method, checkpoint_path, strict, trust, **overrides)
+        method._run.starts_trained = True  # noqa: SLF001
+        return method.to(map_location or "cpu")
 
     def results_of_worker(self) -> dict[str, Any]:
         """What rank 0 of a forked or spawned run sends to the caller's process, as plain data."""
         scores = {split: tuple(scores) for split, scores in self.scores.items()}
-        return self._run.counters() | {"scores": scores, "losses": self.losses}
+        return self._run.counters() | {"scores": scores, "losses": self.losses, "probe": self._stored_probe()}
 
     def take_results_of_worker(self, trainer: Trainer, results: dict[str, Any]) -> None:
         self.trainer, self.losses = trainer, results["losses"]
         self.scores = {split: Scores(*columns) for split, columns in results["scores"].items()}
         if trainer.state.fn == TrainerFn.FITTING:
             self._run.set_counters(results)
+            self._estimation.restore(results["probe"])
             self._run.backlog = {}  # Those updates need the workers' stores, which have ended with them.
             internals.set_global_step(trainer, self.updates)
 

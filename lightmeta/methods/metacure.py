@@ -1,7 +1,7 @@
 """MetaCURE: meta-RL with empowerment-driven exploration (Zhang et al., 2021)."""
 
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -42,6 +42,8 @@ class MetaCURE(PEARL):
     """
 
     encoder: CausalEncoder
+
+    without_memory: ClassVar = {"encoder": "lightmeta.nn.NoMemory"}
 
     def __init__(
         self,
@@ -105,7 +107,7 @@ class MetaCURE(PEARL):
         after = spread_over(explored, self.steps_per_task) + 1
         posterior = beliefs.map(lambda sequence: gather_steps(sequence, after))
         (steps, step_z, step_losses), z = self.sample_batch(tasks), posterior.sample()
-        seen = self.perception.step_features(steps, self.normalizer, augment=True)
+        seen = self.batch_features(steps)
 
         losses, metrics = self.explorer_losses(context, explored, beliefs.map(Tensor.detach))
         losses |= self.encoder_losses(posterior, seen, z) | step_losses
@@ -159,7 +161,7 @@ class MetaCURE(PEARL):
         if self.intrinsic_reward == "information_gain":
             return after.kl(before), {}
         with torch.no_grad():
-            seen = self.perception.step_features(steps, self.normalizer)
+            seen = self.normalizer.with_reward(self.perception.step_features(steps, self.normalizer), steps)
         meta_error = self.prediction_error(
             self.meta_predictor, seen, ExploreThenExploitAgent.knowledge(before)
         )

@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
+from lightmeta.agents import Agent
+from lightmeta.agents.world_model import FilteringAgent
 from lightmeta.errors import TrainingError
 from lightmeta.functional import masked_mean
 from lightmeta.functional.returns import discounted_sums
@@ -47,6 +49,9 @@ class ModelBasedMethod(OffPolicyMethod):
             planner.require_fit(spec)
         self.world_model = (world_model or WorldModel()).built(spec, self.discount)
         self.planner, self.batch_size, self.window_steps = planner, batch_size, window_steps
+
+    def remembering_agent(self) -> Agent:
+        return FilteringAgent(self.world_model, self.normalizer)
 
     def take_in(self, trials: Steps, task_ids: Tensor) -> None:
         returns = discounted_sums(

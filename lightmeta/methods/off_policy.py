@@ -18,7 +18,8 @@ class OffPolicyMethod(Method):
 
     Args:
         replay_capacity: How many of the latest steps are kept, summed over the devices.
-        warmup_steps: The steps of random actions that come before the first update.
+        warmup_steps: The steps that come before the first update. Unless the run ``starts_trained``, their
+            actions are random.
         warmup_stickiness: The chance that one of those repeats the last. Near 1, the warm-up travels far
             enough to find a sparse reward.
         updates_per_step: Updates for each environment step, however many envs run in parallel.
@@ -44,7 +45,7 @@ class OffPolicyMethod(Method):
         self.warmup_steps, self.updates_per_step = warmup_steps, updates_per_step
 
     def collecting_agent(self) -> Agent:
-        if self.env_steps < self.warmup_steps:
+        if self.env_steps < self.warmup_steps and not self.starts_trained:
             return RandomAgent(self.spec, stickiness=self.warmup_stickiness)
         return self.exploring_agent()
 

@@ -1,7 +1,7 @@
 """VariBAD with an off-policy learner, as in BOReL's online phase (Dorfman et al., 2021)."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -41,6 +41,7 @@ class OffPolicyVariBAD(ActorCriticMethod):
     """
 
     encoded: WorkingSet
+    without_memory: ClassVar = {"vae.encoder": "lightmeta.nn.NoMemory"}
 
     def __init__(
         self,

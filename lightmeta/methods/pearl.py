@@ -50,6 +50,8 @@ class PEARL(ActorCriticMethod):
             The context keeps the sparse one.
     """
 
+    without_memory: ClassVar = {"encoder": "lightmeta.nn.NoContext"}
+
     def __init__(
         self,
         spec: Spec,
@@ -116,7 +118,7 @@ class PEARL(ActorCriticMethod):
         posterior = self.infer_posterior(context, weight)  # q(z|c)
         z = posterior.sample().unsqueeze(1).expand(-1, self.steps_per_task, -1)  # z ~ q(z|c)
         steps, step_z, step_losses = self.sample_batch(tasks)  # b ~ B
-        seen = self.perception.step_features(steps, self.normalizer, augment=True)
+        seen = self.batch_features(steps)
         losses = step_losses | self.encoder_losses(posterior, seen, z)  # L_KL, and any reward loss
         losses |= self._auxiliary_losses(context, weight, mean := posterior.mean)
         # L_critic and L_actor are SAC's, on (s, z). The first also trains the encoder, through z.
@@ -157,6 +159,11 @@ class PEARL(ActorCriticMethod):
         time = spread_over(episodes.valid, self.steps_per_task)
         step_z, kl_loss = self.step_latent.sample(self.context_features(episodes), episodes.valid, time)
         return episodes.map(lambda sequence: gather_steps(sequence, time)), step_z, {"step_kl_loss": kl_loss}
+
+    def batch_features(self, steps: Steps) -> StepFeatures:
+        """``steps`` as the losses read them. Unlike a context, they always show their reward."""
+        seen = self.perception.step_features(steps, self.normalizer, augment=True)
+        return self.normalizer.with_reward(seen, steps)
 
     def with_latents(
         self, steps: Steps, seen: StepFeatures, z: Tensor, step_z: Sequence[Tensor]

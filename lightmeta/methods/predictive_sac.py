@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 from operator import itemgetter
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from torch.nn.functional import mse_loss
 from lightmeta.agents import Agent, RecurrentAgent
 from lightmeta.agents.straying import StrayingAgent
 from lightmeta.errors import ConfigError
-from lightmeta.functional.sequences import episode_clock, spread_over
+from lightmeta.functional.sequences import episode_clock, spread_over, steps_around
 from lightmeta.methods.base import Metrics
 from lightmeta.methods.sac import ActorCriticMethod
 from lightmeta.nn import (
@@ -69,6 +69,7 @@ class PredictiveSAC(ActorCriticMethod):
 
     replay: PrioritizedReplay
     longest_episode: Tensor
+    without_memory: ClassVar = {"encoder": "lightmeta.nn.NoMemory"}
 
     def __init__(
         self,
@@ -202,7 +203,8 @@ class PredictiveSAC(ActorCriticMethod):
         batch = self.n_step_transitions(plain, trials.valid, summaries, steps)
         losses = {**self.auxiliary_losses(trials, summaries)}
         if self.prediction_weight:
-            losses |= self.prediction_losses(plain, trials.valid, seen, batch, steps)
+            targets = self.normalizer.with_reward(seen, trials)
+            losses |= self.prediction_losses(plain, trials, targets, batch, steps)
         return self.learn(batch, **losses)
 
     def sample_trials(self) -> tuple[Steps, Tensor]:
@@ -238,16 +240,17 @@ class PredictiveSAC(ActorCriticMethod):
         return self.reward_scale * batch.reward
 
     def prediction_losses(
-        self, plain: Transitions, valid: Tensor, seen: StepFeatures, batch: Transitions, steps: Tensor
+        self, plain: Transitions, trials: Steps, seen: StepFeatures, batch: Transitions, steps: Tensor
     ) -> dict[str, Tensor]:
         """The squared errors of r_j and of s′_j - s_j, as predicted from (s_j, a_j) and m_t.
 
-        With tasks, j is any step of the trial, which only the task can explain. Without, it is t itself.
+        With tasks, j is any step of the trial in t's task, which alone can explain it. Without, it is t.
         """
         features, action = batch.features, batch.action
-        trial, time = steps // valid.shape[1], steps % valid.shape[1]
+        trial, time = steps // trials.valid.shape[1], steps % trials.valid.shape[1]
         if self.spec.has_tasks:
-            time = (torch.rand_like(batch.reward) * valid.sum(1)[trial]).long()
+            before, after = (each[trial, time] for each in steps_around(trials.task_start, trials.valid))
+            time = time - before + (torch.rand_like(batch.reward) * (before + 1 + after)).long()
             state, action = self.perception.encode(plain.features[trial, time]), plain.action[trial, time]
             features = torch.cat([state, features[:, state.shape[1] :]], -1)
         reward = seen.reward[trial, time]

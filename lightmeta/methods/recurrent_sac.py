@@ -2,7 +2,7 @@
 
 import copy
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -33,6 +33,7 @@ class RecurrentSAC(ActorCriticMethod):
     """
 
     shares_features = False
+    without_memory: ClassVar = {"encoder": "lightmeta.nn.NoMemory"}
 
     def __init__(
         self,

@@ -1,7 +1,7 @@
 """RL²: a recurrent policy whose memory lasts for the trial (Duan et al., 2016; Wang et al., 2016)."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -32,6 +32,8 @@ class RL2(OnPolicyMethod):
         window_steps: Trials that are longer than both this and ``batch_size`` are cut into windows of this
             length. A GRU begins each with the memory that it had there, and its gradient stops there.
     """
+
+    without_memory: ClassVar = {"encoder": "lightmeta.nn.NoMemory"}
 
     def __init__(
         self,

@@ -1,6 +1,6 @@
 """VariBAD: variational Bayes-adaptive deep RL (Zintgraf et al., 2020)."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 from torch.nn.functional import pad
@@ -61,6 +61,7 @@ class VariBAD(OnPolicyMethod):
     """
 
     replay: Replay
+    without_memory: ClassVar = {"vae.encoder": "lightmeta.nn.NoMemory"}
 
     def __init__(
         self,

@@ -6,10 +6,10 @@ import numpy as np
 import psutil
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding, pad
+from torch.nn.functional import embedding
 
 from lightmeta.errors import ConfigError
-from lightmeta.functional.sequences import episode_clock
+from lightmeta.functional.sequences import steps_around
 from lightmeta.replay.sizes import covering
 from lightmeta.spec import Spec, Steps
 
@@ -23,11 +23,6 @@ def random_below(bound: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Uniform integers below a bound that stays on the device."""
     # A bound is never 0, but a compiled CPU kernel also divides by the zeros that pad its vectors.
     return torch.randint(_BEYOND, shape, device=bound.device) % bound.clamp(min=1)
-
-
-def _steps_before_and_after(trials: Steps) -> tuple[Tensor, Tensor]:
-    continues = pad((trials.valid * (1 - trials.episode_start))[:, 1:], (0, 1))
-    return episode_clock(trials.episode_start), episode_clock(1 - continues.flip(1)).flip(1)
 
 
 class Replay:
@@ -113,7 +108,7 @@ class Replay:
         self._require_room(lengths.max())
         columns = [getattr(trials, name)[..., :size] for name, size in self._vectors.items()]
         columns += [getattr(trials, name).unsqueeze(-1) for name in self._scalars]
-        before, after = _steps_before_and_after(trials)
+        before, after = steps_around(trials.episode_start, trials.valid)
         columns.append(torch.stack([before, after], -1))
         rows = torch.cat([column[valid] for column in columns], -1)
         starts = self._written + lengths.cumsum() - lengths

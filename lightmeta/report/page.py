@@ -1,10 +1,9 @@
-"""The report: one page that needs no other file, with its figures as PDF and its table as CSV beside it."""
+"""The report: one page that needs no other file, with its figures as PDF and its table beside it."""
 
 import base64
 import io
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import jinja2
 import matplotlib
@@ -12,25 +11,42 @@ from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
 
 import lightmeta
-from lightmeta.report.figures.comparison import compare, table_row
+from lightmeta.report import tables
+from lightmeta.report.figures.comparison import against_parameters, compare, reward_over_time
 from lightmeta.report.runs import Group, differing_keys
-from lightmeta.storage.files import is_foreign, numbered, publishing, write_rows
+from lightmeta.report.verdict import Verdict
+from lightmeta.storage.files import is_foreign, numbered, publishing
+
+SECTIONS = {
+    "Return against the task": against_parameters,
+    "Reward within a trial": reward_over_time,
+    "Curves": compare,
+}
+TABLES = {".csv": tables.write_csv, ".md": tables.write_markdown, ".tex": tables.write_latex}
 
 
-def write_report(groups: Sequence[Group], page: Path, left_out: Sequence[str] = ()) -> list[Path]:
-    """Write the three files, and return their paths."""
-    problems = dict.fromkeys(group.problem for group in groups)
-    figures = {name: compare([group for group in groups if group.problem == name]) for name in problems}
-    rows = [table_row(group) for group in groups]
-    pdf, table = _beside(page, ".pdf"), _beside(page, ".csv")
+def write_report(
+    groups: Sequence[Group], page: Path, left_out: Sequence[str] = (), *, verdict: Verdict | None = None
+) -> list[Path]:
+    """Write the page and the files beside it, and return their paths."""
+    problems = {
+        name: [each for each in groups if each.problem == name] for name in {g.problem: 0 for g in groups}
+    }
+    sections = {
+        title: {name: figure for name, own in problems.items() if (figure := draw(own))}
+        for title, draw in SECTIONS.items()
+    }
+    rows = [tables.table_row(group) for group in groups]
+    pdf, *written = (_beside(page, suffix) for suffix in (".pdf", *TABLES))
 
     # TrueType fonts, because many venues refuse Matplotlib's default Type 3.
     fonts = matplotlib.rc_context({"pdf.fonttype": 42})
     with fonts, publishing(pdf, binary=True) as file, PdfPages(file) as pages:
-        for figure in figures.values():
+        for figure in (figure for title in reversed(SECTIONS) for figure in sections[title].values()):
             pages.savefig(figure)
-    with publishing(table) as file:
-        write_rows(file, [{name: _as_text(value) for name, value in row.items()} for row in rows])
+    for path, write in zip(written, TABLES.values(), strict=True):
+        with publishing(path) as file:
+            write(file, rows)
 
     loader = jinja2.PackageLoader(__package__, ".")
     templates = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
@@ -38,14 +54,17 @@ def write_report(groups: Sequence[Group], page: Path, left_out: Sequence[str] = 
         groups=groups,
         rows=rows,
         left_out=left_out,
-        figures={name: _embedded(_png(figure)) for name, figure in figures.items()},
+        verdict=verdict,
+        estimates=tables.known_estimates(rows),
+        sections=sections,
+        image=lambda figure: _embedded(_png(figure)),
         keys=differing_keys(groups),
         pictures=_pictures,
         version=lightmeta.__version__,
     )
     with publishing(page) as file:
         file.write(html)
-    return [page, pdf, table]
+    return [page, pdf, *written]
 
 
 def _beside(page: Path, suffix: str) -> Path:
@@ -53,16 +72,10 @@ def _beside(page: Path, suffix: str) -> Path:
     path = page.with_suffix(suffix)
     # Release 0.1.0 kept no record, but what it wrote can be recognised. That is set aside, and renewed.
     if is_foreign(page) and is_foreign(path) and b"Written by lightmeta 0.1.0" in page.read_bytes():
-        mark = {".pdf": b"/Creator (Matplotlib", ".csv": b"name,problem,runs,finished,"}[suffix]
-        if mark in path.read_bytes():
+        mark = {".pdf": b"/Creator (Matplotlib", ".csv": b"name,problem,runs,finished,"}.get(suffix)
+        if mark and mark in path.read_bytes():
             return path
     return next(each for each in numbered(path) if not (is_foreign(each) or each.is_dir()))
-
-
-def _as_text(value: Any) -> Any:
-    """A spreadsheet would run a name that starts like a formula."""
-    is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-    return f"'{value}" if is_formula else value
 
 
 def _png(figure: Figure) -> bytes:

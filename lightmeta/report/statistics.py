@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 CURVE_POINTS = 200
+# Fewer test tasks than this are taken to be all that there are, as with two directions.
+SAMPLE_OF_TASKS = 10
 mean_of_runs: Callable[[np.ndarray], Any] = partial(np.mean, axis=0)
 
 
@@ -38,7 +40,18 @@ def estimate(runs: np.ndarray, statistic: Callable[[np.ndarray], np.ndarray] = m
     return Estimate(value, value - margin, value + margin)
 
 
-def _t_95(freedom: int) -> float:
+def over_seeds_and_tasks(scores: np.ndarray) -> Estimate:
+    """The mean of ``scores [seeds, tasks]``, whose interval counts the luck of both, with Welch's freedom."""
+    by_seed, by_task = scores.mean(1), scores.mean(0)
+    samples = [by_seed, by_task] if len(by_task) >= SAMPLE_OF_TASKS or len(by_seed) == 1 else [by_seed]
+    parts = [(each.var(ddof=1) / len(each), len(each) - 1) for each in samples if len(each) > 1]
+    mean, variance, margin = scores.mean(), sum(part for part, _ in parts), 0.0 if parts else np.nan
+    if variance:
+        margin = _t_95(variance**2 / sum(part**2 / freedom for part, freedom in parts)) * np.sqrt(variance)
+    return Estimate(mean, mean - margin, mean + margin)
+
+
+def _t_95(freedom: float) -> float:
     """The 97.5% quantile of Student's t. With t = √ν tan θ, the density of θ is cos θ to the power ν − 1."""
     angles = np.linspace(0, np.pi / 2, 20_001)
     mass = np.append(0, np.cumsum(np.cos((angles[1:] + angles[:-1]) / 2) ** (freedom - 1)))

@@ -15,7 +15,7 @@ SURROUNDING_KEYS = (
 )
 # The data settings that change the env, and those with which it decides whose returns are comparable.
 ENV_KEYS = ("env_kwargs", "wrappers", "hide", "vary", "test_vary")
-PROBLEM_KEYS = (*ENV_KEYS, "clusters", "episodes_per_trial", "episode_steps")
+PROBLEM_KEYS = (*ENV_KEYS, "clusters", "task_change_steps", "episodes_per_trial", "episode_steps")
 
 
 def flatten(settings: Settings, *, without: tuple[str, ...]) -> Settings:

@@ -107,6 +107,12 @@ def write_rows(file: IO[str], rows: Sequence[Mapping[str, Any]]) -> None:
     writer.writerows(rows)
 
 
+def as_text(value: Any) -> Any:
+    """A cell that stays text: a spreadsheet would run a name that starts like a formula."""
+    is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
+    return f"'{value}" if is_formula else value
+
+
 def is_url(path: str | Path) -> bool:
     return "://" in str(path)
 

@@ -31,11 +31,13 @@ class RunState:
 
     Attributes:
         backlog: The updates that are due before the next collection: a method's name, and how many calls.
+        starts_trained: Whether the run began with another's weights.
     """
 
     def __init__(self) -> None:
         self.env_steps = self.updates = self.loaded_steps = 0
         self.backlog: dict[str, int] = {}
+        self.starts_trained = False
         self.ranks, self.stopwatch = Ranks(), Stopwatch()
         self._restored: list[dict[str, Any]] | None = None
         self._stores_device: torch.device | None = None
@@ -43,17 +45,23 @@ class RunState:
     def counters(self) -> dict[str, Any]:
         """The ``progress`` and ``seconds`` of a checkpoint's entry."""
         progress = {"env_steps": self.env_steps, "updates": self.updates, "backlog": dict(self.backlog)}
-        return {"progress": progress, "seconds": self.stopwatch.read()}
+        return {
+            "progress": progress | {"starts_trained": self.starts_trained},
+            "seconds": self.stopwatch.read(),
+        }
 
     def set_counters(self, entry: dict[str, Any]) -> None:
         self.env_steps, self.updates = entry["progress"]["env_steps"], entry["progress"]["updates"]
         self.backlog, self.stopwatch = dict(entry["progress"]["backlog"]), Stopwatch(entry["seconds"])
+        self.starts_trained = entry["progress"].get("starts_trained", False)
 
-    def gather(self, method: LightningModule) -> list[dict[str, Any]]:
-        """The ``ranks`` of a checkpoint's entry."""
+    def gather(self, method: LightningModule, **more: Any) -> list[dict[str, Any]]:
+        """The ``ranks`` of a checkpoint's entry, each with ``more``."""
         stores = {name: store.state_dict() for name, store in stores_of(method).items()}
         # Until training starts again, the loaded state is still the latest.
-        return self._restored or self.ranks.gather({"streams": get_streams(method.device), "stores": stores})
+        return self._restored or self.ranks.gather(
+            {"streams": get_streams(method.device), "stores": stores, **more}
+        )
 
     def restore(self, entry: dict[str, Any], world_size: int) -> None:
         """Take up a checkpoint's entry. Its streams and stores wait for ``begin``."""

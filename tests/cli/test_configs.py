@@ -14,9 +14,9 @@ import toys
 from lightmeta.cli import main
 from lightmeta.cli.check_env import checking_parser
 from lightmeta.cli.config_files import read_config
-from lightmeta.cli.fit import fit_parser
 from lightmeta.cli.layers import read_layers
 from lightmeta.cli.parsing import parse
+from lightmeta.cli.planning import fit_parser
 from support import refusal
 
 TYPED = r"""{a: '007', b: 'no', c: .inf, d: .nan, e: {0: 1.5, '0': x}, f: 1e3, g: '1e3', h: '[1]', i: null,

@@ -4,7 +4,7 @@ from torch import tensor
 from torch.testing import assert_close
 
 from lightmeta import ConfigError, MetaCURE, nn
-from lightmeta.report.pictures.sample import relive
+from lightmeta.agents.probing import relive
 from support import Rows, fit, make, returns_after, small_data, some_trials, steps_of
 
 QUICK = {"hidden_sizes": [32, 32], "learning_rate": 5e-3, "discount": 0.7, "temperature": 0.05}
@@ -93,6 +93,6 @@ def test_the_exploiters_step_latent_goes_on_after_the_context_has_ended():
     trials = some_trials(model, data)
     row = trials[trials.valid.sum(1).argmax().unsqueeze(0)]
     second = int(row.episode_start[0].nonzero()[1])
-    before, after = relive(model.agent(), data.spec, row)[second : second + 2]
+    before, after = [*relive(model.agent(), row)][second : second + 2]
     assert logger.rows[-1]["train/step_kl_loss"] > 0 and torch.equal(before["total"], after["total"])
     assert not torch.equal(before["step_summary"], after["step_summary"])

@@ -65,7 +65,7 @@ def test_only_with_tasks_does_a_summary_predict_the_whole_trial(env, expected):
         weight.data.zero_()
     first = torch.zeros(20_000, dtype=torch.long)
     seen, batch = model.normalizer.step_features(trials), batch.map(lambda column: column[first])
-    loss = model.prediction_losses(plain, trials.valid, seen, batch, first)["reward_loss"]
+    loss = model.prediction_losses(plain, trials, seen, batch, first)["reward_loss"]
     assert loss.item() == pytest.approx(3 * expected, rel=0.03)
 
 

@@ -35,10 +35,14 @@ def test_a_filter_can_be_an_exact_delay():
 
 def test_the_running_mean():
     memory = nn.MeanMemory(size=1).built(1, 3)
-    memory.embedding, memory.gain = torch.nn.Identity(), 1
+    memory.embedding, memory.gain = torch.nn.Identity(), torch.ones(())
     memory.prior.data.fill_(4)
     memory.log_weight.data.fill_(torch.tensor(2).log())
     assert_close(memory.summaries(torch.tensor([[[2.0], [10.0]]])).flatten(), torch.tensor([2.0, 2, 4]))
+    # Past the three steps of a trial, each step has the last one's share, a fifth.
+    longer, expected = torch.tensor([2.0, 10, 4, 9, 0]).view(1, 5, 1), torch.tensor([2.0, 4, 4, 5, 4])
+    assert_close(memory(longer).flatten(), expected)
+    assert_close(nn.Memory.forward(memory, longer).flatten(), expected)
 
 
 @pytest.mark.parametrize(

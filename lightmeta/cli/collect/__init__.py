@@ -26,7 +26,7 @@ from lightmeta.data import TaskDataModule
 from lightmeta.data.collection import join_trials
 from lightmeta.data.formats.writing import collecting, folder_names, write_task
 from lightmeta.envs.adapters.parameters import constructor_arguments
-from lightmeta.envs.family import Task
+from lightmeta.envs.tasks import Task
 from lightmeta.settings import checks
 from lightmeta.training.evaluation import score
 

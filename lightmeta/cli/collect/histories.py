@@ -12,7 +12,7 @@ from lightmeta.agents import Agent
 from lightmeta.data.batches import training_batches
 from lightmeta.data.collection import TrialCollector
 from lightmeta.data.online import TaskDataModule
-from lightmeta.envs.family import Task
+from lightmeta.envs.tasks import Task
 from lightmeta.methods import Method
 from lightmeta.training.randomness import draw_seed
 

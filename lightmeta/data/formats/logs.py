@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightmeta.envs.family import Task
+from lightmeta.envs.tasks import Task
 from lightmeta.errors import ConfigError
 from lightmeta.spec import Spec
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from lightmeta.data.formats.logs import MASKS, Columns, Dataset, Known, Log, read_json, require_fit
 from lightmeta.envs.adapters.fields import spec_of_spaces
-from lightmeta.envs.family import Task
+from lightmeta.envs.tasks import Task
 from lightmeta.errors import ConfigError
 from lightmeta.spec import Spec
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from lightmeta.data.formats.logs import MASKS, Known, episodes_from_ends, read_json
 from lightmeta.data.formats.tables import Table, are_flags, exists, names_in
-from lightmeta.envs.family import Task, task_numbers
+from lightmeta.envs.tasks import Task, task_numbers
 from lightmeta.errors import ConfigError
 
 REQUIRED = ("obs", "next_obs", "actions", "rewards", "terminals")

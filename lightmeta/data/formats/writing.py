@@ -14,7 +14,7 @@ from tensordict import TensorDict
 
 import lightmeta
 from lightmeta.data.formats.logs import DATASET_FORMAT, DESCRIPTION, MASKS, REPLAYED, read_description
-from lightmeta.envs.family import Task, task_numbers
+from lightmeta.envs.tasks import Task, task_numbers
 from lightmeta.errors import ConfigError
 from lightmeta.settings.comparing import Settings, differences
 from lightmeta.spec import Spec

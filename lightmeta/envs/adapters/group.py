@@ -12,7 +12,8 @@ import gymnasium
 import numpy as np
 import torch
 
-from lightmeta.envs.family import Task
+from lightmeta.envs.adapters.parameters import Parameterized
+from lightmeta.envs.tasks import Task
 from lightmeta.errors import ConfigError, LightmetaError, TrainingError
 from lightmeta.spaces import Codec
 
@@ -30,11 +31,15 @@ class Reading(NamedTuple):
 
 
 class Results(NamedTuple):
-    """Every env's flat observation and mask, and its reward, dense reward, success, terminated, truncated."""
+    """Every env's flat observation and mask, and its reward, dense reward, success, terminated, truncated.
+
+    ``infos [envs, 1]`` holds the numbers of each env's ``info``, if they were asked for, and else ``None``.
+    """
 
     observations: np.ndarray
     masks: np.ndarray
     numbers: np.ndarray
+    infos: np.ndarray
 
 
 def crash_message(error: BaseException) -> str:
@@ -92,6 +97,19 @@ def require_announced(info: Mapping[str, Any], actions: Codec) -> None:
 def _number(value: Any) -> float:
     """A scalar, or an array or a tensor of one element."""
     return (value if hasattr(value, "item") else np.array(value)).item()
+
+
+def info_values(info: Mapping[str, Any], shape: tuple[int, ...] = (), prefix: str = "") -> dict[str, Any]:
+    """The numbers of that ``shape`` in ``info``, under their keys, which dots join."""
+    found: dict[str, Any] = {}
+    for key, value in info.items():
+        if isinstance(value, Mapping):
+            found |= info_values(value, shape, f"{prefix}{key}.")
+        elif isinstance(value, int | float | np.generic | np.ndarray | torch.Tensor):
+            array = np.array(value.numpy(force=True) if isinstance(value, torch.Tensor) else value)
+            if array.dtype.kind in "biuf" and array.shape in (shape, (*shape, 1)):
+                found[f"{prefix}{key}"] = array.reshape(shape).astype(np.float64)
+    return found
 
 
 class EnvGroup:
@@ -166,6 +184,16 @@ class EnvGroup:
     def _begin(self, rows: np.ndarray, seeds: Sequence[int]) -> Results:
         return self._each(rows, lambda row: self._reset(row, seeds[row]), "set_task or reset")
 
+    def change(self, tasks: Sequence[Task], rows: np.ndarray) -> None:
+        """Let the episodes of ``rows`` go on in their ``tasks``."""
+        self.tasks = tasks
+        with naming_crashes(lambda: f"set_task, in mid-episode and in the task {tasks[row]}"):
+            for row in rows.nonzero()[0].tolist():
+                env = self.envs[row]
+                (env.change_task if isinstance(env, Parameterized) else attribute(env, "set_task"))(
+                    tasks[row]
+                )
+
     def restart(self, rows: np.ndarray) -> Results:
         return self._each(rows, self._reset, "reset")
 
@@ -177,22 +205,31 @@ class EnvGroup:
         observation, info = env.reset() if seed is None else env.reset(seed=seed)
         return observation, 0, False, False, info
 
-    def advance(self, actions: np.ndarray, rows: np.ndarray) -> Results:
-        """Take flat ``actions [envs, action_size]``."""
+    def advance(self, actions: np.ndarray, rows: np.ndarray, reported: np.ndarray | None = None) -> Results:
+        """Take flat ``actions [envs, action_size]``, and keep the ``info`` of the ``reported`` rows."""
         raw = self.reading.actions.decode_each(actions)
-        return self._each(rows, lambda row: self.envs[row].step(raw[row]), "step")
+        return self._each(rows, lambda row: self.envs[row].step(raw[row]), "step", reported)
 
-    def _each(self, rows: np.ndarray, call: Callable[[int], tuple[Any, ...]], doing: str) -> Results:
+    def _each(
+        self,
+        rows: np.ndarray,
+        call: Callable[[int], tuple[Any, ...]],
+        doing: str,
+        reported: np.ndarray | None = None,
+    ) -> Results:
         """The results of every env, after ``call`` has given those of a step for each of ``rows``."""
         (codec, actions, masked), indices = self.reading, rows.nonzero()[0].tolist()
         numbers, observations = np.zeros((len(rows), 5), dtype=np.float32), []
         signals: list[Any] = []
+        infos = np.empty((len(rows), 1), dtype=object)
         with naming_crashes(lambda: f"{doing}, in the task {self.tasks[row]}"):
             for row in indices:
                 observation, reward, terminated, truncated, info = call(row)
                 observations.append(observation)
                 success = info.get("success", info.get("is_success", np.nan))
                 signals += reward, info.get("dense_reward", reward), success, terminated, truncated
+                if reported is not None and reported[row]:
+                    infos[row, 0] = info_values(info)
                 if masked:
                     mask = None if terminated else mask_of(self.envs[row], info)
                     self._masks[row] = actions.encode_mask(mask, 1)
@@ -207,7 +244,7 @@ class EnvGroup:
                 raise TrainingError(
                     f"The env's {doing} does not fit its observation_space. {error}"
                 ) from None
-        return Results(self._observations.copy(), self._masks.copy(), numbers)
+        return Results(self._observations.copy(), self._masks.copy(), numbers, infos)
 
     def close(self) -> None:
         while self.envs:

@@ -16,7 +16,8 @@ from lightmeta.envs.adapters.group import EnvGroup, Reading, Results, attribute,
 from lightmeta.envs.adapters.parameters import Parameterized
 from lightmeta.envs.adapters.workers import WorkerGroups
 from lightmeta.envs.adapters.wrappers import refusing
-from lightmeta.envs.family import SEED_LIMIT, Maker, Outcome, Simulator, Task, TaskFamily, task_numbers
+from lightmeta.envs.family import SEED_LIMIT, Maker, Outcome, Simulator, TaskFamily
+from lightmeta.envs.tasks import Task, task_numbers
 from lightmeta.errors import ConfigError
 from lightmeta.spaces import Field
 from lightmeta.spec import Spec
@@ -185,14 +186,24 @@ class GymSimulator(Simulator):
         seeds = [(seed + row) % SEED_LIMIT for row in range(len(tasks))]
         return self._observation(self.group.start(tasks, seeds))
 
+    def change_tasks(self, tasks: Sequence[Task], rows: np.ndarray) -> None:
+        self.group.change(tasks, rows)
+
     def reset(self, rows: np.ndarray) -> Tensor:
         return self._observation(self.group.restart(rows))
 
     def step(self, action: Tensor, rows: np.ndarray) -> Outcome:
-        results = self.group.advance(action.cpu().numpy(), rows)
+        results = self.group.advance(action.cpu().numpy(), rows, *[rows] * self.reports_info)
         reward, dense_reward, success = self._tensor(results.numbers[:, :3]).unbind(1)
         terminated, truncated = results.numbers[:, 3:].T != 0
-        return Outcome(self._observation(results), reward, dense_reward, success, terminated, truncated)
+        outcome = Outcome(self._observation(results), reward, dense_reward, success, terminated, truncated)
+        if not self.reports_info:
+            return outcome
+        infos = [info or {} for info in results.infos[:, 0]]
+        names = dict.fromkeys(name for info in infos for name in info)
+        return outcome._replace(
+            info={name: np.array([info.get(name, np.nan) for info in infos]) for name in names}
+        )
 
     def action_mask(self) -> Tensor | None:
         return self._tensor(self._masks) if self.masked else None

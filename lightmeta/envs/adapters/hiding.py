@@ -8,7 +8,8 @@ from torch import Tensor
 
 from lightmeta.envs.adapters.fields import Hide, spec_of_spaces
 from lightmeta.envs.derived import DerivedFamily, DerivedSimulator
-from lightmeta.envs.family import Outcome, Simulator, Task, TaskFamily
+from lightmeta.envs.family import Outcome, Simulator, TaskFamily
+from lightmeta.envs.tasks import Task
 from lightmeta.spec import Spec
 
 

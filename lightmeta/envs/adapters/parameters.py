@@ -5,7 +5,7 @@ import difflib
 import inspect
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,7 +13,9 @@ import gymnasium
 import numpy as np
 
 from lightmeta.envs.adapters.physics import refresh
-from lightmeta.envs.family import Maker, Task
+from lightmeta.envs.adapters.transplant import transplant
+from lightmeta.envs.family import Maker
+from lightmeta.envs.tasks import Task
 from lightmeta.errors import ConfigError
 
 # No double underscores: a path can come from a checkpoint, and must not lead out of the env.
@@ -73,6 +75,7 @@ class Parameterized(gymnasium.Wrapper):
         self._attributes = [name for name in others if name not in self._arguments]
         self._defaults = self._read_attributes([*own, *arguments])
         self._pinned: dict[str, Any] = {}
+        self._patched = False
         self._derived_from = self._read_by_constructor()
 
     def _read_by_constructor(self) -> set[str]:
@@ -116,13 +119,42 @@ class Parameterized(gymnasium.Wrapper):
 
     def set_task(self, task: Task) -> None:
         """Apply ``task``. A parameter that it leaves out goes back to the env's own value."""
-        given = self._required | {name: task[name] for name in self._arguments if name in task}
-        pinned = {name: np.asarray(task[name]).tolist() for name in self._derived_from & task.keys()}
-        if given != self._given or pinned != self._pinned:
-            self._pinned = pinned
-            with _intercepting(type(self.unwrapped), pinned, self._in_task) if pinned else nullcontext():
+        given, pinned = self._construction(task)
+        if self._patched or given != self._given or pinned != self._pinned:
+            with self._pinning(pinned):
                 self._remake(given)
-            self._defaults = self._read_attributes()
+            self._pinned, self._patched, self._defaults = pinned, False, self._read_attributes()
+        self._set_attributes(task)
+
+    def change_task(self, task: Task) -> None:
+        """The same in the middle of an episode, whose state an env that is made anew would lose."""
+        given, pinned = self._construction(task)
+        if given != self._given or pinned != self._pinned:
+            with self._pinning(self._pinned):
+                old = self.make(**self._given)
+            with closing(old):
+                with self._pinning(pinned):
+                    new = self.make(**given)
+                with closing(new):
+                    for layers in zip(*map(_layers, (self.env, old, new)), strict=True):
+                        transplant(*layers)
+                    self._defaults = {
+                        name: copy.deepcopy(_locate(new, name).get()) for name in self._defaults
+                    }
+            # What could not be moved is still as it was first made, so the next trial makes the env anew.
+            self._given, self._pinned, self._patched = given, pinned, True
+        self._set_attributes(task)
+
+    def _construction(self, task: Task) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The constructor's arguments in ``task``, and the attributes that it reads."""
+        given = self._required | {name: task[name] for name in self._arguments if name in task}
+        return given, {name: np.asarray(task[name]).tolist() for name in self._derived_from & task.keys()}
+
+    def _pinning(self, pinned: dict[str, Any]) -> AbstractContextManager[None]:
+        in_task = partial(self._in_task, pinned)
+        return _intercepting(type(self.unwrapped), pinned, in_task) if pinned else nullcontext()
+
+    def _set_attributes(self, task: Task) -> None:
         # All are restored first, because one name can be an entry of another, or be set by the env's task.
         for name, default in self._defaults.items():
             _locate(self.env, name).set(default)
@@ -134,8 +166,8 @@ class Parameterized(gymnasium.Wrapper):
             _locate(self.env, name).set(np.multiply(own[name], task[name]) if scales else task[name])
         self._refresh(task)
 
-    def _in_task(self, name: str, own: Any) -> Any:
-        value = np.multiply(own, self._pinned[name]) if self.parameters[name].scales else self._pinned[name]
+    def _in_task(self, pinned: dict[str, Any], name: str, own: Any) -> Any:
+        value = np.multiply(own, pinned[name]) if self.parameters[name].scales else pinned[name]
         return np.broadcast_to(value, own.shape).astype(own.dtype) if isinstance(own, np.ndarray) else value
 
     def _refresh(self, task: Task) -> None:

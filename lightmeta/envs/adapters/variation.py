@@ -8,8 +8,8 @@ import numpy as np
 
 from lightmeta.errors import ConfigError
 
-KINDS = ("uniform", "log_uniform", "choice")
-FORM = "{uniform: [low, high]}, {log_uniform: [low, high]} or {choice: [a, b, ...]}"
+KINDS = ("uniform", "log_uniform", "integer", "choice")
+FORM = "{uniform: [low, high]}, {log_uniform: [low, high]}, {integer: [low, high]} or {choice: [a, b, ...]}"
 
 
 class Distribution:
@@ -35,11 +35,16 @@ class Distribution:
             raise ConfigError(f"{where} needs two numbers, the lower first, but has {self.values}.")
         if self.kind == "log_uniform" and self.values[0] <= 0:
             raise ConfigError(f"{where} needs numbers above 0 for log_uniform, but has {self.values}.")
+        if self.kind == "integer" and any(value % 1 or abs(value) >= 2**63 for value in self.values):
+            raise ConfigError(f"{where} needs whole numbers for integer, but has {self.values}.")
 
     def sample(self, rng: np.random.Generator, like: Any = None) -> Any:
         """One draw, as plain data. A range gives an independent number for each entry of ``like``."""
         if self.kind == "choice":
             return self.values[int(rng.integers(len(self.values)))]
+        if self.kind == "integer":
+            low, high = map(int, self.values)
+            return rng.integers(low, high, np.shape(like), endpoint=True).tolist()
         low, high = np.log(self.values) if self.kind == "log_uniform" else self.values
         drawn = rng.uniform(low, high, np.shape(like))
         return (np.exp(drawn) if self.kind == "log_uniform" else drawn).tolist()

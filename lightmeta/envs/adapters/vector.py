@@ -9,9 +9,10 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from torch import Tensor
 
 from lightmeta.envs.adapters.fields import Hide
-from lightmeta.envs.adapters.group import attribute, mask_of, naming_crashes, require_announced
+from lightmeta.envs.adapters.group import attribute, info_values, mask_of, naming_crashes, require_announced
 from lightmeta.envs.adapters.gym import EnvFamily
-from lightmeta.envs.family import SEED_LIMIT, Maker, Outcome, Simulator, Task, host_flags
+from lightmeta.envs.family import SEED_LIMIT, Maker, Outcome, Simulator, host_flags
+from lightmeta.envs.tasks import Task
 from lightmeta.errors import ConfigError
 
 Info = Mapping[str, Any]
@@ -130,6 +131,10 @@ class VectorSimulator(Simulator):
         with naming_crashes(lambda: "set_tasks or reset"):
             return self._read(*self.family.begin(tasks, seed))
 
+    def change_tasks(self, tasks: Sequence[Task], rows: np.ndarray) -> None:
+        with naming_crashes(lambda: "set_tasks, in mid-episode"):
+            attribute(self.env, "set_tasks")(list(tasks))
+
     def reset(self, rows: np.ndarray) -> Tensor:
         with naming_crashes(lambda: "reset"):
             return self._read(*self.env.reset())
@@ -144,7 +149,9 @@ class VectorSimulator(Simulator):
             reward = self._tensor(reward).reshape(-1).clone()
             arrival = self._read(observation, info)
             signals = self._signals(info, reward)
-            outcome = Outcome(arrival, reward, *signals, terminated, truncated, self._mask)
+            outcome = Outcome(
+                arrival, reward, *signals, terminated, truncated, self._mask, self._numbers(info)
+            )
             ended = terminated | truncated
             # The info gives away a same-step reset that the metadata does not declare.
             same_step = self.family.mode is AutoresetMode.SAME_STEP or any(key in info for key in FINAL_KEYS)
@@ -176,8 +183,13 @@ class VectorSimulator(Simulator):
         last = last if isinstance(last, Mapping) else info
         dense_reward, success = self._signals(last, outcome.reward)
         mask = self._read_mask(last, None if last is info else last.get("action_mask"))
+        now, then = outcome.info or {}, self._numbers(last)
         return outcome._replace(
             observation=arrival,
+            info={
+                name: np.where(ended, then.get(name, np.nan), now.get(name, np.nan))
+                for name in {**now, **then}
+            },
             dense_reward=self._where(ended, dense_reward, outcome.dense_reward),
             success=self._where(ended, success, outcome.success),
             action_mask=self._where(ended, mask, outcome.action_mask),
@@ -209,6 +221,18 @@ class VectorSimulator(Simulator):
 
         no_flag = torch.full_like(reward, torch.nan)
         return column(["dense_reward"], reward), column(["success", "is_success"], no_flag)
+
+    def _numbers(self, info: Info) -> dict[str, np.ndarray]:
+        """The values of ``info``, if they are wanted, without the flags of the rows that have each."""
+        if not self.reports_info:
+            return {}
+        own = {key: value for key, value in info.items() if key not in (*FINAL_KEYS, "final_info")}
+        found, numbers = info_values(own, (self.env.num_envs,)), {}
+        for name, values in found.items():
+            path, dot, key = name.rpartition(".")
+            if not key.startswith("_"):
+                numbers[name] = np.where(found.get(f"{path}{dot}_{key}", True), values, np.nan)
+        return numbers
 
     def _where(self, rows: np.ndarray, chosen: Any, others: Any) -> Any:
         if chosen is None:

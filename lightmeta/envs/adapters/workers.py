@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from lightmeta.envs.adapters.group import EnvGroup, Reading, Results
-from lightmeta.envs.family import Task
+from lightmeta.envs.tasks import Task
 from lightmeta.errors import STOP_SIGNALS, LightmetaError, TrainingError
 
 # TorchRL makes spawn the default, under which each worker would take seconds to import torch again.
@@ -74,11 +74,15 @@ class WorkerGroups:
         self.tasks = tasks
         return self._gathered("start", tasks, seeds)
 
+    def change(self, tasks: Sequence[Task], rows: np.ndarray) -> None:
+        self.tasks = tasks
+        self._run("change", tasks, rows)
+
     def restart(self, rows: np.ndarray) -> Results:
         return self._gathered("restart", rows)
 
-    def advance(self, actions: np.ndarray, rows: np.ndarray) -> Results:
-        return self._gathered("advance", actions, rows)
+    def advance(self, actions: np.ndarray, rows: np.ndarray, *reported: np.ndarray) -> Results:
+        return self._gathered("advance", actions, rows, *reported)
 
     def _gathered(self, name: str, *columns: Any) -> Results:
         parts = list(filter(None, self._run(name, *columns)))

@@ -8,7 +8,8 @@ from gymnasium import spaces
 from torch import Tensor
 
 from lightmeta.envs.batched import BatchedFamily
-from lightmeta.envs.family import Controller, Task
+from lightmeta.envs.family import Controller
+from lightmeta.envs.tasks import Task
 from lightmeta.errors import ConfigError
 from lightmeta.functional.choices import one_hot_argmax
 from lightmeta.settings import checks

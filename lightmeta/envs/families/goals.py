@@ -13,7 +13,8 @@ from torch import Tensor
 from lightmeta.envs.batched import SingleEnv
 from lightmeta.envs.families.camera import Camera
 from lightmeta.envs.families.point import STEP, PointFamily, distance, head_for
-from lightmeta.envs.family import Controller, Task
+from lightmeta.envs.family import Controller
+from lightmeta.envs.tasks import Task
 from lightmeta.errors import ConfigError
 from lightmeta.settings import checks
 from lightmeta.spec import GOAL_KEYS, Scene, Spec

@@ -13,7 +13,8 @@ from torch import Tensor
 from lightmeta.envs.batched import BatchedFamily
 from lightmeta.envs.families.point import Start
 from lightmeta.envs.families.search import best_search, shortest_distances
-from lightmeta.envs.family import Controller, Task
+from lightmeta.envs.family import Controller
+from lightmeta.envs.tasks import Task
 from lightmeta.errors import ConfigError
 from lightmeta.settings import checks
 from lightmeta.spec import Scene, Spec

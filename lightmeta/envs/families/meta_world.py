@@ -14,7 +14,7 @@ import metaworld
 import numpy as np
 from metaworld import env_dict
 
-from lightmeta.envs.family import Task
+from lightmeta.envs.tasks import Task
 from lightmeta.errors import ConfigError
 from lightmeta.settings import checks
 

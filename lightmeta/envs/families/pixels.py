@@ -9,7 +9,8 @@ from torch import Tensor
 
 from lightmeta.envs.families.camera import Camera
 from lightmeta.envs.families.point import PointRobot
-from lightmeta.envs.family import Controller, Task
+from lightmeta.envs.family import Controller
+from lightmeta.envs.tasks import Task
 from lightmeta.spec import Scene, Spec
 
 # The image spans [-VIEW, VIEW]². A robot beyond EDGE is drawn there, so that it is always in sight.

@@ -11,7 +11,8 @@ from gymnasium import spaces
 from torch import Tensor
 
 from lightmeta.envs.batched import BatchedFamily
-from lightmeta.envs.family import Controller, Task
+from lightmeta.envs.family import Controller
+from lightmeta.envs.tasks import Task
 from lightmeta.settings import checks
 from lightmeta.spec import Scene, Spec
 

@@ -67,7 +67,8 @@ class StepDecoder(Decoder):
     def _seen(self, steps: Steps, normalizer: Normalizer) -> StepFeatures:
         """With features in place of images, if ``build`` has made a ``perception``."""
         perception = getattr(self, "perception", None)
-        return perception.step_features(steps, normalizer) if perception else normalizer.step_features(steps)
+        seen = perception.step_features(steps, normalizer) if perception else normalizer.step_features(steps)
+        return normalizer.with_reward(seen, steps)
 
     def inputs(self, seen: StepFeatures) -> Tensor:
         """What the network reads beside z, ``[..., n]``."""

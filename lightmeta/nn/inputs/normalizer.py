@@ -25,6 +25,7 @@ class StepFeatures(NamedTuple):
 
     Attributes:
         action: As the env applied it, clipped to [-1, 1].
+        reward: 0 if the spec hides it. ``Normalizer.with_reward`` puts it back.
         change: s′ - s on its own scale, which is where a task's dynamics show.
     """
 
@@ -49,7 +50,7 @@ class Normalizer(nn.Module):
 
     def __init__(self, spec: Spec, *, inputs: bool, returns: bool, discount: float) -> None:
         super().__init__()
-        self.vector_size = spec.vector_size
+        self.vector_size, self.hides_reward = spec.vector_size, spec.hide_reward
         self.observations = RunningMoments(spec.vector_size) if inputs else None
         self.changes = RunningMoments(spec.vector_size, rare_events=True) if inputs else None
         self.rewards = RunningMoments(1, rare_events=True) if inputs else None
@@ -128,14 +129,18 @@ class Normalizer(nn.Module):
 
     def step_features(self, steps: Steps | Experience) -> StepFeatures:
         """Raw steps as an encoder or a decoder should read them."""
-        change = steps.next_observation - steps.observation
+        change, reward = steps.next_observation - steps.observation, self.reward_input(steps.reward)
         return StepFeatures(
             observation=self.observation(steps.observation),
             action=steps.action.clamp(-1, 1),
-            reward=self.reward_input(steps.reward),
+            reward=torch.zeros_like(reward) if self.hides_reward else reward,
             next_observation=self.observation(steps.next_observation),
             change=self._scaled(change, self.changes, lambda pixels: pixels / self.pixel_unit),
         )
+
+    def with_reward(self, seen: StepFeatures, steps: Steps) -> StepFeatures:
+        """``seen``, with the reward of ``steps`` even if it is hidden: for a prediction's targets."""
+        return seen._replace(reward=self.reward_input(steps.reward)) if self.hides_reward else seen
 
     def transitions(self, steps: Steps) -> Transitions:
         """Raw steps for a learner whose only features are the observation."""

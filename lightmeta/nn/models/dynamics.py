@@ -31,7 +31,7 @@ class Dynamics(nn.Module):
         return observation + normalizer.raw_change(change), normalizer.raw_reward(reward), goes_on
 
     def losses(self, steps: Steps, normalizer: Normalizer) -> dict[str, Tensor]:
-        seen = normalizer.step_features(steps)
+        seen = normalizer.with_reward(normalizer.step_features(steps), steps)
         change, reward, ending = self._outputs(steps.observation, seen.action, normalizer)
         return {
             "dynamics_loss": mse_loss(change, seen.change),

@@ -134,7 +134,9 @@ class WorldModel(Part):
     def build(self, spec: Spec, discount: float) -> None:
         latent, image_encoder, reads_reward = self._unbuilt
         self.spec, self.discount, hidden = spec, discount, [self.width] * self.layers
-        self.reads_reward = spec.has_tasks if reads_reward is None else reads_reward
+        if reads_reward and spec.hide_reward:
+            raise ConfigError("reads_reward is on, but data.hide_reward hides it. Unset one.")
+        self.reads_reward = spec.has_tasks and not spec.hide_reward if reads_reward is None else reads_reward
         # The model must see a reset coming, if the state outlasts it.
         self.clock_size = 2 * (spec.episodes_per_trial > 1)
         self.perception = Perception(spec, image_encoder)

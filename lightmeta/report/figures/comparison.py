@@ -1,6 +1,7 @@
-"""The figures and the table that compare groups of runs."""
+"""The figures that compare groups of runs."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
+from lightmeta.report.figures.generalisation import is_number, telling_names
 from lightmeta.report.runs import Group
-from lightmeta.report.statistics import Estimate, estimate, interquartile_mean, mean_curve
+from lightmeta.report.statistics import Estimate, estimate, mean_curve
 
 STYLES = ["--", "-.", ":"]
+TREND_POINTS = 8
 
 
 def _band(axes: Axes, x: np.ndarray, found: Estimate, index: int, **style: Any) -> Any:
@@ -47,33 +50,77 @@ def compare(groups: Sequence[Group]) -> Figure:
     if by_episode:
         panels[1].set(xlabel="episode of the trial", ylabel="test return")
         panels[1].xaxis.set_major_locator(MaxNLocator(integer=True))
-    texts = [figure.suptitle(groups[0].problem)]
+    return _finished(figure, groups[0].problem, legend)
+
+
+def _finished(figure: Figure, title: str, legend: dict[str, Any]) -> Figure:
+    texts = [figure.suptitle(title), *(axes.xaxis.label for axes in figure.axes)]
     if legend:
-        box = figure.legend(legend.values(), legend, loc="outside lower center", ncols=2, frameon=False)
-        texts += box.texts
+        columns = 4 if max(map(len, legend)) < 20 else 2
+        texts += figure.legend(
+            legend.values(), legend, loc="outside lower center", ncols=columns, frameon=False
+        ).texts
     for text in texts:
         # Names are the user's, and a dollar sign in one is no formula.
         text.set_parse_math(False)
     return figure
 
 
-def table_row(group: Group) -> dict[str, Any]:
-    """The test results of a group's finished runs. What is unknown is ``None``."""
-    results = [run.result for run in group.runs if run.result]
-    row: dict[str, Any] = {"name": group.label, "problem": group.problem, "runs": len(group.runs)}
-    row["finished"] = len(results)
-    for key in ("env_steps", "seconds"):
-        row[key] = round(np.mean([result[key] for result in results])) if results else None
-    scores = [run.task_scores for run in group.finished]
-    if len(set(map(len, scores))) > 1:
-        scores = [each.mean(keepdims=True) for each in scores]
-    columns: dict[str, tuple[list, Any]] = {
-        "mean": (scores, np.mean),
-        "iqm": (scores, interquartile_mean),
-        "last_episode": ([each[-1] for result in results if (each := result["returns_by_episode"])], np.mean),
+def against_parameters(groups: Sequence[Group]) -> Figure | None:
+    """Each group's test return against what differs between the tasks, over the range of training."""
+    known = {
+        index: runs
+        for index, group in enumerate(groups)
+        if (runs := [run for run in group.finished if run.tasks])
     }
-    for name, (values, statistic) in columns.items():
-        found: Any = estimate(np.array(values), statistic) if values else [np.nan] * 3
-        for suffix, number in zip(["", "_low", "_high"], found, strict=True):
-            row[name + suffix] = None if np.isnan(number) else float(f"{number:.6g}")
-    return row
+    runs = [run for own in known.values() for run in own]
+    names = telling_names(
+        [task for run in runs for task in run.tasks], np.concatenate([[], *(run.task_scores for run in runs)])
+    )
+    if not names:
+        return None
+    columns = min(2, len(names))
+    rows, legend = -(-len(names) // columns), {}
+    figure = Figure(figsize=(9, 0.9 + 3.1 * rows), layout="constrained")
+    for place, name in enumerate(names, 1):
+        axes = figure.add_subplot(rows, columns, place, xlabel=name, ylabel="test return per trial")
+        numeric = all(is_number(task.get(name)) for run in runs for task in run.tasks)
+        for index, own in known.items():
+            values = [
+                task.get(name) if numeric else str(task.get(name)).replace("$", r"\$")
+                for run in own
+                for task in run.tasks
+            ]
+            scores = np.concatenate([run.task_scores for run in own])
+            legend[groups[index].label] = _trend(axes, np.array(values), scores, f"C{index}")
+        for ends in {
+            tuple(ends)
+            for run in runs
+            if run.result and (ends := run.result.get("training_range", {}).get(name))
+        }:
+            legend["training range"] = axes.axvspan(*ends, color="0.5", alpha=0.15, linewidth=0, zorder=0)
+    return _finished(figure, groups[0].problem, legend)
+
+
+def _trend(axes: Axes, values: np.ndarray, scores: np.ndarray, colour: str) -> Any:
+    """Each task's mean over the seeds as a dot, and the means of neighbouring tasks as a line."""
+    distinct, which = np.unique(values, return_inverse=True)
+    means = np.bincount(which, scores) / np.bincount(which)
+    if values.dtype.kind == "U" or len(distinct) <= TREND_POINTS:
+        return axes.plot(
+            distinct, means, color=colour, marker="o", linestyle="" if values.dtype.kind == "U" else "-"
+        )[0]
+    axes.scatter(distinct, means, s=7, color=colour, alpha=min(0.4, 60 / len(distinct)), linewidth=0)
+    smooth = ([part.mean() for part in np.array_split(each, TREND_POINTS)] for each in (distinct, means))
+    return axes.plot(*smooth, color=colour, marker="o", markersize=4)[0]
+
+
+def reward_over_time(groups: Sequence[Group]) -> Figure | None:
+    """Each group's mean reward at each step of a test trial. A trial that is over earns 0."""
+    figure, legend = Figure(figsize=(9, 3.8), layout="constrained"), {}
+    axes = figure.add_subplot(xlabel="steps into the trial", ylabel="mean test reward")
+    for index, group in enumerate(groups):
+        if curves := [run.step_rewards for run in group.finished if run.step_rewards]:
+            rewards = np.array([*zip_longest(*curves, fillvalue=0.0)]).T
+            legend[group.label] = _band(axes, np.arange(rewards.shape[1]), estimate(rewards), index)
+    return _finished(figure, groups[0].problem, legend) if legend else None

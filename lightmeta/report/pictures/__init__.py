@@ -1,6 +1,6 @@
 """What to show of a trained method. Each module registers its pictures for the classes that they suit."""
 
-from lightmeta.report.pictures import beliefs, goals, returns  # noqa: F401
+from lightmeta.report.pictures import beliefs, estimates, goals, returns  # noqa: F401
 from lightmeta.report.pictures.sample import PICTURES, Figures, Sample
 
 

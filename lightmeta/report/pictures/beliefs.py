@@ -4,13 +4,14 @@ import dataclasses
 
 import torch
 
+from lightmeta.agents.probing import relive
 from lightmeta.functional import Gaussian
 from lightmeta.functional.sequences import gather_steps
 from lightmeta.methods import Method, OffPolicyVariBAD, VariBAD, VariBADVAE
 from lightmeta.nn import StateDecoder
 from lightmeta.nn.inference.decoders import RewardDecoder
 from lightmeta.report.figures import behaviour, predictions
-from lightmeta.report.pictures.sample import Figures, Sample, array, on_valid, picture_of, relive
+from lightmeta.report.pictures.sample import Figures, Sample, array, on_valid, picture_of
 from lightmeta.spec import Scene, Spec, Steps
 
 LATENT_SAMPLES = 32
@@ -21,7 +22,7 @@ MAP_POINTS = 48
 def latent_space(method: Method, sample: Sample) -> Figures:
     agent = method.agent()
     if method.spec.task_size and "mean" in agent.belief(agent.initial_state(1, method.device)):
-        means = agent.belief(relive(agent, method.spec, sample.trials)[-1])["mean"]
+        means = agent.belief([*relive(agent, sample.trials)][-1])["mean"]
         yield "latent_space", behaviour.latent_space(array(means), array(sample.trials.task[:, 0]))
 
 

@@ -2,10 +2,11 @@
 
 import torch
 
+from lightmeta.agents.probing import relive
 from lightmeta.data.coverage import coverage, visits
 from lightmeta.methods import TDM, VAE, SkewFit, TrajectoryClustering
 from lightmeta.report.figures import behaviour
-from lightmeta.report.pictures.sample import Figures, Sample, array, picture_of, relive
+from lightmeta.report.pictures.sample import Figures, Sample, array, picture_of
 
 SHOWN_FRAMES = 6
 
@@ -13,7 +14,7 @@ SHOWN_FRAMES = 6
 @picture_of(TDM)
 def plan_picture(method: TDM, sample: Sample) -> Figures:
     agent = method.agent()
-    first = agent.belief(relive(agent, method.spec, sample.shown[:, :1])[-1])
+    first = agent.belief([*relive(agent, sample.shown[:, :1])][-1])
     if sample.paths and "waypoints" in first:
         landmarks = array(method.goal_model().landmarks)
         yield "plans", behaviour.plans(sample.paths, array(first["waypoints"]), landmarks)

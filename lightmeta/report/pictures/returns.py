@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from lightmeta.agents.base import PolicyAgent
+from lightmeta.agents.probing import relive
 from lightmeta.data import TaskDataModule
 from lightmeta.functional.quantiles import midpoints
 from lightmeta.functional.returns import discounted_sums
@@ -12,7 +13,7 @@ from lightmeta.nn import QuantileCritic
 from lightmeta.nn.models.world_model import Arrivals
 from lightmeta.report.figures import behaviour, predictions
 from lightmeta.report.figures.generalisation import return_by_task
-from lightmeta.report.pictures.sample import Figures, Sample, array, on_valid, picture_of, relive
+from lightmeta.report.pictures.sample import Figures, Sample, array, on_valid, picture_of
 
 OPEN_LOOP_STEPS = 15
 
@@ -29,12 +30,11 @@ def returns_and_paths(method: Method, sample: Sample) -> Figures:
 
 
 def _return_by_task(method: Method, data: TaskDataModule, mark_training_tasks: bool) -> Figures:
-    scores, rng = method.scores["test"], np.random.default_rng(0)
+    scores = method.scores["test"]
     ids = scores.task_id.unique().tolist()
     returns = np.stack([scores.returns[scores.task_id == each].mean(0) for each in ids])
-    training = data.tasks["train"] or [data.sample_task(rng) for _ in range(1000)]
     tasks = [data.tasks["test"][each] for each in ids]
-    if figure := return_by_task(tasks, returns, training if mark_training_tasks else []):
+    if figure := return_by_task(tasks, returns, data.training_examples() if mark_training_tasks else []):
         yield "return_by_task", figure
 
 
@@ -44,7 +44,7 @@ def return_distribution(method: ActorCriticMethod | DQN, sample: Sample) -> Figu
     if not (isinstance(critic, QuantileCritic) and isinstance(agent, PolicyAgent) and method.shares_features):
         return
     trials = sample.shown
-    moments = zip(relive(agent, method.spec, trials), trials.observation.unbind(1), strict=False)
+    moments = zip(relive(agent, trials), trials.observation.unbind(1), strict=False)
     features = torch.stack([agent.features(state, observation) for state, observation in moments], 1)
     values, widths = critic(features, trials.action.unsqueeze(-2))
     unit = method.reward_scale * (method.normalizer.returns.scale if method.normalizer.returns else 1)

@@ -10,13 +10,12 @@ from matplotlib.figure import Figure
 from tensordict import TensorDict
 from torch import Tensor
 
-from lightmeta.agents import Agent, Experience, State
-from lightmeta.agents.stepping import advance, select_rows
 from lightmeta.data import TaskDataModule
 from lightmeta.functional.sequences import episode_index
 from lightmeta.methods import Method
 from lightmeta.report.figures.behaviour import Trial
-from lightmeta.spec import Spec, Steps
+from lightmeta.report.traces import Traces
+from lightmeta.spec import Steps
 
 Figures = Iterator[tuple[str, Figure]]
 
@@ -41,10 +40,13 @@ def picture_of(*methods: type[Method]) -> Callable[[Picture], Picture]:
 
 
 class Sample:
-    """One batch of test trials. It is played only if a picture asks for it."""
+    """The whole test's ``traces``, and one batch of its trials, which is played if a picture asks."""
 
-    def __init__(self, method: Method, data: TaskDataModule, mark_training_tasks: bool) -> None:
+    def __init__(
+        self, method: Method, data: TaskDataModule, mark_training_tasks: bool, traces: Traces | None = None
+    ) -> None:
         self.method, self.data, self.mark_training_tasks = method, data, mark_training_tasks
+        self.traces = traces
 
     @cached_property
     def _batch(self) -> TensorDict:
@@ -90,17 +92,3 @@ def array(values: Tensor) -> np.ndarray:
 def on_valid(values: Tensor, trials: Steps) -> np.ndarray:
     """``values [trials, time]``, with NaN on the padding."""
     return array(values.where(trials.valid.bool(), float("nan")))
-
-
-def relive(agent: Agent, spec: Spec, trials: Steps) -> list[State]:
-    """The agent's memory at each step of ``trials``, and after the last."""
-    states = [agent.initial_state(len(trials.valid), trials.valid.device)]
-    if agent.needs_task:
-        states = [agent.tell_task(states[0], trials.task[:, 0])]
-    for time in range(trials.valid.shape[1]):
-        step = trials[:, time]
-        starts = step.episode_start.bool()
-        states[-1], seen, _ = advance(agent, spec, states[-1], step.observation, starts=starts)
-        experience = Experience(step.observation, step.action, step.reward, step.next_observation)
-        states.append(select_rows(step.valid.bool(), agent.observe(seen, experience), states[-1]))
-    return states

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.envs.mujoco.ant_v5 import AntEnv
 
 from lightmeta.envs.families.bodies.base import HEALTH, Body, Result, along
-from lightmeta.envs.family import Task
+from lightmeta.envs.tasks import Task
 from lightmeta.settings import checks
 
 

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from gymnasium.envs.mujoco import MujocoEnv
 from gymnasium.utils import EzPickle
 
-from lightmeta.envs.family import Task
+from lightmeta.envs.tasks import Task
 from lightmeta.errors import ConfigError
 from lightmeta.internals import gymnasium_setting
 from lightmeta.settings import checks

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium.envs.mujoco.half_cheetah_v5 import HalfCheetahEnv
 
 from lightmeta.envs.families.bodies.base import Body, Result
-from lightmeta.envs.family import Task
+from lightmeta.envs.tasks import Task
 
 
 class Cheetah(Body, HalfCheetahEnv):

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium.envs.mujoco.humanoid_v5 import HumanoidEnv
 
 from lightmeta.envs.families.bodies.base import HEALTH, Body, Result, along
-from lightmeta.envs.family import Task
+from lightmeta.envs.tasks import Task
 
 
 class HumanoidDir(Body, HumanoidEnv):

@@ -9,7 +9,7 @@ from gymnasium.envs.mujoco.walker2d_v5 import Walker2dEnv
 
 from lightmeta.envs.adapters.physics import refresh
 from lightmeta.envs.families.bodies.base import HEALTH, Body, Result
-from lightmeta.envs.family import Task
+from lightmeta.envs.tasks import Task
 
 # Each entry of these arrays is multiplied by its own base ** u, with u uniform on [-3, 3].
 BASES = {"body_mass": 1.5, "body_inertia": 1.5, "dof_damping": 1.3, "geom_friction": 1.5}

@@ -1,0 +1,131 @@
+"""One run: from its plan to its results."""
+
+from collections.abc import Sequence
+from contextlib import closing, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from jsonargparse import Namespace
+from lightning.pytorch import Callback, LightningDataModule, Trainer, seed_everything
+from lightning.pytorch.callbacks import LambdaCallback, ProgressBar
+
+from lightmeta import internals
+from lightmeta.callbacks import Pictures, StepBudget, StepProgressBar
+from lightmeta.callbacks.checkpoints import RunCheckpoints
+from lightmeta.callbacks.metrics_file import MetricsFile
+from lightmeta.cli.budget import summary
+from lightmeta.cli.parsing import blaming
+from lightmeta.cli.planning import Plan
+from lightmeta.cli.results import about_rewards, report_results, write_results
+from lightmeta.cli.run_folder import LAST, run_folder
+from lightmeta.cli.trainers import as_list, make_trainer
+from lightmeta.data import OfflineDataModule, TaskDataModule
+from lightmeta.data.online import evaluation_of
+from lightmeta.errors import CheckpointError, Interrupted, LightmetaError
+from lightmeta.methods import Method
+from lightmeta.storage.checkpoint import brief
+
+
+def train(plan: Plan, callbacks: Sequence[Callback] = (), *, tests: bool = True) -> Path:
+    """Start or continue the run, and give its folder. Unless it ``tests``, it meets no test task."""
+    config = plan.config
+    # All that can refuse a setting comes before the folder, so that a mistake leaves none behind.
+    with blaming(plan.layers):
+        if config.cpu_threads:
+            torch.set_num_threads(config.cpu_threads)
+        seed_everything(config.seed_everything, verbose=False)
+        built = plan.parser.instantiate(config)
+        model: Method = built.model
+        checkpoints, metrics = RunCheckpoints(config.checkpoint_seconds), MetricsFile(lambda: model.env_steps)
+        pictures = Pictures()
+        trainer = _make_trainer(built, [*callbacks, pictures], checkpoints, metrics)
+
+    with run_folder(plan.settings, plan.name, plan.resolve, writes=trainer.is_global_zero) as folder:
+        internals.set_root_folder(trainer, str(folder))
+        if config.init_from and not (folder / LAST).exists():
+            model.init_from(Path(config.init_from).expanduser())
+        if config.planned_steps and trainer.is_global_zero:
+            print(summary(plan.settings))
+        metrics.open(folder / "metrics.csv")
+        try:
+            # Without checkpoints there is nothing to save, so a signal may end the process at once.
+            saves = checkpoints in trainer.checkpoint_callbacks
+            with checkpoints.stop_request if saves else nullcontext(), closing(metrics):
+                _train(trainer, model, built.data, folder, checkpoints)
+            if tests:
+                _report(trainer, model, built.data, folder, pictures)
+        except Interrupted:
+            # Lightning's launcher kills rank 0 if another rank fails, so only rank 0 reports the signal.
+            if trainer.is_global_zero:
+                raise
+    return folder
+
+
+def _make_trainer(
+    built: Namespace, given: Sequence[Callback], checkpoints: RunCheckpoints, metrics: MetricsFile
+) -> Trainer:
+    settings: dict[str, Any] = dict(vars(built.trainer))
+    callbacks: list[Callback] = [*given, *([StepBudget(built.total_steps)] if built.total_steps else [])]
+    callbacks.append(LambdaCallback(on_train_start=lambda _, method: _notice_masks(built.data, method)))
+    has_own_bar = any(
+        isinstance(callback, ProgressBar) for callback in [*as_list(settings["callbacks"]), *given]
+    )
+    if settings["enable_progress_bar"] is not False and not has_own_bar:
+        callbacks.append(StepProgressBar())
+    if settings["enable_checkpointing"] is not False:
+        callbacks.append(checkpoints)
+    epochs = -1 if settings["max_epochs"] is None else settings["max_epochs"]
+    loggers = [metrics, *as_list(settings["logger"])]
+    trainer = make_trainer(settings, callbacks, logger=loggers, max_epochs=epochs)
+    internals.leave_signals_alone(trainer)
+    return trainer
+
+
+def _notice_masks(data: TaskDataModule | OfflineDataModule, method: Method) -> None:
+    if data.spec.has_action_mask and not method.spec.has_action_mask and method.trainer.is_global_zero:
+        print("This run began without action masks, and goes on ignoring them. A new run would use them.")
+
+
+def _train(
+    trainer: Trainer, model: Method, data: LightningDataModule, folder: Path, checkpoints: RunCheckpoints
+) -> None:
+    last = folder / LAST
+    resumes = last.exists()
+    if trainer.is_global_zero:
+        print(f"{'Continuing' if resumes else 'Training'} {type(model).__name__} in {folder}", flush=True)
+        if isinstance(data, OfflineDataModule):
+            print(data, flush=True)
+        elif (simulator := evaluation_of(data)) and simulator.cuts.applies:
+            print(simulator.cuts.rule(), flush=True)
+    try:
+        trainer.fit(model, data, ckpt_path=last if resumes else None)
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        restoring = resumes and checkpoints in trainer.checkpoint_callbacks and not checkpoints.is_restored
+        if isinstance(error, LightmetaError) or not restoring:
+            raise
+        raise CheckpointError(
+            f"Cannot continue from {last}, which is damaged or another run's. {brief(error)}"
+        ) from error
+
+
+def _report(
+    trainer: Trainer, model: Method, data: LightningDataModule, folder: Path, pictures: Pictures
+) -> None:
+    if simulator := evaluation_of(data):
+        trainer.test(model, data, verbose=False)
+    if trainer.is_global_zero:
+        if simulator and "test" in model.scores:
+            report_results(model, simulator, pictures.traces, folder)
+        else:
+            write_results(folder, model, None, {}, None, None)
+            print("It has not been scored. `lightmeta test --ckpt_path FILE --data.env=NAME` does that.")
+        print(f"{model.env_steps:,} env steps and {model.updates:,} updates in {model.seconds:,.0f} s.")
+        if model.env_steps <= getattr(model, "warmup_steps", -1):
+            print("The run ended within model.warmup_steps, before it began to learn. Raise total_steps.")
+        total = model.seconds or 1
+        shares = (f"{seconds / total:.0%} {phase}" for phase, seconds in model.seconds_by_phase.items())
+        print(f"Of that time: {', '.join(shares)}.")
+        if model.acts:
+            print(about_rewards(model.spec))
+        print(f"The results and checkpoints are in {folder}")

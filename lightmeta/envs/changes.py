@@ -1,0 +1,78 @@
+"""Tasks that change in the middle of a trial."""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from lightmeta.envs.adapters.group import keeping_streams
+from lightmeta.envs.family import Simulator, TaskFamily, host_flags
+from lightmeta.envs.tasks import Task
+from lightmeta.errors import ConfigError, TrainingError
+from lightmeta.functional.choices import as_action, within
+from lightmeta.spec import Spec
+
+CHECKED_STEPS = 6
+
+
+class Changes(NamedTuple):
+    """After each step, with the chance 1 / ``steps``, ``draw`` gives a trial another task."""
+
+    steps: float
+    draw: Callable[[np.random.Generator], Task]
+
+
+class Schedule:
+    """When each row's task changes, and to what. Row i draws from the seed plus i, whoever acts."""
+
+    def __init__(self, changes: Changes, rows: int, seed: int) -> None:
+        self._changes = changes
+        self._streams = [np.random.default_rng([seed + row, 1]) for row in range(rows)]
+        self._left = np.array([rng.geometric(1 / changes.steps) for rng in self._streams])
+
+    def after_step(self, stepped: np.ndarray) -> dict[int, Task]:
+        """The new task of each row that is due one, once the rows ``stepped [rows]`` have."""
+        self._left -= stepped
+        tasks = {}
+        for row in np.flatnonzero(self._left == 0).tolist():
+            tasks[row] = self._changes.draw(self._streams[row])
+            self._left[row] = self._streams[row].geometric(1 / self._changes.steps)
+        return tasks
+
+
+def require_changeable(family: TaskFamily, spec: Spec, tasks: Sequence[Task]) -> None:
+    """Refuse an env that plays on in the first of two ``tasks`` once it is given the second."""
+    (first, second), rows = tasks, family.simulator_size(1)
+    same = partial(np.array_equal, equal_nan=True)
+    try:
+        with keeping_streams(), closing(family.simulator(rows, torch.device("cpu"))) as simulator:
+            play = partial(_play, simulator, spec, rows)
+            kept, changed = play(first), play(first, second)
+            # An env that does not repeat itself, or whose tasks start alike, gives no evidence.
+            ignored = same(kept, changed) and not same(kept, play(second))
+    except (ConfigError, TrainingError) as error:
+        raise ConfigError(f"task_change_steps cannot be used. {error}") from None
+    if ignored:
+        raise ConfigError(
+            "task_change_steps cannot be used: this env takes up a new task only when it is reset. Its step "
+            "must read what set_task sets, or what vary names."
+        )
+
+
+def _play(simulator: Simulator, spec: Spec, rows: int, task: Task, *then: Task) -> np.ndarray:
+    every, seen, rng = np.ones(rows, dtype=bool), [], np.random.default_rng(0)
+    simulator.start([task] * rows, 0)
+    for other in then:
+        simulator.change_tasks([other] * rows, every)
+    for _ in range(min(CHECKED_STEPS, spec.episode_steps)):
+        action = torch.from_numpy(rng.uniform(0.1, 1, (rows, spec.action_size))).float()
+        mask, groups = simulator.action_mask(), spec.actions.groups
+        action = as_action(action, groups) if mask is None else within(action, mask.float(), groups)
+        outcome = simulator.step(action, every)
+        seen += [*outcome.observation[0].tolist(), float(outcome.reward[0])]
+        if np.any(host_flags(outcome.terminated) | host_flags(outcome.truncated)):
+            break
+    return np.array(seen)

@@ -1,0 +1,107 @@
+"""A read-out of the true task from an agent's memory. It is solved for, and so has no gradient."""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+FOLDS, RANDOM_FEATURES = 5, 192
+# The ridge penalties that are tried, for each row. The last leaves only the mean.
+PENALTIES = (1e-4, 1e-3, 1e-2, 0.1, 1.0, 10.0, 1e9)
+# A feature counts up to this many deviations from its mean.
+REACH = 6.0
+
+
+class Ridge:
+    """Ridge regression on ``inputs [n, size]``, with the penalty that is best on held-out ``folds [n]``."""
+
+    def __init__(self, inputs: Tensor, folds: Tensor) -> None:
+        self.inputs, self.held = inputs, [folds == fold for fold in folds.unique()]
+        grams = [inputs[rows].T @ inputs[rows] for rows in self.held]
+        whole = torch.stack(grams).sum(0)
+        self.whole, self.without = torch.linalg.eigh(whole), [torch.linalg.eigh(whole - g) for g in grams]
+
+    def _weights(self, gram: Any, product: Tensor, penalty: Tensor | float) -> Tensor:
+        values, vectors = gram
+        return vectors @ (vectors.T @ product / (values.unsqueeze(1) + len(self.inputs) * penalty))
+
+    def fit(self, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """The weights ``[size, m]`` for centred ``targets [n, m]``, and the held-out predictions."""
+        product, parts = self.inputs.T @ targets, [self.inputs[rows] for rows in self.held]
+        others = [product - part.T @ targets[rows] for part, rows in zip(parts, self.held, strict=True)]
+
+        def held_out(penalty: Tensor | float) -> Tensor:
+            predicted = torch.empty_like(targets)
+            for rows, part, gram, rest in zip(self.held, parts, self.without, others, strict=True):
+                predicted[rows] = part @ self._weights(gram, rest, penalty)
+            return predicted
+
+        errors = torch.stack([(held_out(penalty) - targets).square().sum(0) for penalty in PENALTIES])
+        best = targets.new_tensor(PENALTIES)[errors.argmin(0)]
+        return self._weights(self.whole, product, best), held_out(best)
+
+
+class TaskProbe(nn.Module):
+    """The mean and the spread of each of a task's numbers, in their own units, given a memory.
+
+    Both are linear in the memory and in random features of it. The spread is fitted to the mean's errors on
+    tasks that it has not seen, so what the memory cannot tell keeps the spread of the training tasks.
+    """
+
+    centre: Tensor
+    scale: Tensor
+    projection: Tensor
+    offset: Tensor
+    feature_mean: Tensor
+    mean_weights: Tensor
+    prior_mean: Tensor
+    prior_spread: Tensor
+    spread_weights: Tensor
+    log_spread: Tensor
+
+    def __init__(self, tensors: dict[str, Tensor]) -> None:
+        super().__init__()
+        self._keep(**tensors)
+
+    def _keep(self, **tensors: Tensor) -> None:
+        for name, tensor in tensors.items():
+            self.register_buffer(name, tensor.float())
+
+    def features(self, memory: Tensor) -> Tensor:
+        standard = ((memory - self.centre) * self.scale).clamp(-REACH, REACH)
+        return (
+            torch.cat([standard, (standard @ self.projection + self.offset).tanh()], -1) - self.feature_mean
+        )
+
+    def forward(self, memory: Tensor) -> tuple[Tensor, Tensor]:
+        """Both ``[..., task_size]``, for ``memory [..., size]``."""
+        features = self.features(memory)
+        share = (features @ self.spread_weights + self.log_spread).clamp(max=0).exp()
+        return self.prior_mean + self.prior_spread * (features @ self.mean_weights), self.prior_spread * share
+
+    @classmethod
+    def fitted(cls, memory: Tensor, task: Tensor, groups: Tensor) -> Self:
+        """For ``memory [n, size]`` and ``task [n, task_size]``. Each of ``groups [n]`` is held out whole."""
+        generator, size, spread = torch.Generator().manual_seed(0), memory.shape[1], memory.std(0)
+        count = min(RANDOM_FEATURES, len(memory) // 8)
+        probe = cls({"centre": memory.mean(0), "feature_mean": torch.zeros(())})
+        probe._keep(
+            scale=torch.where(spread > 1e-6, 1 / spread, 0),
+            projection=torch.randn(size, count, generator=generator) / size**0.5,
+            offset=torch.randn(count, generator=generator),
+        )
+        features, task = probe.features(memory).double(), task.double()
+        ridge = Ridge(features - features.mean(0), groups % FOLDS)
+
+        prior_mean, prior_spread = task.mean(0), task.std(0, correction=0)
+        standard = (task - prior_mean) / prior_spread.where(prior_spread > 0, 1)
+        mean_weights, predicted = ridge.fit(standard)
+        error = (predicted - standard).abs()
+        # In logarithms, since errors shrink manifold over a trial. One near 0 says little of the spread.
+        size_of_error = (error + 0.2 * error.mean(0) + 1e-6).log()
+        spread_weights, predicted = ridge.fit(size_of_error - size_of_error.mean(0))
+        # So that the held-out errors, in units of their spreads, have a mean square of 1.
+        log_spread = ((error / predicted.exp()).square().mean(0) + 1e-12).log() / 2
+        probe._keep(feature_mean=features.mean(0), prior_mean=prior_mean, prior_spread=prior_spread)
+        probe._keep(mean_weights=mean_weights, spread_weights=spread_weights, log_spread=log_spread)
+        return probe

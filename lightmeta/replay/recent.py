@@ -1,0 +1,53 @@
+"""The last few trials, as they came."""
+
+from typing import Any
+
+import torch
+from torch.nn.functional import pad
+
+from lightmeta.spec import Steps
+
+# Enough for a probe, and little beside a replay.
+MOST_TRIALS, MOST_NUMBERS = 512, 2**23
+
+
+class RecentTrials:
+    """Holds whole batches on the CPU, and drops the oldest once the others are enough."""
+
+    def __init__(self) -> None:
+        self._batches: list[Steps] = []
+        self._sizes: list[tuple[int, int]] = []
+
+    def __len__(self) -> int:
+        return sum(trials for trials, _ in self._sizes)
+
+    def add(self, trials: Steps) -> None:
+        """Keep ``trials [trials, time]``, or their first if they are many."""
+        numbers = sum(column[0].numel() for column in trials.columns().values())
+        kept = trials[: min(MOST_TRIALS, max(1, MOST_NUMBERS // numbers))].map(
+            lambda x: x.to("cpu", copy=True)
+        )
+        self._batches.append(kept)
+        self._sizes.append((len(kept.valid), len(kept.valid) * numbers))
+        while len(self._sizes) > 1 and (
+            len(self) - self._sizes[0][0] >= MOST_TRIALS or sum(n for _, n in self._sizes) > MOST_NUMBERS
+        ):
+            del self._batches[0], self._sizes[0]
+
+    def joined(self) -> Steps:
+        """All of them, padded to the longest."""
+        longest, columns = max(batch.valid.shape[1] for batch in self._batches), self._batches[0].columns()
+
+        def widened(column: torch.Tensor) -> torch.Tensor:
+            return pad(column, (0, 0) * (column.ndim - 2) + (0, longest - column.shape[1]))
+
+        batches = [batch.map(widened) for batch in self._batches]
+        return Steps(**{name: torch.cat([getattr(batch, name) for batch in batches]) for name in columns})
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"batches": [batch.columns() for batch in self._batches]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._batches, self._sizes = [], []
+        for columns in state["batches"]:
+            self.add(Steps(**columns))

@@ -1,0 +1,125 @@
+"""The report's table: its numbers, and their forms for a spreadsheet, for Markdown and for LaTeX."""
+
+import re
+from collections.abc import Sequence
+from typing import IO, Any
+
+import numpy as np
+
+from lightmeta.report.runs import Group
+from lightmeta.report.statistics import estimate, interquartile_mean
+from lightmeta.storage.files import as_text, write_rows
+
+Row = dict[str, Any]
+ESTIMATES = {
+    "mean": "Mean",
+    "iqm": "Interquartile mean",
+    "last_episode": "Last episode",
+    "validation": "Validation",
+    "success": "Success",
+}
+_LATEX = {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "−": "$-$",
+    "–": "--",
+}
+_LATEX |= {
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",
+    "]": "{]}",
+    "*": "{*}",
+}
+_LATEX |= {sign: f"\\{sign}" for sign in "&%$#_{}"}
+
+
+def table_row(group: Group) -> dict[str, Any]:
+    """The test results of a group's finished runs, and their last validation. Unknowns are ``None``."""
+    results = [run.result for run in group.runs if run.result]
+    row: dict[str, Any] = {"name": group.label, "problem": group.problem, "runs": len(group.runs)}
+    row["finished"] = len(results)
+    for key in ("env_steps", "seconds"):
+        row[key] = round(np.mean([result[key] for result in results])) if results else None
+    scores = [run.task_scores for run in group.finished]
+    if len(set(map(len, scores))) > 1:
+        scores = [each.mean(keepdims=True) for each in scores]
+    columns: dict[str, tuple[list, Any]] = {
+        "mean": (scores, np.mean),
+        "iqm": (scores, interquartile_mean),
+        "last_episode": ([each[-1] for result in results if (each := result["returns_by_episode"])], np.mean),
+        "validation": ([run.curve[-1, 1] for run in group.finished or group.runs if len(run.curve)], np.mean),
+        "success": (
+            [rate for result in results if (rate := result.get("success_rate")) is not None],
+            np.mean,
+        ),
+    }
+    for name, (values, statistic) in columns.items():
+        found: Any = estimate(np.array(values), statistic) if values else [np.nan] * 3
+        for suffix, number in zip(["", "_low", "_high"], found, strict=True):
+            row[name + suffix] = None if np.isnan(number) else float(f"{number:.6g}")
+    return row
+
+
+def known_estimates(rows: Sequence[Row]) -> dict[str, str]:
+    """The key and the heading of each estimate that any of ``rows`` has."""
+    return {key: heading for key, heading in ESTIMATES.items() if any(row[key] is not None for row in rows)}
+
+
+def with_interval(row: Row, key: str) -> str:
+    if row[key] is None:
+        return "–"
+    interval = "" if row[f"{key}_low"] is None else f" ({row[f'{key}_low']:.2f} to {row[f'{key}_high']:.2f})"
+    return f"{row[key]:.2f}{interval}".replace("-", "−")
+
+
+def _cells(rows: Sequence[Row]) -> list[list[str]]:
+    """The headings, and then each row's text. Its first two cells are words, and the rest numbers."""
+    estimates = known_estimates(rows)
+    cells = [["Name", "Problem", "Seeds", "Env steps", *estimates.values()]]
+    for row in rows:
+        steps = "–" if row["env_steps"] is None else f"{row['env_steps']:,}"
+        cells.append(
+            [
+                row["name"],
+                row["problem"],
+                str(row["finished"]),
+                steps,
+                *(with_interval(row, key) for key in estimates),
+            ]
+        )
+    return [[" ".join(cell.split()) for cell in line] for line in cells]
+
+
+def write_csv(file: IO[str], rows: Sequence[Row]) -> None:
+    write_rows(file, [{name: as_text(value) for name, value in row.items()} for row in rows])
+
+
+def write_markdown(file: IO[str], rows: Sequence[Row]) -> None:
+    def escaped(cell: str) -> str:
+        return re.sub(r"([\\`*_\[\]|~$])", r"\\\1", cell.replace("&", "&amp;").replace("<", "&lt;"))
+
+    headings, *lines = ([*map(escaped, line)] for line in _cells(rows))
+    for line in [headings, ["---"] * 2 + ["---:"] * (len(headings) - 2), *lines]:
+        file.write(f"| {' | '.join(line)} |\n")
+
+
+def write_latex(file: IO[str], rows: Sequence[Row]) -> None:
+    """A tabular that needs no package."""
+    cells = _cells(rows)
+    headings, *lines = (
+        " & ".join(cell.translate(str.maketrans(_LATEX)) for cell in line) + r" \\" for line in cells
+    )
+    columns = "ll" + "r" * (len(cells[0]) - 2)
+    parts = [
+        rf"\begin{{tabular}}{{{columns}}}",
+        r"\hline",
+        headings,
+        r"\hline",
+        *lines,
+        r"\hline",
+        r"\end{tabular}",
+    ]
+    file.write("\n".join(parts) + "\n")

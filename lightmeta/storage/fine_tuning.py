@@ -1,0 +1,37 @@
+"""A checkpoint's weights, as the start of another run."""
+
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from lightmeta.errors import ConfigError
+from lightmeta.storage.checkpoint import KEY
+from lightmeta.storage.migrations import rename_weights
+
+SHOWN = 4
+
+
+def take_weights(module: nn.Module, checkpoint: dict[str, Any], path: str | Path) -> None:
+    """Give ``module`` the weights and statistics of ``checkpoint``, or name those that do not fit."""
+    ours, theirs = module.state_dict(), dict(checkpoint["state_dict"])
+    rename_weights(theirs, ours.keys())
+    # The new tasks may have other parameters, which only a control or a decoder reads.
+    tasks = [name for name in ours if name.startswith("normalizer.tasks.")]
+    if any(name in theirs and theirs[name].shape != ours[name].shape for name in tasks):
+        theirs |= {name: ours[name] for name in tasks}
+
+    def shape(weights: dict[str, Any], name: str) -> str:
+        return f"has shape {tuple(weights[name].shape)}" if name in weights else "is missing"
+
+    pairs = {name: (shape(theirs, name), shape(ours, name)) for name in ours | theirs}
+    if faults := [
+        f"{name} {there} there and {here} here" for name, (there, here) in pairs.items() if there != here
+    ]:
+        held = checkpoint[KEY]["model"]["class_path"].rpartition(".")[2]
+        more = f"; and {len(faults) - SHOWN} more" * (len(faults) > SHOWN)
+        raise ConfigError(
+            f"init_from {path} holds a {held} that does not fit this {type(module).__name__}: "
+            f"{'; '.join(faults[:SHOWN])}{more}. Use that run's model settings."
+        )
+    module.load_state_dict(theirs)
