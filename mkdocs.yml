@@ -4,7 +4,7 @@ watch: [lightmeta]
 
 nav:
   - index.md
-  - Guide: [usage.md, task-families.md, own-env.md, batched-simulators.md, logs.md, recipes.md, export.md, extending.md, lightning.md]
+  - Guide: [tutorial.md, usage.md, judging.md, tuning.md, task-families.md, own-env.md, batched-simulators.md, logs.md, recipes.md, export.md, extending.md, lightning.md]
   - Methods:
       - methods/default.md
       - methods/pearl.md
@@ -25,7 +25,7 @@ nav:
       - methods/dqn.md
       - methods/ppo.md
       - methods/images.md
-  - Project: [few-steps.md, comparison.md, benchmarks.md, speed.md, architecture.md, stability.md, contributing.md]
+  - Project: [few-steps.md, adapting.md, comparison.md, benchmarks.md, speed.md, architecture.md, stability.md, contributing.md]
   - API reference: [reference/core.md, reference/methods.md, reference/parts.md, reference/building.md]
 
 validation:

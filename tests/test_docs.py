@@ -11,11 +11,12 @@ import time
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 
 import lightmeta
 from documented import DOCS, blocks
-from lightmeta.cli import export, main, report
+from lightmeta.cli import compare, export, main, report, tune
 from support import TINY, model_in, python, result, table
 
 PAGES = [DOCS.parent / "README.md", *sorted(DOCS.rglob("*.md"))]
@@ -24,7 +25,15 @@ COMMANDS = {
     for page in PAGES
     for block in blocks(page, "console")
     for line in block.splitlines()
-    if line.startswith(("lightmeta fit --config", "lightmeta report", "lightmeta export"))
+    if line.startswith(
+        (
+            "lightmeta fit --config",
+            "lightmeta report",
+            "lightmeta export",
+            "lightmeta compare",
+            "lightmeta tune",
+        )
+    )
 }
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs bash")
 
@@ -36,6 +45,10 @@ def readers_files(monkeypatch):
     Path("motor.py").write_text(blocks("own-env.md")[0])
     Path("gravity.yaml").write_text(blocks("own-env.md", "yaml")[0])
     Path("mine.yaml").write_text(blocks("task-families.md", "yaml")[0])
+    Path("drone.py").write_text(blocks("tutorial.md")[0])
+    Path("drone.yaml").write_text(blocks("tutorial.md", "yaml")[0])
+    Path("DIR").mkdir()
+    Path("DIR/best.yaml").write_text(TINY)
     monkeypatch.setenv(
         "PATH",
         os.pathsep.join([str(Path("bin").resolve()), str(Path(sys.executable).parent), os.environ["PATH"]]),
@@ -53,6 +66,8 @@ def test_each_command_parses(command, capsys):
     _, name, *arguments = shlex.split(command)
     if name == "fit":
         parses(capsys, *arguments)
+    elif name in ("compare", "tune"):
+        parses(capsys, *{"compare": compare, "tune": tune}[name].make_parser().parse_known_args(arguments)[1])
     else:
         assert {"report": report, "export": export}[name].make_parser().parse_args(arguments).out
 
@@ -67,6 +82,7 @@ def test_no_python_example_is_left_out():
     tested = {
         "extending.md": 5,
         "usage.md": 2,
+        "tutorial.md": 2,
         "own-env.md": 1,
         "batched-simulators.md": 2,
         "logs.md": 1,
@@ -137,6 +153,22 @@ def test_scoring_frames_with_a_trained_vae():
     main(["fit", "--config=vae.yaml", "--total_steps=1", "--data.num_envs=2", "--data.test_trials=2"])
     exec(blocks("methods/skew-fit.md")[0], names := {})
     assert names["model"].log_likelihood(names["frames"]).isfinite().tolist() == [True]
+
+
+@pytest.mark.slow
+def test_the_tutorial(capsys):
+    for line in (line for block in blocks("tutorial.md", "console") for line in block.splitlines()):
+        main(shlex.split(line)[1:])
+    assert "Adapting paid" in capsys.readouterr().out
+    exec(blocks("tutorial.md")[1], names := {})
+    assert names["before"] == pytest.approx({"mean": 0.75, "std": 0.43}, abs=0.12)
+    assert names["after"]["mean"] == pytest.approx(1.2, abs=0.06) and names["after"]["std"] < 0.06
+    for picture in ("heavy/pictures/return_by_task.png", "dropped/pictures/recovery.png"):
+        assert Path(picture).exists()
+    assert sum(result(Path("heavier"))["returns_by_episode"]) > -6
+    session = onnxruntime.InferenceSession("drone.onnx")
+    assert "reward" not in {each.name for each in session.get_inputs()}
+    assert "task_estimate.payload.std" in {each.name for each in session.get_outputs()}
 
 
 def recipe(index, config=TINY):
@@ -221,11 +253,12 @@ def test_the_site_builds_strictly():
 
 def test_the_comparison_shows_the_recorded_runs(monkeypatch):
     monkeypatch.syspath_prepend(DOCS.parent / "benchmarks")
+    import adapting
     import comparison
     import few_steps
 
-    for path, text in (comparison.pages() | few_steps.pages()).items():
-        assert path.read_text(encoding="utf-8") == text, "Run benchmarks/comparison.py and few_steps.py."
+    for path, text in (comparison.pages() | few_steps.pages() | adapting.pages()).items():
+        assert path.read_text(encoding="utf-8") == text, "Run the script in benchmarks/ that writes it."
     returns = {"task-blind": -2, "oracle": 18}
     assert comparison.normalised(3, returns) == 0.25
     assert comparison.normalised(3, returns | {"Bayes-optimal": 8}) == 0.5

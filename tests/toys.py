@@ -375,3 +375,33 @@ class Arrays(HasTasks, Toy):
 
     def relabel(self, observation, action, next_observation, task):
         return np.full(len(action), task["goal"].sum())
+
+
+class Cart(Toy):
+    """A push moves it by gain / mass, so only that ratio shows. Its colour has no effect."""
+
+    def __init__(self, gain=1.0, mass=1.0, colour=0.0):
+        self.reach, self.place = gain / mass, 0.0
+
+    def reset(self, **kwargs):
+        self.place = 0.0
+        return super().reset(**kwargs)
+
+    def observe(self):
+        return np.float32([self.place])
+
+    def apply(self, action):
+        self.place += self.reach * float(action[0])
+        info = {"place": self.place, "motor": {"hot": self.time == 2}, "note": "text", "path": np.zeros(3)}
+        return -abs(self.place - 1), False, info | ({"late": 7} if self.time == 4 else {})
+
+
+class Latched(TwoSides):
+    """It reads its task only when it is reset."""
+
+    def reset(self, **kwargs):
+        self.sign = self.task["sign"]
+        return super().reset(**kwargs)
+
+    def apply(self, action):
+        return float(self.sign * action[0]), False, {}

@@ -83,8 +83,9 @@ class Plan:
         if not any(isinstance(layer, File) and layer.is_shipped for layer in layers):
             return plan(None, few_steps=False)
         # Weights fit only the learner that they came from, whatever the new budget is.
-        start = value_of("init_from", layers)
-        held = start and read_checkpoint(Path(str(start)).expanduser())[KEY]["model"]["class_path"]
+        start, few_steps = value_of("init_from", layers), None
+        if start and (path := Path(str(start)).expanduser()).exists():
+            few_steps = read_checkpoint(path)[KEY]["model"]["class_path"].endswith(".PredictiveSAC")
 
         @cache
         def checked(budget: int | None) -> tuple[list[Layer], Settings]:
@@ -94,7 +95,7 @@ class Plan:
 
             # A setting that only the default's own learner takes keeps that learner.
             with suppress(ConfigError):
-                return parsed(plan(budget, few_steps=held.endswith(".PredictiveSAC") if held else None))
+                return parsed(plan(budget, few_steps=few_steps))
             return parsed(plan(budget, few_steps=False))
 
         budget = first_budget(

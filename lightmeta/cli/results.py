@@ -17,9 +17,9 @@ from rich.text import Text
 import lightmeta
 from lightmeta.callbacks.tracing import MOST_NUMBERS
 from lightmeta.data import TaskDataModule
-from lightmeta.envs.tasks import task_entries
 from lightmeta.methods import Method
 from lightmeta.report.traces import Traces
+from lightmeta.settings.entries import task_entries
 from lightmeta.spec import Spec
 from lightmeta.storage.files import as_text, publishing, write_rows
 from lightmeta.training.evaluation import Scores

@@ -33,17 +33,6 @@ def task_parameters(task: Task, name: str = "") -> dict[str, Any]:
     return {key: value for part in parts for key, value in part.items()}
 
 
-def task_entries(task: Task, name: str = "") -> dict[str, Any]:
-    """Each single number or word of a task, under a name such as ``goal[0]``."""
-    if isinstance(task, Mapping):
-        parts = [task_entries(value, f"{name}.{key}" if name else str(key)) for key, value in task.items()]
-    elif isinstance(task, list | tuple) or np.ndim(task):
-        parts = [task_entries(value, f"{name or 'task'}[{index}]") for index, value in enumerate(task)]
-    else:
-        return {name or "task": task.item() if isinstance(task, np.ndarray | np.generic) else task}
-    return {key: value for part in parts for key, value in part.items()}
-
-
 def task_fields(tasks: Sequence[Task]) -> TaskFields:
     """The name and shape of each numeric parameter, if all ``tasks`` have the same ones."""
     layouts = {

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 import yaml
 
-from lightmeta.envs.tasks import task_entries
 from lightmeta.errors import ConfigError
 from lightmeta.settings.comparing import PROBLEM_KEYS, SURROUNDING_KEYS, Settings, flatten
+from lightmeta.settings.entries import task_entries
 
 
 @dataclass
@@ -79,9 +79,13 @@ class Group:
     def problem(self) -> str:
         """Groups with the same one share axes."""
         options = [self.settings.get("data.env") or self.settings.get("data.path", "data")]
-        prefixes = tuple(f"data.{name}" for name in PROBLEM_KEYS)
         given = {key: value for key, value in self.settings.items() if value not in (None, [])}
-        options += [f"{key[5:]}={value}" for key, value in given.items() if key.startswith(prefixes)]
+        options += [
+            f"{key[5:]}={value}"
+            for name in PROBLEM_KEYS
+            for key, value in given.items()
+            if f"{key}.".startswith(f"data.{name}.")
+        ]
         return ", ".join(map(str, options)) + (" (loss)" if self.runs[0].measure == "loss" else "")
 
 

@@ -9,7 +9,7 @@ from lightmeta.errors import ConfigError
 from lightmeta.storage.checkpoint import KEY
 from lightmeta.storage.migrations import rename_weights
 
-SHOWN = 4
+SHOWN = 3
 
 
 def take_weights(module: nn.Module, checkpoint: dict[str, Any], path: str | Path) -> None:

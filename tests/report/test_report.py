@@ -8,10 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
 from lightmeta.cli import main
 from lightmeta.report.statistics import estimate, interquartile_mean, mean_curve
-from support import python
+from support import make, python, trainer
 
 
 def write_run(folder, seed, scores=None, steps=(10, 20), env="PointRobot", **model):
@@ -136,7 +137,7 @@ def test_a_report_replaces_only_its_own_files():
     assert table()["run"]["mean"] == "7.0" and Path("report-2.pdf").read_bytes().startswith(b"%PDF")
     assert Path("report.pdf").read_text() == "my report.pdf"
     assert Path("report.kept.html").read_text() == "my report.html"
-    assert len(list(Path().glob("report*"))) == 5
+    assert len(list(Path().glob("report*"))) == 7
 
 
 def test_names_stay_text():
@@ -189,3 +190,44 @@ def test_bad_input_is_explained(file, content, arguments, expected, capsys):
     with pytest.raises(SystemExit):
         main(["report", *arguments])
     assert expected in capsys.readouterr().err
+
+
+def test_chosen_names_and_the_table_for_papers():
+    for seed in (0, 1):
+        write_run(f"runs/lr=1/seed-{seed}", seed, [seed - 3.0])
+    write_run("other", 0, [1], discount=0.5)
+    Path("other/result.json").write_text(
+        json.dumps(json.loads(Path("other/result.json").read_text()) | {"success_rate": 0.25})
+    )
+    main(["report", "runs/lr=1", r"50% a|b_c \ <i>=other"])
+    assert {name: (row["validation"], row["success"]) for name, row in table().items()} == {
+        r"50% a|b_c \ <i>": ("20.0", "0.25"),
+        "lr=1": ("20.5", ""),
+    }
+    markdown, latex = (Path("report" + suffix).read_text(encoding="utf-8") for suffix in (".md", ".tex"))
+    assert r"| 50% a\|b\_c \\ &lt;i> | PointRobot | 1 | 20 | 1.00 |" in markdown
+    assert "| lr=1 | PointRobot | 2 | 20 | −2.50 (−8.85 to 3.85) |" in markdown
+    assert r"50\% a\textbar{}b\_c \textbackslash{} \textless{}i\textgreater{} & PointRobot" in latex
+    assert latex.isascii() and "$-$2.50 ($-$8.85 to 3.85)" in latex
+
+
+def test_tests_and_runs_from_python_are_read_and_overlaid():
+    expected = {}
+    for logger, seed in [(CSVLogger, 0), (CSVLogger, 1), (TensorBoardLogger, 0)]:
+        model, data = make("pearl", seed, discount=0.5 if logger is CSVLogger else 0.6)
+        fitted = trainer(100, logger=logger("all", logger.__name__))
+        fitted.fit(model, data)
+        score = fitted.test(model, data, verbose=False)[0]["test/return"]
+        expected.setdefault(logger.__name__, []).append((score, model.summary("val")["return"]))
+        if logger is CSVLogger:
+            fitted.save_checkpoint("agent.ckpt")
+            main(["test", "--ckpt_path=agent.ckpt", f"--out=all/tested/seed-{seed}"])
+    main(["report", "all"])
+    rows = table()
+    for name, runs in expected.items():
+        assert [float(rows[name][key]) for key in ("mean", "validation")] == pytest.approx(
+            np.mean(runs, 0), abs=1e-4
+        )
+    assert (rows["tested"]["finished"], rows["tested"]["mean"]) == ("2", rows["CSVLogger"]["mean"])
+    assert len({row["problem"] for row in rows.values()}) == 1
+    assert {"Return against the task", "Reward within a trial"} <= set(Page().text)

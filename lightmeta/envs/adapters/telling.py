@@ -10,8 +10,9 @@ from torch import Tensor
 
 from lightmeta.envs.derived import DerivedFamily, DerivedSimulator
 from lightmeta.envs.family import Controller, Outcome, Simulator, TaskFamily
-from lightmeta.envs.tasks import Task, task_entries
+from lightmeta.envs.tasks import Task
 from lightmeta.errors import ConfigError
+from lightmeta.settings.entries import task_entries
 from lightmeta.spaces import Field
 from lightmeta.spec import Scene, Spec
 

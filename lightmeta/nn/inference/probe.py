@@ -4,6 +4,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 FOLDS, RANDOM_FEATURES = 5, 192
 # The ridge penalties that are tried, for each row. The last leaves only the mean.
@@ -91,15 +92,21 @@ class TaskProbe(nn.Module):
             offset=torch.randn(count, generator=generator),
         )
         features, task = probe.features(memory).double(), task.double()
-        ridge = Ridge(features - features.mean(0), groups % FOLDS)
+        ridges = [Ridge((features - features.mean(0))[:, :width], groups % FOLDS) for width in (size, None)]
+
+        def fit(targets: Tensor) -> tuple[Tensor, Tensor]:
+            """With few tasks, the random features only add noise."""
+            (plain, first), (richer, second) = (ridge.fit(targets) for ridge in ridges)
+            suffices = (first - targets).square().sum(0) <= (second - targets).square().sum(0)
+            return pad(plain, (0, 0, 0, count)).where(suffices, richer), first.where(suffices, second)
 
         prior_mean, prior_spread = task.mean(0), task.std(0, correction=0)
         standard = (task - prior_mean) / prior_spread.where(prior_spread > 0, 1)
-        mean_weights, predicted = ridge.fit(standard)
+        mean_weights, predicted = fit(standard)
         error = (predicted - standard).abs()
         # In logarithms, since errors shrink manifold over a trial. One near 0 says little of the spread.
         size_of_error = (error + 0.2 * error.mean(0) + 1e-6).log()
-        spread_weights, predicted = ridge.fit(size_of_error - size_of_error.mean(0))
+        spread_weights, predicted = fit(size_of_error - size_of_error.mean(0))
         # So that the held-out errors, in units of their spreads, have a mean square of 1.
         log_spread = ((error / predicted.exp()).square().mean(0) + 1e-12).log() / 2
         probe._keep(feature_mean=features.mean(0), prior_mean=prior_mean, prior_spread=prior_spread)

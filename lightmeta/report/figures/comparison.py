@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from lightmeta.report.figures.generalisation import is_number, telling_names
+from lightmeta.report.parameters import is_number, telling_names
 from lightmeta.report.runs import Group
 from lightmeta.report.statistics import Estimate, estimate, mean_curve
 

@@ -43,6 +43,7 @@ trainer:
 seed_everything: 0
 total_steps: 200
 planned_steps: null
+init_from: null
 checkpoint_seconds: 60.0
 cpu_threads: null
 model:
@@ -94,9 +95,12 @@ data:
     env_kwargs: null
     wrappers: null
     hide: null
+    hide_reward: false
+    show_task: false
     clusters: null
     vary: null
     test_vary: null
+    task_change_steps: null
     train_tasks: default
     val_tasks: default
     test_tasks: default

@@ -1,0 +1,72 @@
+"""--init_from."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+import lightmeta
+from lightmeta.cli import main
+from lightmeta.cli.planning import Plan
+from support import RELEASED, RUN, TINY, fit, make, model_in, refusal, result, same_weights, trainer
+
+LAST = f"--init_from={RUN}/checkpoints/last.ckpt"
+
+
+@pytest.fixture
+def trained():
+    Path("tiny.yaml").write_text(TINY)
+    main(["fit", "--config=tiny.yaml", "--model.normalize_observations=true"])
+
+
+def test_a_run_starts_from_the_weights_with_its_own_counters_and_continues_without_the_file(trained):
+    flags = ["--config=tiny.yaml", "--model.normalize_observations=true", "--trainer.default_root_dir=new"]
+    main(["fit", *flags, LAST, "--total_steps=32", "--seed_everything=1"])
+    old, new = model_in(RUN), model_in("new")
+    assert same_weights(old.policy, new.policy) and same_weights(old.critic, new.critic)
+    assert new.normalizer.observations.count == old.normalizer.observations.count + 32
+    assert (result(Path("new"))["env_steps"], result(Path("new"))["updates"]) == (32, 0)
+    (RUN / "checkpoints/last.ckpt").unlink()
+    main(["fit", *flags, LAST, "--seed_everything=1"])
+    assert not same_weights(old.policy, model_in("new").policy)
+
+
+def test_what_does_not_fit_is_named(trained, capsys):
+    flags = [
+        "fit",
+        "--config=tiny.yaml",
+        "--model.normalize_observations=true",
+        "--trainer.default_root_dir=new",
+    ]
+    with pytest.raises(SystemExit):
+        main([*flags, LAST, "--model.hidden_sizes=[9]"])
+    assert "layers.0.weight has shape (2, 7, 8) there and has shape (2, 7, 9) here" in capsys.readouterr().err
+    assert "observation_fields" in refusal(capsys, *flags, LAST, "--data.env=PointRobot")
+    assert "none.ckpt is not a file" in refusal(capsys, *flags, "--init_from=none.ckpt")
+    assert not Path("new/config.yaml").exists()
+
+
+def test_the_warm_up_is_the_trained_agents_also_after_a_resume():
+    first, data = make("sac")
+    fit(first, data, 100).save_checkpoint("first.ckpt")
+    (fresh, _), (resumed, _), (model, data) = (make("sac", warmup_steps=1000) for _ in range(3))
+    model.init_from("first.ckpt")
+    fit(model, data, 50).save_checkpoint("second.ckpt")
+    trainer(60, limit_val_batches=0).fit(resumed, data, ckpt_path="second.ckpt")
+    kinds = [type(each.collecting_agent()).__name__ for each in (fresh, model, resumed)]
+    assert kinds == ["RandomAgent", "ReactiveAgent", "ReactiveAgent"]
+
+
+@pytest.mark.parametrize(("case", "budget"), [("rl2", ["--total_steps=1000"]), ("predictive-sac", [])])
+def test_the_default_keeps_the_checkpoints_learner_at_any_budget(case, budget):
+    plan = Plan(["--config=default.yaml", f"--init_from={RELEASED / 'format-2' / case}.ckpt", *budget])
+    assert plan.config.model.class_path.endswith({"rl2": "RL2", "predictive-sac": "PredictiveSAC"}[case])
+    assert plan.config.model.init_args.learning_rate_decay_steps == plan.config.total_steps
+
+
+def test_a_released_checkpoint_can_be_the_start():
+    path, (model, _) = RELEASED / "format-1/rl2.ckpt", make("rl2")
+    model.init_from(path)
+    assert torch.equal(
+        model.value_function[0].weight, lightmeta.RL2.load_from_checkpoint(path).value_function[0].weight
+    )

@@ -1,0 +1,208 @@
+"""--seeds, compare and tune."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+import yaml
+
+import lightmeta
+from lightmeta.cli import main
+from lightmeta.cli.planning import Plan
+from lightmeta.cli.pool import places
+from lightmeta.report.statistics import over_seeds_and_tasks
+from lightmeta.report.verdict import Verdict
+from support import RUN, TINY, model_in, refusal, result, same_weights, table
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+
+
+@pytest.fixture(autouse=True)
+def tiny():
+    Path("tiny.yaml").write_text(TINY)
+
+
+def test_seeds_side_by_side_are_the_runs_that_each_makes_alone(capsys):
+    main(["fit", "--config=tiny.yaml", "--seeds=2", "--seed_everything=3"])
+    assert [(row["name"], row["finished"]) for row in table(Path("runs/tiny/report.csv"))] == [("tiny", "2")]
+    assert "[2 of 2]" in capsys.readouterr().out
+    main(["fit", "--config=tiny.yaml", "--seed_everything=4", "--trainer.default_root_dir=alone"])
+    assert same_weights(model_in("alone"), model_in("runs/tiny/seed-4"))
+    assert not same_weights(model_in("alone"), model_in("runs/tiny/seed-3"))
+    main(["fit", "--config=tiny.yaml", "--seed_everything=3", "--total_steps=300"])
+    assert "Continuing PEARL in runs/tiny/seed-3" in capsys.readouterr().out.replace("\\", "/")
+
+
+@pytest.mark.parametrize(
+    ("flags", "gpus", "expected"),
+    [
+        ([], 0, [None] * 8),
+        (["--trainer.devices=2", "--cpu_threads=2"], 0, [None] * 2),
+        (["--data.num_envs=1"], 0, [None]),
+        (["--trainer.devices=2"], 5, ["0,1", "2,3"]),
+        (["--jobs=3"], 2, ["0", "1", "0"]),
+        (["--trainer.accelerator=cpu", "--jobs=1"], 2, [None]),
+    ],
+)
+def test_runs_share_the_cores_or_the_gpus(flags, gpus, expected, monkeypatch):
+    monkeypatch.setattr(psutil.Process, "cpu_affinity", lambda _: range(8), raising=False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert places(Plan(["--config=tiny.yaml", *flags])) == expected
+
+
+def test_the_interval_counts_seeds_and_tasks():
+    seeds, tasks = np.array([[-1.0], [0], [1]]), np.resize([-1.0, 1], 10)
+    margins = [
+        float(over_seeds_and_tasks(each + 5).high - 5) for each in (seeds + 0 * tasks, 0 * seeds + tasks)
+    ]
+    assert margins == pytest.approx([4.3027 / 3**0.5, 2.2622 / 3], rel=1e-4)
+    # A variance of 1/3 + 1/9, with 3.47 degrees of freedom.
+    assert over_seeds_and_tasks(seeds + tasks).high == pytest.approx(2.952 * 2 / 3, rel=2e-3)
+    assert over_seeds_and_tasks(0 * seeds + tasks[:2]).high == 0
+
+
+def test_the_gain_is_paired_by_task():
+    rng = np.random.default_rng(0)
+    hard, luck = 100 * rng.normal(size=50), rng.normal(size=(3, 50))
+    paid, unclear, harmful = (Verdict.of(hard + luck + gain, hard + 0 * luck, luck) for gain in (2, 0, -2))
+    assert paid.adaptive.low < paid.memoryless.value and 1.5 < paid.gain.low < 2 < paid.gain.high < 2.5
+    openings = [each.sentence().partition(":")[0] for each in (paid, unclear, harmful)]
+    assert openings == ["Adapting paid", "Adapting did not clearly pay", "Adapting did harm"]
+    assert "one seed" in Verdict.of(*[luck[:1]] * 3).sentence()
+
+
+def test_compare_trains_one_learner_in_three_ways(capsys):
+    flags = ["--data.env=toys:Cart", "--data.vary={gain: {uniform: [1, 3]}}", "--data.test_tasks=12"]
+    main(["compare", "--config=tiny.yaml", *flags, "--seeds=1", "--out=out"])
+    found, folders = json.loads(Path("out/comparison.json").read_text()), sorted(Path("out").glob("*/seed-0"))
+    assert [*found] == ["adaptive", "memoryless", "told", "gain"]
+    assert all(each["low"] < each["mean"] < each["high"] for each in found.values())
+    for folder in folders:
+        assert found[folder.parent.name]["mean"] == pytest.approx(sum(result(folder)["returns_by_episode"]))
+    assert found["gain"]["mean"] == pytest.approx(found["adaptive"]["mean"] - found["memoryless"]["mean"])
+    kinds = [(type(model.encoder).__name__, model.spec.observation_size) for model in map(model_in, folders)]
+    assert kinds == [("ProductEncoder", 1), ("NoContext", 1), ("ProductEncoder", 2)]
+    assert len({tuple(row["task"] for row in table(folder / "tasks.csv")) for folder in folders}) == 1
+    sentence = next(line for line in capsys.readouterr().out.splitlines() if line.startswith("Adapting"))
+    page = Path("out/report.html").read_text(encoding="utf-8").partition("<body>")[2]
+    assert page.index(sentence) < page.index("Return against the task") < page.index("Reward within a trial")
+
+
+@pytest.mark.parametrize("config", ["default", "rl2", "recurrent-sac", "varibad", "pearl", "metacure"])
+@pytest.mark.slow
+def test_each_shipped_learner_with_a_memory_has_a_control_without(config):
+    flags = ["--data.env=PointRobot", "--data.test_tasks=10", "--data.test_trials=10", "--total_steps=3000"]
+    main(["compare", f"--config={config}.yaml", *flags, "--seeds=1", "--out=out"])
+    for name in ("adaptive", "memoryless"):
+        agent, actions = lightmeta.load(f"out/{name}/seed-0/checkpoints/last.ckpt", seed=0, num_envs=2), []
+        for _ in range(3):
+            actions.append(agent.act(np.zeros((2, 2))))
+            agent.observe([0, -1], np.zeros((2, 2)), [False] * 2, [False] * 2)
+        assert np.array_equal(*agent.task_estimate["goal"]["mean"]) == (name == "memoryless")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("compare --data.env=toys:Cart", "Set data.vary"),
+        ("compare --model=SAC", "SAC cannot"),
+        ("compare --seeds=0", "seeds must"),
+        ("compare --out=tiny.yaml", "is a file"),
+        ("fit --seeds=2 --data.env=Nowhere-v0", "Nowhere"),
+        ("tune --trials=0", "trials must"),
+        ("tune --space={model.dicount:{uniform:[0,1]}}", "Did you mean discount"),
+        ("tune --space={model.discount:[0,1]}", "model.discount must be"),
+        ("tune --space={data.episode_steps:{integer:[2,5]}}", "could not be compared"),
+        ("tune --space=none.yaml", "none.yaml"),
+    ],
+)
+def test_a_mistake_is_named_and_leaves_no_folder(arguments, cause, capsys):
+    command, *flags = (each.replace(":{", ": {").replace(":[", ": [") for each in arguments.split())
+    assert cause in refusal(capsys, command, "--config=tiny.yaml", *flags) and not Path("runs").exists()
+
+
+SPACE = "{model.learning_rate: {log_uniform: [1e-5, 1e-2]}, model.hidden_sizes: {choice: [[4], [8, 8]]}}"
+TUNE = ["tune", "--config=tiny.yaml", "--out=search", f"--space={SPACE}"]
+
+
+def test_tune_scores_on_validation_tasks_and_writes_the_best(capsys, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.delattr(lightmeta.TaskDataModule, "test_dataloader")
+        main([*TUNE, "--trials=2"])
+        main([*TUNE, "--trials=3"])
+    rows = table(Path("search/trials.csv"))
+    assert [row["state"] for row in rows] == ["complete"] * 3 and not [*Path("search").rglob("result.json")]
+    assert len({row["model.learning_rate"] for row in rows}) == 3 and not rows[0]["model.learning_rate"]
+    best = max(rows, key=lambda row: float(row["score"]))
+    curve = [float(row["val/return"]) for row in table(Path(f"search/trial-{best['trial']}/metrics.csv"))]
+    assert float(best["score"]) == pytest.approx(np.mean(curve[-3:]))
+    main(["fit", "--config=search/best.yaml"])
+    assert same_weights(model_in("runs/best/seed-0"), model_in(f"search/trial-{best['trial']}"))
+    assert "total_steps is 200 there" in refusal(capsys, *TUNE, "--total_steps=300")
+
+
+@pytest.mark.slow
+def test_tune_drops_trials_that_lag_and_survives_bad_values():
+    space = "--space={model.learning_rate: {choice: [1e-9, 1e-2, 5e-3, -1]}}"
+    main([*TUNE, space, "--trials=14", "--total_steps=4000", "--jobs=1", "--data.env=toys:Peak"])
+    rows = table(Path("search/trials.csv"))
+    assert {row["state"] for row in rows} == {"complete", "pruned", "fail"}
+    assert yaml.safe_load(Path("search/best.yaml").read_text())["model"]["init_args"]["learning_rate"] > 1e-5
+
+
+def stopped_early(arguments, first_file, number):
+    with subprocess.Popen([sys.executable, "-m", "lightmeta", *arguments]) as process:
+        while not Path(first_file).exists() and process.poll() is None:
+            time.sleep(0.05)
+        runs = psutil.Process(process.pid).children()
+        process.send_signal(number)
+    while any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in runs):
+        time.sleep(0.1)
+    return process.returncode
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGKILL"])
+def test_an_interrupted_compare_continues_to_the_same_result(name):
+    number, command = (
+        signal.Signals[name],
+        ["compare", "--config=tiny.yaml", "--seeds=1", "--total_steps=4000"],
+    )
+    status = stopped_early([*command, "--out=a"], "a/adaptive/seed-0/metrics.csv", number)
+    assert status == (-number if name == "SIGKILL" else 128 + number) and not [
+        *Path("a").rglob("result.json")
+    ]
+    assert Path("a/adaptive/seed-0/checkpoints/last.ckpt").exists()
+    for folder in "ab":
+        main([*command, f"--out={folder}"])
+    assert Path("a/comparison.json").read_text() == Path("b/comparison.json").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
+def test_a_killed_search_continues_the_trials_that_it_had_begun():
+    command = [*TUNE, "--trials=3", "--total_steps=4000", "--jobs=2"]
+    stopped_early(command, "search/trial-1/metrics.csv", signal.SIGKILL)
+    begun = Path("search/trial-1/config.yaml").read_text()
+    main(command)
+    assert [row["state"] for row in table(Path("search/trials.csv"))] == ["complete"] * 3
+    assert (
+        Path("search/trial-1/config.yaml").read_text() == begun
+        and len([*Path("search").glob("trial-*")]) == 3
+    )
+
+
+@pytest.mark.slow
+def test_each_seed_can_have_two_devices():
+    flags = ["--seeds=2", "--trainer.devices=2", "--trainer.accelerator=cpu"]
+    subprocess.run([sys.executable, "-m", "lightmeta", "fit", "--config=tiny.yaml", *flags], check=True)
+    assert result(RUN)["env_steps"] == result(RUN.with_name("seed-1"))["env_steps"] == 224
