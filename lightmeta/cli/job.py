@@ -42,7 +42,7 @@ class _Relay(StepProgressBar):
         if trainer.is_global_zero and not trainer.sanity_checking and "val" in method.scores:
             _tell(self._pipe, {"validation": (method.env_steps, method.validation_score())})
 
-    def on_train_end(self, trainer: Trainer, method: Method) -> None:
+    def on_fit_end(self, trainer: Trainer, method: Method) -> None:
         self._send(trainer, method, kind=about_rewards(method.spec) if method.acts else "")
 
     def _send(self, trainer: Trainer, method: Method, **more: str) -> None:

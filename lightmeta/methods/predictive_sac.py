@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 from torch.nn.functional import mse_loss
 
 from lightmeta.agents import Agent, RecurrentAgent
@@ -39,6 +40,9 @@ from lightmeta.spec import Spec, Steps, Transitions
 LEAST_TRIALS = 4
 # The bounds of an automatic γ, and the most steps of an automatic target.
 DISCOUNTS, MOST_TARGET_STEPS = (0.875, 0.99), 4
+# An action of more numbers than this moves a body. Each then has so little effect on the value that the
+# heads need many more steps, and a critic that is spared the doubt about the task.
+FEW_NUMBERS = 2
 
 
 class PredictiveSAC(ActorCriticMethod):
@@ -54,11 +58,17 @@ class PredictiveSAC(ActorCriticMethod):
         discount: γ. With ``auto`` values look ahead for a quarter of the longest episode so far.
         batch_size: The steps encoded in one update, summed over the devices and rounded up to whole trials.
         learned_steps: How many of those the losses are taken on, summed over the devices.
-        window_steps: Longer trials are learned in windows of this length, each from an empty memory.
+        window_steps: Longer trials are learned in windows of this length, each from an empty memory. With
+            ``auto`` it is 512, or 64 for a body: an env whose actions hold more than two numbers.
+        head_steps: More gradient steps in each update, for the critic and the policy alone, on other steps of
+            the same trials. With ``auto`` a body gets 4.
+        informed_critic: Whether the critic also reads the true task, which the agent never does. With
+            ``auto`` a body's does.
         target_steps: n; the critic's target sums so many rewards before it bootstraps. With ``auto`` it is a
             twelfth of 1/(1 - γ), from 1 to 4.
         prediction_weight: The weight of the predictions' losses.
-        final_temperature: Where α ends, having started at ``temperature``.
+        final_temperature: Where α ends, having started at ``temperature``. For a body of k numbers, both are
+            then multiplied by 2/k.
         entropy_decay_steps: The environment steps over which α falls, and ``luck_weight`` fades to 0.
         stray_chance: The greatest chance, in each step of a training trial, of turning to a random action.
         stray_stickiness: The chance of holding that action for one more step.
@@ -81,7 +91,9 @@ class PredictiveSAC(ActorCriticMethod):
         discount: float | Literal["auto"] = "auto",
         batch_size: int = 2048,
         learned_steps: int = 384,
-        window_steps: int = 512,
+        window_steps: int | Literal["auto"] = "auto",
+        head_steps: int | Literal["auto"] = "auto",
+        informed_critic: bool | Literal["auto"] = "auto",
         target_steps: int | Literal["auto"] = "auto",
         prediction_weight: float = 1.0,
         final_temperature: float | None = None,
@@ -95,6 +107,14 @@ class PredictiveSAC(ActorCriticMethod):
     ) -> None:
         if not isinstance(spec, Spec):
             raise ConfigError(f"spec must be a DataModule's spec, but is a {type(spec).__name__}.")
+        is_body = spec.actions.numbers > FEW_NUMBERS
+        window_steps = (64 if is_body else 512) if window_steps == "auto" else window_steps
+        head_steps = 4 * is_body if head_steps == "auto" else head_steps
+        if informed_critic is True and not (spec.task_size and spec.actions.numbers):
+            raise ConfigError("informed_critic needs numbers both in the tasks and in the actions.")
+        self.shares_features = not (
+            spec.task_size and (is_body if informed_critic == "auto" else informed_critic)
+        )
         checks.positive(batch_size=batch_size, learned_steps=learned_steps, window_steps=window_steps)
         checks.positive(
             target_steps=None if target_steps == "auto" else target_steps,
@@ -102,6 +122,7 @@ class PredictiveSAC(ActorCriticMethod):
             entropy_decay_steps=entropy_decay_steps,
         )
         checks.non_negative(prediction_weight=prediction_weight, recency=recency, luck_weight=luck_weight)
+        checks.non_negative(head_steps=head_steps)
         checks.fraction(stray_chance=stray_chance, stray_stickiness=stray_stickiness)
         if encoder is None:
             # A search for a task needs a recurrence. One task is more often hidden by delays.
@@ -130,7 +151,7 @@ class PredictiveSAC(ActorCriticMethod):
         self.automatic_discount, self.chosen_target_steps = discount == "auto", target_steps
         self.register_buffer("longest_episode", torch.zeros((), dtype=torch.long))
         self.final_temperature, self.entropy_decay_steps = final_temperature, entropy_decay_steps
-        self.first_temperature = float(self.temperature)
+        self.first_temperature, self.head_steps = float(self.temperature), head_steps
         size, hidden_sizes = self.perception.size + Trunk.extra_features(encoder.size), self._unbuilt[2]
         if prediction_weight:
             self.reward_predictor = QCritic(members=1, layer_norm=True).built(size, spec, hidden_sizes)
@@ -139,6 +160,12 @@ class PredictiveSAC(ActorCriticMethod):
         )
         if self.predicts_motion:
             self.motion_predictor = MLP(size + spec.action_size, hidden_sizes[:1], spec.vector_size)
+
+    def new_networks(self, extra_features: int) -> tuple[Critic, Critic, Policy, Parameter]:
+        networks = super().new_networks(extra_features)
+        if self.shares_features:
+            return networks
+        return *super().new_networks(extra_features + self.spec.task_size)[:2], *networks[2:]
 
     @property
     def trunk(self) -> Trunk:
@@ -191,7 +218,8 @@ class PredictiveSAC(ActorCriticMethod):
         self.replay.prioritize(recency=self.recency, luck_weight=luck_weight, window=self.window_steps)
         if self.final_temperature:
             first, final = math.log(self.first_temperature), math.log(self.final_temperature)
-            self.log_temperature.fill_(first * (1 - share) + final * share)
+            per_number = math.log(FEW_NUMBERS / max(FEW_NUMBERS, self.spec.actions.numbers))
+            self.log_temperature.fill_(first * (1 - share) + final * share + per_number)
 
     def update(self) -> Metrics:
         trials, clock = self.sample_trials()
@@ -205,7 +233,24 @@ class PredictiveSAC(ActorCriticMethod):
         if self.prediction_weight:
             targets = self.normalizer.with_reward(seen, trials)
             losses |= self.prediction_losses(plain, trials, targets, batch, steps)
-        return self.learn(batch, **losses)
+        metrics = self.learn(self.informed(batch, trials, steps), **losses)
+        for _ in range(self.head_steps):
+            steps = spread_over(trials.valid.flatten(), len(steps))
+            batch = self.n_step_transitions(plain, trials.valid, summaries.detach(), steps)
+            self.learn(self.informed(batch, trials, steps))
+        return metrics
+
+    def informed(self, batch: Transitions, trials: Steps, steps: Tensor) -> Transitions:
+        """``batch``, with the true task for an informed critic. Beside the memory, that biases no policy."""
+        if self.shares_features:
+            return batch
+        task = self.normalizer.task(trials.task.flatten(0, 1)[steps])
+        return batch._replace(
+            features=torch.cat([batch.features, task], -1),
+            next_features=torch.cat([batch.next_features, task], -1),
+            actor_features=batch.features.detach(),
+            next_actor_features=batch.next_features,
+        )
 
     def sample_trials(self) -> tuple[Steps, Tensor]:
         """Trials or windows ``[trials, time]``, and each step's time within its episode."""

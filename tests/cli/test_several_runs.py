@@ -33,6 +33,8 @@ def test_seeds_side_by_side_are_the_runs_that_each_makes_alone(capsys):
     main(["fit", "--config=tiny.yaml", "--seeds=2", "--seed_everything=3"])
     assert [(row["name"], row["finished"]) for row in table(Path("runs/tiny/report.csv"))] == [("tiny", "2")]
     assert "[2 of 2]" in capsys.readouterr().out
+    main(["fit", "--config=tiny.yaml", "--seeds=1", "--seed_everything=3"])
+    assert "finished: 224 env steps" in capsys.readouterr().out
     main(["fit", "--config=tiny.yaml", "--seed_everything=4", "--trainer.default_root_dir=alone"])
     assert same_weights(model_in("alone"), model_in("runs/tiny/seed-4"))
     assert not same_weights(model_in("alone"), model_in("runs/tiny/seed-3"))

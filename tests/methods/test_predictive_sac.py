@@ -4,10 +4,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from gymnasium import spaces
 from torch import tensor
 from torch.testing import assert_close
 
 import lightmeta
+import toys
 from lightmeta import PredictiveSAC, nn
 from lightmeta.agents import Agent
 from lightmeta.agents.stepping import advance
@@ -115,6 +117,27 @@ def test_the_horizon_follows_the_longest_episode_so_far(longest, discount, steps
     loaded.load_state_dict(model.state_dict())
     assert (model.discount, model.target_steps) == (loaded.discount, loaded.target_steps) == (discount, steps)
     assert (fixed.discount, fixed.target_steps) == (0.5, 1)
+
+
+class Body(toys.Cart):
+    action_space = spaces.Box(-1, 1, (4,))
+
+
+def test_a_bodys_critic_reads_the_task_and_its_heads_take_more_steps():
+    data = small_data(Body, vary={"gain": {"uniform": [1, 3]}})
+    settings = {"temperature": 0.4, "final_temperature": 0.4, "tune_temperature": False, "warmup_steps": 0}
+    model = PredictiveSAC(data.spec, batch_size=16, learned_steps=8, hidden_sizes=[8], **settings)
+    state = fit(model, data, 200).optimizers[0].state
+    taken = [state[[*part.parameters()][-1]]["step"] for part in (model.encoder, model.critic, model.policy)]
+    assert taken == [model.updates, 5 * model.updates, 5 * model.updates]
+    assert (model.window_steps, model.temperature.item()) == (64, pytest.approx(0.2))
+    trials, steps = model.replay.sample_trials(2), tensor([0, 9])
+    plain = model.trunk.transitions(trials, torch.zeros(2, 9, 0))
+    batch = model.n_step_transitions(plain, trials.valid, torch.ones(2, 9, 64), steps)
+    informed = model.informed(batch, trials, steps)
+    assert torch.equal(informed.features[:, -1:], trials.task[:, 0])
+    assert all(map(torch.equal, informed.for_actor(), (batch.features, batch.next_features)))
+    assert PredictiveSAC(small_data("toys:TwoSides").spec).shares_features
 
 
 def test_the_temperature_falls_geometrically():
