@@ -396,6 +396,21 @@ class Cart(Toy):
         return -abs(self.place - 1), False, info | ({"late": 7} if self.time == 4 else {})
 
 
+class Body(Cart):
+    action_space = spaces.Box(-1, 1, (4,))
+
+
+class Sealed(Cart):
+    """Its gain lies where nothing can set it."""
+
+    def __init__(self, gain=1.0, mass=1.0):
+        super().__init__(mass=mass)
+        self.push = lambda action: gain * action
+
+    def apply(self, action):
+        return super().apply(self.push(action))
+
+
 class Latched(TwoSides):
     """It reads its task only when it is reset."""
 

@@ -9,7 +9,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from lightmeta.callbacks.tracing import Tracing
 from lightmeta.data.online import evaluation_of
 from lightmeta.methods import Method
-from lightmeta.storage.files import publishing
+from lightmeta.storage.files import is_foreign, publishing
 from lightmeta.training.randomness import separate_streams
 
 
@@ -35,11 +35,15 @@ class Pictures(Tracing):
         data = evaluation_of(source)
         if not (trainer.is_global_zero and data and "test" in method.scores):
             return
+        folder = Path(trainer.default_root_dir)
+        # An earlier test's picture would pass for this one's.
+        for path in [path for path in folder.glob("pictures/*.png") if not is_foreign(path, folder)]:
+            path.unlink()
         with torch.no_grad(), separate_streams(0, method.device):
             sample = Sample(method, data, self.mark_training_tasks and data is source, self.traces)
             for name, figure in draw(sample):
-                path = Path(trainer.default_root_dir, "pictures", f"{name}.png")
-                with publishing(path, binary=True, root=path.parent.parent) as file:
+                path = folder / "pictures" / f"{name}.png"
+                with publishing(path, binary=True, root=folder) as file:
                     figure.savefig(file, format="png", dpi=100)
                 for logger in trainer.loggers:
                     if isinstance(logger, TensorBoardLogger):

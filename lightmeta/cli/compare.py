@@ -58,11 +58,15 @@ def run(arguments: Sequence[str]) -> None:
 
 def _without_memory(plan: Plan) -> list[str]:
     """The flags of the control, if there can be one."""
+    if plan.config.init_from:
+        raise ConfigError("compare cannot use init_from: its three agents have networks of other shapes.")
     built = build(plan)
     if not isinstance(built.data, TaskDataModule):
         raise ConfigError("compare trains in a simulator, and not on logs. Set data.env, and no data.path.")
     if not built.data.spec.has_tasks:
         raise ConfigError("compare needs tasks to adapt to, but this env has one. Set data.vary.")
+    if plan.config.data.init_args.get("show_task"):
+        raise ConfigError("compare sets data.show_task itself, for one of its three agents. Leave it out.")
     if not built.model.without_memory:
         raise ConfigError(
             f"compare must train with a memory and without, which {type(built.model).__name__} cannot. "

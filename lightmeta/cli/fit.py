@@ -22,7 +22,9 @@ def run(arguments: Sequence[str]) -> None:
     from lightmeta.cli.report import report
 
     folders = [job.folder for job in jobs]
-    report([(None, folder) for folder in folders], folders[0].parent / "report.html")
+    # Other settings under the same name have folders such as seed-0-2, and so get report-2.html.
+    suffix = folders[0].name.removeprefix(f"seed-{plan.config.seed_everything}")
+    report([(None, folder) for folder in folders], folders[0].parent / f"report{suffix}.html")
     print(jobs[0].kind)
 
 

@@ -124,7 +124,8 @@ def side_by_side(
     Args:
         drops: Says after each of a job's validations whether to stop it.
     """
-    context: Any = multiprocessing.get_context(START_METHOD)
+    # A forked process cannot use a GPU that its parent has touched, as an env may have.
+    context: Any = multiprocessing.get_context("spawn" if torch.cuda.is_initialized() else START_METHOD)
     free, waiting = places(plan), iter(jobs)
     running: dict[Any, tuple[Job, Any, str | None]] = {}
     display = _Display(total, plan.config.trainer.enable_progress_bar is not False)
@@ -141,7 +142,7 @@ def side_by_side(
                     return
                 wait(list(running), timeout=0.25)
                 for pipe, (job, process, place) in list(running.items()):
-                    if not _follow(job, process, pipe, drops):
+                    if not (_follow(job, process, pipe, drops) or stop.number):
                         del running[pipe]
                         free.append(place)
                         display.end(job)

@@ -134,7 +134,8 @@ def write_results(
         outcome |= {"training_range": _ranges(data.training_examples())} if as_trained else {}
     if data and trained:
         # Without a config.yaml, this tells the report what was tested, and on what.
-        outcome["settings"] = {"model": trained["model"], "data": data.recipe()["init_args"]}
+        outcome["settings"] = {"model": model.recipe(), "data": data.recipe()["init_args"]}
+        outcome["checkpoint"] = trained["path"]
     with publishing(folder / "result.json") as file:
         file.write(
             json.dumps(result | outcome | {"version": lightmeta.__version__}, indent=2, default=repr) + "\n"

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from lightmeta.cli import add_trust_option
 from lightmeta.cli.parsing import blaming
 from lightmeta.cli.planning import JOBS, Plan
@@ -42,6 +44,8 @@ def read_command(
 
 def build(plan: Plan) -> Any:
     """The plan's ``model`` and ``data``, to refuse a bad setting before any run starts. The env is closed."""
+    # A process that has used a pool of threads cannot fork runs that use one.
+    torch.set_num_threads(1)
     with blaming(plan.layers):
         built = plan.parser.instantiate(plan.config)
     built.data.teardown("fit")

@@ -70,7 +70,7 @@ def run(arguments: Sequence[str]) -> None:
         recorder = Recorder(data.family, data.tasks["test"][0], Path(config.video).expanduser())
     trainer.test(model, data, verbose=False)
     if trainer.is_global_zero and "test" in model.scores:
-        report_results(model, data, tracing.traces, out, entry, as_trained=as_trained)
+        report_results(model, data, tracing.traces, out, entry | {"path": str(path)}, as_trained=as_trained)
         if out:
             print(f"The results and pictures are in {out}")
     if recorder:

@@ -28,6 +28,7 @@ from lightmeta.storage.files import as_text, publishing, write_rows
 STAGES, FIRST_STAGE, FINISHED_FIRST = 10, 4, 4
 # A score is the mean of so many of the last validations, since one alone can be luck.
 LAST_VALIDATIONS = 3
+DIVERGED = "became NaN or infinite"
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -56,7 +57,10 @@ def run(arguments: Sequence[str]) -> None:
     example = {
         key: each.sample(np.random.default_rng(0)) for key, each in search_space.distributions(space).items()
     }
-    Plan([*rest, *_flags(example)])
+    if (other := Plan([*rest, *_flags(example)]).config.model.class_path) != plan.config.model.class_path:
+        raise ConfigError(
+            f"--space names a setting of {other}, but the config trains {plan.config.model.class_path}."
+        )
     try:
         with FileLock(options.out / ".tune.lock", blocking=False):
             search = Search(options.out, rest, plan, space)
@@ -148,7 +152,9 @@ class Search:
                 raise ConfigError("tune needs validations, but the run made none. Leave them on.")
             score = run.curve[-LAST_VALIDATIONS:, 1].mean()
             self.study.tell(trial, float(score if run.measure == "return" else -score))
-        elif job.error and not (trial.number and isinstance(job.error, TrainingError | ConfigError)):
+        elif job.error and not (
+            isinstance(job.error, TrainingError | ConfigError) if trial.number else DIVERGED in str(job.error)
+        ):
             raise job.error  # No other values would mend it, so the trial waits for the next launch.
         else:
             self.study.tell(trial, state=self.states.FAIL if job.error else self.states.PRUNED)
@@ -162,6 +168,8 @@ class Search:
         ]
         with publishing(self.folder / "trials.csv") as file:
             write_rows(file, rows)
+        if not self.study.get_trials(states=[self.states.COMPLETE]):
+            raise TrainingError("No trial has finished. Try another --space, with another --out.")
         best, own = self.study.best_trial, self.study.trials[0]
         settings = read_config(self._folder_of(best) / CONFIG)
         settings["trainer"]["default_root_dir"] = None
@@ -169,7 +177,7 @@ class Search:
             file.write(as_yaml(settings))
         changes = " ".join(_flags(best.user_attrs["values"])) or "the config as it is"
         print(f"The best is trial {best.number}, with a validation score of {best.value:.4g}: {changes}")
-        if best.number:
+        if best.number and own.value is not None:
             print(f"The config as it is scored {own.value:.4g}.")
         print(f"Part of that is luck. To test it: lightmeta fit --config {self.folder / 'best.yaml'}")
 

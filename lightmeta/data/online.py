@@ -160,7 +160,7 @@ class TaskDataModule(Rebuildable, LightningDataModule):
         )
         self.task_change_steps = task_change_steps
         if task_change_steps:
-            self._require_changeable([*examples, *self.tasks["test"]])
+            require_changeable(family, self.spec, [*examples, *self.tasks["test"]], settings.parameters)
         self.steps_per_batch, self._trial_length = steps_per_batch, float(self.spec.trial_steps)
         self.cuts = Cuts(self.spec, chosen=bool(episode_steps))
         self._least_trials = {
@@ -168,14 +168,6 @@ class TaskDataModule(Rebuildable, LightningDataModule):
             "test": test_trials or self.family.evaluation_trials["test"],
         }
         self._collectors: dict[tuple[Any, ...], TrialCollector] = {}
-
-    def _require_changeable(self, tasks: list[Task]) -> None:
-        other = next((task for task in tasks if repr(task) != repr(tasks[0])), None)
-        if other is None:
-            raise ConfigError(
-                "task_change_steps needs tasks that differ, but this env has one. Set data.vary."
-            )
-        require_changeable(self.family, self.spec, [tasks[0], other])
 
     def _changes(self, split: str) -> Changes | None:
         steps = self.task_change_steps
@@ -312,11 +304,20 @@ class TaskDataModule(Rebuildable, LightningDataModule):
         self.family.share_among(method.trainer.world_size)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"cuts": self.cuts.state_dict(), "trial_length": self._trial_length}
+        return {
+            "cuts": self.cuts.state_dict(),
+            "trial_length": self._trial_length,
+            "covers_ranges": self._splits.covers_ranges,
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.cuts.load_state_dict(state_dict["cuts"])
-        self._trial_length = state_dict["trial_length"]
+        # A migrated checkpoint has only what differs from a new run's.
+        state = self.state_dict() | state_dict
+        self.cuts.load_state_dict(state["cuts"])
+        self._trial_length, splits = state["trial_length"], self._splits
+        if state["covers_ranges"] != splits.covers_ranges:
+            self._splits = Splits(splits.family, splits.settings, splits.seed, state["covers_ranges"])
+            self.tasks = self._splits.tasks
 
     def _close_collectors(self) -> None:
         for collector in self._collectors.values():

@@ -50,12 +50,17 @@ class SplitSettings:
 class Splits:
     """Draws tasks from a family, with the varied parameters laid over them.
 
+    Args:
+        covers_ranges: Whether a range in ``vary`` raises the family's default counts.
+
     Attributes:
         tasks: The task list of each split; ``None`` for training on fresh tasks.
     """
 
-    def __init__(self, family: TaskFamily, settings: SplitSettings, seed: int) -> None:
-        self.family, self.settings, self.seed = family, settings, seed
+    def __init__(
+        self, family: TaskFamily, settings: SplitSettings, seed: int, covers_ranges: bool = True
+    ) -> None:
+        self.family, self.settings, self.seed, self.covers_ranges = family, settings, seed, covers_ranges
         self._example = example = family.example_task()
         own = set(example) if isinstance(example, Mapping) else set()
         for name, distribution in settings.variations["test"].items():
@@ -111,7 +116,9 @@ class Splits:
             if known:
                 return list(known)
             setting = self.family.split_sizes[split]
-            if any(each.kind != "choice" for each in self.settings.variations[split].values()):
+            if self.covers_ranges and any(
+                each.kind != "choice" for each in self.settings.variations[split].values()
+            ):
                 setting = None if split == "train" else max(setting or 0, RANGE_TASKS[split])
         if setting is None and split == "train":
             return None

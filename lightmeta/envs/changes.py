@@ -1,8 +1,9 @@
 """Tasks that change in the middle of a trial."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -43,22 +44,32 @@ class Schedule:
         return tasks
 
 
-def require_changeable(family: TaskFamily, spec: Spec, tasks: Sequence[Task]) -> None:
-    """Refuse an env that plays on in the first of two ``tasks`` once it is given the second."""
-    (first, second), rows = tasks, family.simulator_size(1)
+def require_changeable(family: TaskFamily, spec: Spec, tasks: Sequence[Task], varied: Iterable[str]) -> None:
+    """Refuse an env that plays on alike in another of ``tasks``, or with another value of one ``varied``."""
+    first, rows = tasks[0], family.simulator_size(1)
+    others = {"a new task": next((task for task in tasks if repr(task) != repr(first)), None)}
+    if others["a new task"] is None:
+        raise ConfigError("task_change_steps needs tasks that differ, but this env has one. Set data.vary.")
+    for name in varied:
+        values = (task[name] for task in tasks if name in task and repr(task[name]) != repr(first.get(name)))
+        others |= {f"a new {name}": {**first, name: value} for value in islice(values, 1)}
     same = partial(np.array_equal, equal_nan=True)
     try:
         with keeping_streams(), closing(family.simulator(rows, torch.device("cpu"))) as simulator:
             play = partial(_play, simulator, spec, rows)
-            kept, changed = play(first), play(first, second)
+            kept = play(first)
             # An env that does not repeat itself, or whose tasks start alike, gives no evidence.
-            ignored = same(kept, changed) and not same(kept, play(second))
+            ignored = [
+                what
+                for what, task in others.items()
+                if same(kept, play(first, task)) and not same(kept, play(task))
+            ]
     except (ConfigError, TrainingError) as error:
         raise ConfigError(f"task_change_steps cannot be used. {error}") from None
     if ignored:
         raise ConfigError(
-            "task_change_steps cannot be used: this env takes up a new task only when it is reset. Its step "
-            "must read what set_task sets, or what vary names."
+            f"task_change_steps cannot be used: this env takes up {ignored[-1]} only when it is reset or "
+            "made. Its step must read what set_task sets, or an attribute that vary names."
         )
 
 

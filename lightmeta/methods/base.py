@@ -173,6 +173,10 @@ class Method(Rebuildable, LightningModule):
         """Losses to report on validation and test ``trials [trials, time]``, each a mean over the trials."""
         return {}
 
+    def task_readers(self) -> Sequence[str]:
+        """The attributes that read the true task. For other parameters, ``init_from`` leaves them fresh."""
+        return ("normalizer.tasks",)
+
     def learning_rates(self) -> dict[str, float | None]:
         """The rates that differ from ``learning_rate``, by the name of the network's attribute."""
         return {}
@@ -422,7 +426,9 @@ class Method(Rebuildable, LightningModule):
         check_format(checkpoint, "The checkpoint")
         entry = checkpoint[KEY]
         if trainer and trainer.state.fn == TrainerFn.FITTING:
-            self._read_as(Spec.from_dict(entry["spec"]))
+            self._read_as(
+                Spec.from_dict(entry["spec"]), keeps_form=entry["progress"].get("starts_trained", False)
+            )
             self._run.restore(entry, trainer.world_size)
             self._estimation.restore(entry.get("probe"), entry["ranks"][trainer.global_rank].get("recent"))
         else:
@@ -430,10 +436,21 @@ class Method(Rebuildable, LightningModule):
         self._run.loaded_steps = entry["progress"]["env_steps"]
         rename_weights(checkpoint["state_dict"], self.state_dict().keys())
 
-    def _read_as(self, stored: Spec) -> None:
-        """Build the networks again if those of the checkpoint read the same env in another way."""
-        masks = self.spec.has_action_mask and stored.has_action_mask
-        if (spec := replace(self.spec.read_as(stored), has_action_mask=masks)) != self.spec:
+    def _read_as(self, stored: Spec, *, keeps_form: bool) -> None:
+        """Build the networks again if those of the checkpoint read the same env in another way.
+
+        Args:
+            keeps_form: Also if its env had tasks and this has none or others, which default parts follow.
+        """
+        spec = replace(
+            self.spec.read_as(stored), has_action_mask=self.spec.has_action_mask and stored.has_action_mask
+        )
+        if keeps_form:
+            spec = replace(
+                spec,
+                **{name: getattr(stored, name) for name in ("has_tasks", "rewards_vary", "dynamics_vary")},
+            )
+        if spec != self.spec:
             trainer, self._arguments["spec"] = internals.attached_trainer(self), spec
             type(self).__init__(self, **self._arguments)
             if trainer:
@@ -446,8 +463,10 @@ class Method(Rebuildable, LightningModule):
         stored = Spec.from_dict(checkpoint[KEY]["spec"])
         if other := self.spec.difference(stored):
             raise ConfigError("init_from {0} has {1} {3}, but this env has {2}.".format(path, *other))
-        self._read_as(replace(stored, has_action_mask=True))
-        take_weights(self, checkpoint, path)
+        self._read_as(replace(stored, has_action_mask=True), keeps_form=True)
+        take_weights(
+            self, checkpoint, path, self.task_readers() if stored.task_fields != self.spec.task_fields else ()
+        )
         self._run.starts_trained = True
 
     @classmethod

@@ -1,5 +1,6 @@
 """MetaCURE: meta-RL with empowerment-driven exploration (Zhang et al., 2021)."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
@@ -43,7 +44,7 @@ class MetaCURE(PEARL):
 
     encoder: CausalEncoder
 
-    without_memory: ClassVar = {"encoder": "lightmeta.nn.NoMemory"}
+    without_memory: ClassVar = {"encoder": "lightmeta.nn.NoMemory", "step_latent": "null"}
 
     def __init__(
         self,
@@ -90,6 +91,9 @@ class MetaCURE(PEARL):
     def agent(self) -> "ExploreThenExploitAgent":
         exploiter = PosteriorSamplingAgent(self)
         return ExploreThenExploitAgent(self.spec, self.explorer.policy, exploiter, self.explorer_episodes)
+
+    def task_readers(self) -> Sequence[str]:
+        return (*super().task_readers(), "task_predictor")
 
     def learning_rates(self) -> dict[str, float | None]:
         return super().learning_rates() | {"explorer.policy": self.policy_learning_rate}

@@ -50,7 +50,7 @@ class PEARL(ActorCriticMethod):
             The context keeps the sparse one.
     """
 
-    without_memory: ClassVar = {"encoder": "lightmeta.nn.NoContext"}
+    without_memory: ClassVar = {"encoder": "lightmeta.nn.NoContext", "step_latent": "null"}
 
     def __init__(
         self,

@@ -1,6 +1,7 @@
 """Off-policy RL on one memory, which also learns by predicting rewards and motion."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from operator import itemgetter
 from typing import Any, ClassVar, Literal
@@ -166,6 +167,11 @@ class PredictiveSAC(ActorCriticMethod):
         if self.shares_features:
             return networks
         return *super().new_networks(extra_features + self.spec.task_size)[:2], *networks[2:]
+
+    def task_readers(self) -> Sequence[str]:
+        # The checkpoint's critic may have been informed, though this env has no tasks to tell it.
+        informed = self.spec.actions.numbers > FEW_NUMBERS or not self.shares_features
+        return (*super().task_readers(), *("critic", "target_critic") * informed)
 
     @property
     def trunk(self) -> Trunk:

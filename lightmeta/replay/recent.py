@@ -9,6 +9,8 @@ from lightmeta.spec import Steps
 
 # Enough for a probe, and little beside a replay.
 MOST_TRIALS, MOST_NUMBERS = 512, 2**23
+# So many are kept whatever their size, if need be only their first steps.
+LEAST_TRIALS = 16
 
 
 class RecentTrials:
@@ -22,14 +24,16 @@ class RecentTrials:
         return sum(trials for trials, _ in self._sizes)
 
     def add(self, trials: Steps) -> None:
-        """Keep ``trials [trials, time]``, or their first if they are many."""
-        numbers = sum(column[0].numel() for column in trials.columns().values())
-        kept = trials[: min(MOST_TRIALS, max(1, MOST_NUMBERS // numbers))].map(
+        """Keep ``trials [trials, time]``, or a part if they are many or large."""
+        width = sum(column[0, 0].numel() for column in trials.columns().values())
+        trials = trials[:, : max(1, MOST_NUMBERS // (LEAST_TRIALS * width))]
+        numbers = width * trials.valid.shape[1]
+        kept = trials[: min(MOST_TRIALS, max(LEAST_TRIALS, MOST_NUMBERS // numbers))].map(
             lambda x: x.to("cpu", copy=True)
         )
         self._batches.append(kept)
         self._sizes.append((len(kept.valid), len(kept.valid) * numbers))
-        while len(self._sizes) > 1 and (
+        while len(self) - self._sizes[0][0] >= LEAST_TRIALS and (
             len(self) - self._sizes[0][0] >= MOST_TRIALS or sum(n for _, n in self._sizes) > MOST_NUMBERS
         ):
             del self._batches[0], self._sizes[0]

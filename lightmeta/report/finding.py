@@ -30,6 +30,7 @@ def find_runs(
         for folder, read in found:
             run = folders[folder.resolve()] = folders.get(folder.resolve()) or read()
             run.chosen_name = run.chosen_name or name
+            run.settings |= {"test": run.name} if "test" in run.settings else {}
     runs = list(folders.values())
     # A copy or a repeat is no further evidence. The one that got furthest stands for the seed.
     seeds: dict[tuple[str, object], Run] = {}

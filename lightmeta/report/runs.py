@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
@@ -127,8 +127,12 @@ def read_test(folder: Path) -> Run:
         measure = "return" if result["returns_by_episode"] else "loss"
         # Release 0.1.0 did not say what it had tested, so such a folder is pooled with no other.
         settings = flatten(result.get("settings", {"folder": str(folder)}), without=SURROUNDING_KEYS)
-        settings["env_steps"] = int(float(f"{result['env_steps']:.1g}"))
-    return _with_result(Run(folder, None, settings, measure, np.zeros((0, 2)), None, np.zeros(0)), 0)
+        checkpoint = PurePath(result.get("checkpoint", ""))
+    run = Run(folder, None, settings, measure, np.zeros((0, 2)), None, np.zeros(0))
+    # Only tests of one name are seeds of each other, and a second test of the same seed is no more evidence.
+    settings |= {"test": run.name, "checkpoint": checkpoint.name}
+    run.seed = int(seed[-1]) if (seed := re.findall(r"seed-(\d+)", str(checkpoint))) else None
+    return _with_result(run, 0)
 
 
 def _with_result(run: Run, logged: int) -> Run:

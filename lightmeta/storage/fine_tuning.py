@@ -1,5 +1,6 @@
 """A checkpoint's weights, as the start of another run."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,13 @@ from lightmeta.storage.migrations import rename_weights
 SHOWN = 3
 
 
-def take_weights(module: nn.Module, checkpoint: dict[str, Any], path: str | Path) -> None:
-    """Give ``module`` the weights and statistics of ``checkpoint``, or name those that do not fit."""
+def take_weights(
+    module: nn.Module, checkpoint: dict[str, Any], path: str | Path, fresh: Sequence[str]
+) -> None:
+    """Give ``module`` the state of ``checkpoint``, but for ``fresh``, or name the misfits."""
     ours, theirs = module.state_dict(), dict(checkpoint["state_dict"])
     rename_weights(theirs, ours.keys())
-    # The new tasks may have other parameters, which only a control or a decoder reads.
-    tasks = [name for name in ours if name.startswith("normalizer.tasks.")]
-    if any(name in theirs and theirs[name].shape != ours[name].shape for name in tasks):
-        theirs |= {name: ours[name] for name in tasks}
+    theirs |= {name: ours[name] for name in ours if name.startswith(tuple(f"{each}." for each in fresh))}
 
     def shape(weights: dict[str, Any], name: str) -> str:
         return f"has shape {tuple(weights[name].shape)}" if name in weights else "is missing"

@@ -18,6 +18,9 @@ def _from_format_1(checkpoint: Checkpoint, entry: dict[str, Any]) -> None:
     spec["flat_pixels"] = bool(pixels) and not any("perception.encoders." in name for name in weights)
     _add_statistics(weights, pixels)
     _add_widths(entry)
+    if "ranks" in entry and entry["data"] and entry["data"]["init_args"].get("vary"):
+        # Its run goes on with the tasks that it had. Lightning keeps a DataModule's state under its name.
+        checkpoint.setdefault(entry["data"]["class_path"].rpartition(".")[2], {"covers_ranges": False})
 
 
 def _add_statistics(weights: dict[str, Any], pixels: int) -> None:

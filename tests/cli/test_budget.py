@@ -77,7 +77,7 @@ def test_the_default_chooses_its_learner(capsys, flags, learner):
 @pytest.mark.parametrize("name", sorted(shipped_configs().keys() - {"collect.yaml"}))
 def test_every_shipped_config_anneals_within_a_tenth_of_its_budget(name):
     (own,) = layers = read_layers([f"--config={name}"])
-    (short,) = planned(layers, own.content["total_steps"] // 10, any_learner=False)
+    (short,) = planned(layers, own.content["total_steps"] // 10, few_steps=False)
     before, after = (flatten(each.content, without=()) for each in (own, short))
     for key in (key for key in before if key.endswith(("decay_steps", "warmup_steps", "vae_steps"))):
         assert after[key] == pytest.approx(before[key] / 10, abs=1)

@@ -6,9 +6,22 @@ import pytest
 import torch
 
 import lightmeta
+import toys
 from lightmeta.cli import main
 from lightmeta.cli.planning import Plan
-from support import RELEASED, RUN, TINY, fit, make, model_in, refusal, result, same_weights, trainer
+from support import (
+    RELEASED,
+    RUN,
+    TINY,
+    fit,
+    make,
+    model_in,
+    refusal,
+    result,
+    same_weights,
+    small_data,
+    trainer,
+)
 
 LAST = f"--init_from={RUN}/checkpoints/last.ckpt"
 
@@ -62,6 +75,26 @@ def test_the_default_keeps_the_checkpoints_learner_at_any_budget(case, budget):
     plan = Plan(["--config=default.yaml", f"--init_from={RELEASED / 'format-2' / case}.ckpt", *budget])
     assert plan.config.model.class_path.endswith({"rl2": "RL2", "predictive-sac": "PredictiveSAC"}[case])
     assert plan.config.model.init_args.learning_rate_decay_steps == plan.config.total_steps
+
+
+@pytest.mark.parametrize("env", [toys.Cart, toys.Body])
+@pytest.mark.parametrize("names", [[], ["mass"], ["gain", "mass"]])
+def test_a_family_can_be_fine_tuned_on_one_system_or_on_other_parameters(env, names):
+    def built(names):
+        data = small_data(env, vary={name: {"uniform": [1, 2]} for name in names})
+        settings = {"batch_size": 16, "learned_steps": 8, "hidden_sizes": [8], "normalize_observations": True}
+        return lightmeta.PredictiveSAC(data.spec, warmup_steps=0, **settings), data
+
+    (first, family), (model, data), (resumed, _) = built(["gain"]), built(names), built(names)
+    fit(first, family, 32).save_checkpoint("first.ckpt")
+    model.init_from("first.ckpt")
+    assert same_weights(first.encoder, model.encoder) and same_weights(first.policy, model.policy)
+    assert (
+        same_weights(first.critic, model.critic) == (env is toys.Cart) and model.normalizer.tasks.count == 0
+    )
+    fit(model, data, 32).save_checkpoint("second.ckpt")
+    trainer(64, limit_val_batches=0).fit(resumed, data, ckpt_path="second.ckpt")
+    assert resumed.updates > model.updates
 
 
 def test_a_released_checkpoint_can_be_the_start():

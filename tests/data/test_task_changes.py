@@ -10,7 +10,8 @@ import lightmeta
 from lightmeta import ConfigError, Steps
 from lightmeta.agents import Agent
 from lightmeta.envs.adapters.transplant import transplant
-from support import small_data
+from lightmeta.storage.checkpoint import check_format
+from support import RELEASED, small_data
 
 GAINS = {"gain": {"uniform": [1, 3]}}
 
@@ -81,17 +82,22 @@ def test_every_agent_meets_the_same_changes_and_the_oracle_is_told_of_them():
 def test_only_what_the_arguments_decide_is_moved():
     class Robot:
         def __init__(self, length):
-            self.tip, self.arm, self.noise = length, {"links": [length, 1.0]}, np.random.rand()
+            self.tip, self.arm, self.noise = (
+                length,
+                {"links": [length, 1.0], "motors": [{"arm": torch.tensor(length)}]},
+                np.random.rand(),
+            )
 
     running = Robot(1)
     running.tip, noise = 0.3, running.noise
     transplant(running, Robot(1), Robot(2))
-    assert vars(running) == {"tip": 0.3, "arm": {"links": [2, 1.0]}, "noise": noise}
+    assert vars(running) == {"tip": 0.3, "arm": {"links": [2, 1.0], "motors": [{"arm": 2}]}, "noise": noise}
 
 
 @pytest.mark.parametrize(
     ("env", "settings", "cause"),
     [
+        ("toys:Sealed", {"task_change_steps": 3, "vary": GAINS | {"mass": GAINS["gain"]}}, "a new gain only"),
         ("toys:Latched", {"task_change_steps": 3}, "only when it is reset"),
         ("toys:Cart", {"task_change_steps": 3}, "tasks that differ"),
         ("toys:TwoSides", {"task_change_steps": 0}, "task_change_steps"),
@@ -110,6 +116,18 @@ def test_a_range_gets_fresh_training_tasks_and_many_test_tasks():
     assert {repr(task["gain"]) for task in tasks["test"]} == {"1", "2", "3"}
     assert len(small_data("toys:Cart", vary={"gain": {"choice": [1, 3]}}).tasks["train"]) == 40
     assert len(small_data("toys:Cart", vary=GAINS, test_tasks=3).tasks["test"]) == 3
+
+
+def test_a_run_of_format_1_keeps_the_tasks_that_it_had():
+    old = torch.load(RELEASED / "format-1/sac.ckpt", weights_only=True)
+    old["lightmeta"]["data"]["init_args"]["vary"] = GAINS
+    check_format(old, "It")
+    first, second = (small_data("toys:Cart", vary=GAINS) for _ in range(2))
+    first.load_state_dict(old["TaskDataModule"])
+    second.load_state_dict(first.state_dict())
+    assert (
+        second.tasks == small_data("toys:Cart", vary=GAINS, train_tasks=40, val_tasks=10, test_tasks=10).tasks
+    )
 
 
 def test_a_parameter_that_only_the_test_varies_does_not_shift_the_others():

@@ -45,12 +45,16 @@ def test_the_spread_follows_the_evidence_and_stays_the_priors_without_any():
 
 def test_recent_trials_are_bounded_and_padded(monkeypatch):
     monkeypatch.setattr(recent, "MOST_TRIALS", 4)
+    monkeypatch.setattr(recent, "LEAST_TRIALS", 2)
     trials = recent.RecentTrials()
     for number, shape in enumerate([(2, 5), (2, 1), (3, 2)]):
         trials.add(steps_of(shape, reward=np.full(shape, number)))
     assert trials.joined().reward.tolist() == [[1, 0]] * 2 + [[2, 2]] * 3
     trials.add(steps_of((9, 1)))
     assert len(trials) == 4
+    monkeypatch.setattr(recent, "MOST_NUMBERS", 60)
+    trials.add(steps_of((3, 50)))
+    assert trials.joined().valid.shape == (2, 3)
 
 
 @pytest.fixture(scope="module")

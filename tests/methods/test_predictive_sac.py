@@ -4,7 +4,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from gymnasium import spaces
 from torch import tensor
 from torch.testing import assert_close
 
@@ -119,12 +118,8 @@ def test_the_horizon_follows_the_longest_episode_so_far(longest, discount, steps
     assert (fixed.discount, fixed.target_steps) == (0.5, 1)
 
 
-class Body(toys.Cart):
-    action_space = spaces.Box(-1, 1, (4,))
-
-
 def test_a_bodys_critic_reads_the_task_and_its_heads_take_more_steps():
-    data = small_data(Body, vary={"gain": {"uniform": [1, 3]}})
+    data = small_data(toys.Body, vary={"gain": {"uniform": [1, 3]}})
     settings = {"temperature": 0.4, "final_temperature": 0.4, "tune_temperature": False, "warmup_steps": 0}
     model = PredictiveSAC(data.spec, batch_size=16, learned_steps=8, hidden_sizes=[8], **settings)
     state = fit(model, data, 200).optimizers[0].state

@@ -222,6 +222,7 @@ def test_tests_and_runs_from_python_are_read_and_overlaid():
         if logger is CSVLogger:
             fitted.save_checkpoint("agent.ckpt")
             main(["test", "--ckpt_path=agent.ckpt", f"--out=all/tested/seed-{seed}"])
+    main(["test", "--ckpt_path=agent.ckpt", "--out=all/again"])
     main(["report", "all"])
     rows = table()
     for name, runs in expected.items():
@@ -229,5 +230,6 @@ def test_tests_and_runs_from_python_are_read_and_overlaid():
             np.mean(runs, 0), abs=1e-4
         )
     assert (rows["tested"]["finished"], rows["tested"]["mean"]) == ("2", rows["CSVLogger"]["mean"])
+    assert rows["again"]["finished"] == "1"
     assert len({row["problem"] for row in rows.values()}) == 1
     assert {"Return against the task", "Reward within a trial"} <= set(Page().text)

@@ -70,3 +70,5 @@ def test_a_test_writes_each_step_in_the_envs_units(capsys):
     assert {"recovery", "task_estimate", "estimate_error"} <= {
         each.stem for each in Path("out/pictures").iterdir()
     }
+    main(["test", f"--ckpt_path={RUN}/checkpoints/last.ckpt", "--out=out"])
+    assert not Path("out/pictures/recovery.png").exists()
