@@ -36,17 +36,19 @@ def result(folder: str) -> dict[str, Any]:
     return json.loads(Path(folder, "result.json").read_text())
 
 
-def compared(out: str, *arguments: str) -> dict[str, Any]:
-    if not Path(out, "comparison.json").exists():
-        lightmeta("compare", *arguments, f"--out={out}", *JOBS)
-    estimates = [result(f"{out}/adaptive/seed-{seed}")["task_estimate"] for seed in SEEDS]
+def compared(out: str, *arguments: str, seeds: int = len(SEEDS)) -> dict[str, Any]:
+    if not all(
+        Path(out, name).exists() for name in ("comparison.json", f"told/seed-{seeds - 1}/result.json")
+    ):
+        lightmeta("compare", *arguments, f"--out={out}", f"--seeds={seeds}", *JOBS)
+    estimates = [result(f"{out}/adaptive/seed-{seed}")["task_estimate"] for seed in range(seeds)]
     ((name, _),) = estimates[0].items()
     found = json.loads(Path(out, "comparison.json").read_text())
     return found | {"estimates": [each[name]["first_episode"] for each in estimates]}
 
 
 def pendulum() -> dict[str, Any]:
-    return compared("pendulum", *PENDULUM)
+    return compared("pendulum", *PENDULUM, seeds=4)
 
 
 def drone() -> dict[str, Any]:
@@ -63,7 +65,8 @@ def no_effect() -> dict[str, Any]:
 
 def changes() -> dict[str, Any]:
     """Seed 0 on the pendulum and on the drone, trained with changes and without, and tested with them."""
-    pendulum(), drone()
+    drone()
+    lightmeta("fit", *PENDULUM, "--trainer.default_root_dir=pendulum/adaptive/seed-0")
     found = {}
     for env, config, name, steps in [("pendulum", PENDULUM, "g", 100), ("drone", DRONE, "payload", 50)]:
         flag = f"--data.task_change_steps={steps}"

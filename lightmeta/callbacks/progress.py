@@ -24,6 +24,8 @@ class StepProgressBar(ProgressBar):
 
     _enabled = True
     _bar: Progress | None = None
+    # When learning was first seen under way, and how far the run was. A warm-up goes much faster.
+    _since: tuple[float, float] | None = None
 
     def enable(self) -> None:
         self._enabled = True
@@ -33,9 +35,7 @@ class StepProgressBar(ProgressBar):
 
     def on_train_start(self, trainer: Trainer, method: Method) -> None:
         self._last_line = time.monotonic()
-        # When learning was first seen under way, and how far the run was. A warm-up goes much faster.
-        self._since: tuple[float, float] | None = None
-        self._has_estimated = False
+        self._since, self._has_estimated = None, False
         console = Console()
         if self._enabled and console.is_terminal:
             columns = BarColumn(bar_width=12), TextColumn("{task.description}", markup=False)

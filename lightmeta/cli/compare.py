@@ -53,7 +53,10 @@ def run(arguments: Sequence[str]) -> None:
     with publishing(options.out / "comparison.json") as file:
         file.write(json.dumps(verdict.to_dict(), indent=2) + "\n")
     page, *_ = write_report(groups, options.out / "report.html", verdict=verdict)
-    print(verdict.sentence(), jobs["adaptive"][0].kind, f"Wrote {page} and comparison.json", sep="\n")
+    print(verdict.sentence())
+    if not (verdict.gain.low > 0 or verdict.gain.high < 0):
+        print(f"More seeds narrow the interval. With --seeds={verdict.seeds + 2}, only the new ones train.")
+    print(jobs["adaptive"][0].kind, f"Wrote {page} and comparison.json", sep="\n")
 
 
 def _without_memory(plan: Plan) -> list[str]:

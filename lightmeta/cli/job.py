@@ -69,7 +69,13 @@ def work(arguments: Sequence[str], tests: bool, gpus: str | None, pipe: Connecti
         os.dup2(sys.stdout.fileno(), 1)
         try:
             prepare_process()
-            _tell(pipe, {"folder": train(Plan(arguments), [_Relay(pipe)], tests=tests), "is_done": True})
+            _tell(
+                pipe,
+                {
+                    "folder": train(Plan(arguments), [_Relay(pipe)], tests=tests, retests=False),
+                    "is_done": True,
+                },
+            )
         except Interrupted:
             pass
         except (LightmetaError, OSError) as error:

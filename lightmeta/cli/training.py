@@ -1,7 +1,8 @@
 """One run: from its plan to its results."""
 
+import json
 from collections.abc import Sequence
-from contextlib import closing, nullcontext
+from contextlib import closing, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +28,14 @@ from lightmeta.methods import Method
 from lightmeta.storage.checkpoint import brief
 
 
-def train(plan: Plan, callbacks: Sequence[Callback] = (), *, tests: bool = True) -> Path:
-    """Start or continue the run, and give its folder. Unless it ``tests``, it meets no test task."""
+def train(
+    plan: Plan, callbacks: Sequence[Callback] = (), *, tests: bool = True, retests: bool = True
+) -> Path:
+    """Start or continue the run, and give its folder. Unless it ``tests``, it meets no test task.
+
+    Args:
+        retests: Whether a run that was finished and tested before is tested again.
+    """
     config = plan.config
     # All that can refuse a setting comes before the folder, so that a mistake leaves none behind.
     with blaming(plan.layers):
@@ -53,13 +60,20 @@ def train(plan: Plan, callbacks: Sequence[Callback] = (), *, tests: bool = True)
             saves = checkpoints in trainer.checkpoint_callbacks
             with checkpoints.stop_request if saves else nullcontext(), closing(metrics):
                 _train(trainer, model, built.data, folder, checkpoints)
-            if tests:
+            if tests and (retests or not _is_tested(model, folder)):
                 _report(trainer, model, built.data, folder, pictures)
         except Interrupted:
             # Lightning's launcher kills rank 0 if another rank fails, so only rank 0 reports the signal.
             if trainer.is_global_zero:
                 raise
     return folder
+
+
+def _is_tested(model: Method, folder: Path) -> bool:
+    with suppress(OSError, ValueError, KeyError):
+        result = json.loads((folder / "result.json").read_bytes())
+        return (result["env_steps"], result["updates"]) == (model.env_steps, model.updates)
+    return False
 
 
 def _make_trainer(

@@ -9,7 +9,9 @@ from gymnasium.vector.utils import batch_space
 import documented
 import lightmeta
 from lightmeta import CheckpointError, ConfigError, nn
+from lightmeta.agents.probing import knowledge
 from lightmeta.cli import main
+from lightmeta.cli.results import about_rewards
 from lightmeta.data.online import evaluation_of
 from lightmeta.deploy.exporting import _erfinv
 from lightmeta.planners import CEM
@@ -47,6 +49,11 @@ def record(space, monkeypatch):
             "action": agent.act(observation),
         }
         step |= {f"belief.{name}": value for name, value in agent._agent.belief(agent._seen).items()}
+        estimates = agent._probe(knowledge(agent._agent, agent._seen)) if agent._probe else ()
+        for part, values in zip(("mean", "std"), estimates, strict=False):
+            step |= {
+                f"task_estimate.{name}.{part}": each for name, each in agent.spec.split_task(values).items()
+            }
         steps.append(step | {"noise": noise[:, : max(1, agent._agent.noise_size)]})
         arrival, reward = space.sample(), rng.normal(size=ROWS).astype(np.float32)
         agent.observe(reward, arrival, np.zeros(ROWS), np.full(ROWS, time % 4 == 3))
@@ -102,7 +109,7 @@ def assert_exports(model, data, monkeypatch, capfd):
     main(["export", "--ckpt_path", "agent.ckpt", "--out", "agent.onnx"])
     note = "The agent was trained without action masks, so the model has no action_mask input.\n"
     unmasked = bool(model.spec.actions.groups) and not model.spec.has_action_mask
-    assert capfd.readouterr() == ("Wrote agent.onnx\n" + note * unmasked, "")
+    assert capfd.readouterr() == (f"Wrote agent.onnx\n{about_rewards(model.spec)}\n" + note * unmasked, "")
     assert str(Path(lightmeta.__file__).parent).encode() not in Path("agent.onnx").read_bytes()
     np.savez("agent.npz", **record(evaluation_of(data).family.observation_space, monkeypatch))
     python(TESTS / "onnx_player.py", "agent")

@@ -137,7 +137,7 @@ def test_test_vary_changes_only_the_test_tasks():
     )
     assert values(far, "test", "g").min() > 30 and 1 < values(far, "test", "m").mean() < 2
     single = TaskDataModule("Pendulum-v1", test_vary=GRAVITY)
-    assert single.spec == TaskDataModule("Pendulum-v1").spec and len(set(values(single, "test", "g"))) == 10
+    assert single.spec == TaskDataModule("Pendulum-v1").spec and len(set(values(single, "test", "g"))) == 100
 
 
 def test_a_built_in_family_varies_its_own_keys():
@@ -198,7 +198,7 @@ def test_every_kind_of_method_trains_on_varied_tasks(case):
     env, vary = (
         ("CartPole-v1", {"length": {"uniform": [0.2, 1]}}) if case == "dqn" else ("Pendulum-v1", GRAVITY)
     )
-    data = small_data(env, vary=vary, train_tasks=None)
+    data = small_data(env, vary=vary, test_tasks=10)
     fit(model := getattr(lightmeta, name)(data.spec, **settings), data, 64).test(model, data, verbose=False)
     assert model.updates > 0 and model.scores["test"].returns.shape == (10, 2)
 
