@@ -60,13 +60,14 @@ def no_effect() -> dict[str, Any]:
     painted = "from drone import Drone\n\n\nclass Painted(Drone):\n    colour = 0.0\n"
     Path("painted.py").write_text(painted)
     data = ["--data.env=painted:Painted", "--data.vary={colour: {uniform: [0, 1]}}"]
-    return compared("no-effect", *DRONE, *data, "--total_steps=10000")
+    return compared("no-effect", *DRONE, *data, "--total_steps=5000")
 
 
 def changes() -> dict[str, Any]:
     """Seed 0 on the pendulum and on the drone, trained with changes and without, and tested with them."""
     drone()
-    lightmeta("fit", *PENDULUM, "--trainer.default_root_dir=pendulum/adaptive/seed-0")
+    if not Path("pendulum/adaptive/seed-0/result.json").exists():
+        pendulum()
     found = {}
     for env, config, name, steps in [("pendulum", PENDULUM, "g", 100), ("drone", DRONE, "payload", 50)]:
         flag = f"--data.task_change_steps={steps}"

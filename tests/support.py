@@ -86,6 +86,7 @@ CASES = {
         "toys:Wide",
         {
             "encoder": JOINED,
+            "head_steps": 1,
             "final_temperature": 0.1,
             "tune_temperature": False,
             "entropy_decay_steps": 300,

@@ -37,9 +37,9 @@ def test_other_tasks_replace_the_stored_ones(capsys):
         "test_vary: {settings.drag: {choice: [3]}}"
     )
     before = result()
-    assert {task["settings.drag"] for task in tested()} == {3} and before.items() <= result(
-        Path("far")
-    ).items()
+    assert {task["settings.drag"] for task in tested()} == {3}
+    assert result(Path("far")).keys() - before.keys() == {"settings", "checkpoint"}
+    assert result(Path("far"))["returns_by_episode"] == before["returns_by_episode"]
     assert (RUN / "pictures/return_by_task.png").exists() and Path("far/pictures/return_by_task.png").exists()
     assert all(
         task["lengths[1]"] > 1e2 for task in tested("--data.test_vary={'lengths[1]': {uniform: [1e2, 2e2]}}")

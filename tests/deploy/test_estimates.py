@@ -106,6 +106,7 @@ def test_an_estimate_follows_a_ratio_and_stays_unsure_of_its_parts(carts):
     assert control.task_estimate["gain"] == pytest.approx({"mean": 1.82, "std": 0.57}, abs=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("carts")
 def test_the_onnx_model_has_the_estimate_and_no_reward(carts):
     lightmeta.export(carts / "memory.ckpt", "agent.onnx")

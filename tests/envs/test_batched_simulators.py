@@ -175,7 +175,7 @@ class Keys(Doors):
 
 
 @pytest.mark.parametrize("nested", [False, True])
-@pytest.mark.parametrize("vector", [SyncVectorEnv, AsyncVectorEnv])
+@pytest.mark.parametrize("vector", [SyncVectorEnv, pytest.param(AsyncVectorEnv, marks=pytest.mark.slow)])
 def test_the_sub_envs_masks_and_time_limit_are_read(vector, nested):
     data = TaskDataModule(
         lambda num_envs: vector([lambda: TimeLimit(Keys(nested), 3)] * num_envs), num_envs=2

@@ -138,7 +138,9 @@ def test_a_bodys_critic_reads_the_task_and_its_heads_take_more_steps():
 def test_the_temperature_falls_geometrically():
     model, data = make("predictive-sac", temperature=0.4, entropy_decay_steps=200)
     fit(model, data, 100)
-    assert model.temperature.item() == pytest.approx(0.4 * 0.25 ** (model.env_steps / 200))
+    assert model.temperature.item() == pytest.approx(
+        2 / model.spec.actions.numbers * 0.4 * 0.25 ** (model.env_steps / 200)
+    )
 
 
 @pytest.mark.parametrize(

@@ -211,6 +211,7 @@ def test_chosen_names_and_the_table_for_papers():
     assert latex.isascii() and "$-$2.50 ($-$8.85 to 3.85)" in latex
 
 
+@pytest.mark.slow
 def test_tests_and_runs_from_python_are_read_and_overlaid():
     expected = {}
     for logger, seed in [(CSVLogger, 0), (CSVLogger, 1), (TensorBoardLogger, 0)]:

@@ -67,8 +67,8 @@ def recovery(traces: Traces) -> Figure:
         )
         axes.plot(steps, _rms(error), color=AGENT, label="error")
         axes.plot(steps, _rms(std), color="C1", linestyle="--", label="the spread that it gives")
-        axes.set(ylabel=name, ylim=(0, None))
-        axes.legend(frameon=False)
+        axes.set(ylabel=name, ylim=(0, 1.25 * axes.get_ylim()[1]))
+        axes.legend(frameon=False, loc="upper right")
     for axes in panels:
         axes.axvline(0, color="grey", linewidth=1)
         axes.set(xlabel="steps since the change")
