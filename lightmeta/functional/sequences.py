@@ -29,6 +29,12 @@ def steps_around(start: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
     return episode_clock(start), episode_clock(1 - continues.flip(1)).flip(1)
 
 
+def widened(column: Tensor, width: int) -> Tensor:
+    """``column [trials, time, ...]``, padded with zeros to at least ``width`` steps."""
+    spare = width - column.shape[1]
+    return pad(column, (0, 0) * (column.ndim - 2) + (0, spare)) if spare > 0 else column
+
+
 def gather_steps(sequence: Tensor, time: Tensor) -> Tensor:
     """Pick steps ``time [trials, n]`` from ``sequence [trials, time, ...]``, giving ``[trials, n, ...]``."""
     return sequence[torch.arange(len(time), device=time.device).unsqueeze(1), time]

@@ -5,10 +5,9 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from lightmeta.agents import RecurrentAgent
-from lightmeta.functional.sequences import episode_clock
+from lightmeta.functional.sequences import episode_clock, widened
 from lightmeta.methods.base import Metrics
 from lightmeta.methods.ppo import OnPolicyMethod, Rollout
 from lightmeta.nn import HistoryEncoder, Memory, Trunk
@@ -70,7 +69,7 @@ class RL2(OnPolicyMethod):
         else:
             held = self.rollout["valid"].shape[1] if "valid" in self.rollout else 0
             width = min(covering(held, trials.valid.shape[1]), self.spec.trial_steps)
-            columns = {name: _widened(column, width) for name, column in columns.items()}
+            columns = {name: widened(column, width) for name, column in columns.items()}
         self.rollout.fill(columns, passes=self.epochs)
         self._size_batches(columns["valid"])
 
@@ -107,8 +106,3 @@ class RL2(OnPolicyMethod):
             features, trials.action, log_prob, advantage, target, trials.valid, trials.action_mask
         )
         return self.learn(rollout, **self.auxiliary_losses(trials, summaries))
-
-
-def _widened(column: Tensor, width: int) -> Tensor:
-    spare = width - column.shape[1]
-    return pad(column, (0, 0) * (column.ndim - 2) + (0, spare)) if spare > 0 else column

@@ -1,10 +1,11 @@
 """The last few trials, as they came."""
 
+from functools import partial
 from typing import Any
 
 import torch
-from torch.nn.functional import pad
 
+from lightmeta.functional.sequences import widened
 from lightmeta.spec import Steps
 
 # Enough for a probe, and little beside a replay.
@@ -41,11 +42,7 @@ class RecentTrials:
     def joined(self) -> Steps:
         """All of them, padded to the longest."""
         longest, columns = max(batch.valid.shape[1] for batch in self._batches), self._batches[0].columns()
-
-        def widened(column: torch.Tensor) -> torch.Tensor:
-            return pad(column, (0, 0) * (column.ndim - 2) + (0, longest - column.shape[1]))
-
-        batches = [batch.map(widened) for batch in self._batches]
+        batches = [batch.map(partial(widened, width=longest)) for batch in self._batches]
         return Steps(**{name: torch.cat([getattr(batch, name) for batch in batches]) for name in columns})
 
     def state_dict(self) -> dict[str, Any]:
