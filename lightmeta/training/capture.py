@@ -153,12 +153,14 @@ class RecordedUpdate(CapturedUpdate):
             names, values = self._update()
         self.failure = self._agree(recording.failure)
         if not self.failure:
-            self._recording, self._result = recording, (names, recording.twin(values))
+            self._recording, self._recorded = recording, (names, values)
         return names, values
 
     def _first_replay(self) -> Result:
         undo, failure = self._recording.snapshot(), None
         try:
+            names, values = self._recorded
+            self._result = names, self._recording.finish(values)
             self._recording.replay()
         except Exception as error:
             failure = first_line(error)

@@ -1,10 +1,9 @@
 """A CUDA graph's counterpart on a CPU: an update's kernels, replayed without Python's or autograd's work."""
 
 import weakref
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import cache, partial
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -13,46 +12,37 @@ from torch.overrides import TorchFunctionMode
 
 from lightmeta import internals
 from lightmeta.training.capture import first_line
+from lightmeta.training.kernels import Block, Call, Kernel, Place, aten, pytree
+from lightmeta.training.layout import replay_of
 
-aten, pytree = torch.ops.aten, internals.pytree()
 DispatchMode: Any = internals.dispatch_mode()
 
-# torch's own functions for these take half as long to call as torch.ops does.
-_ARITHMETIC = {"add", "sub", "mul", "div"}
-_COMMON = _ARITHMETIC | {
-    "addcmul",
-    "addmm",
-    "baddbmm",
-    "bmm",
-    "cat",
-    "exp",
-    "lerp",
-    "log",
-    "mm",
-    "neg",
-    "sigmoid",
-    "tanh",
+# These take only a shape from their arguments.
+_BLANK = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
+_FILLED = {
+    *(aten.zeros, aten.zeros_like, aten.new_zeros, aten.ones, aten.ones_like, aten.new_ones),
+    *(aten.full, aten.full_like, aten.new_full),
 }
 
 
 class Recording(DispatchMode):
     """Notes every kernel that runs inside it, backward passes included, so that ``replay`` can repeat them.
 
-    Tensors that existed before are read and written where they are. Each new one gets a twin in memory that
-    the recording owns, so a replay allocates next to nothing, and views cost nothing at all.
+    Tensors that existed before are read and written where they are. New ones get memory that the recording
+    owns, so a replay allocates next to nothing, and views cost nothing at all.
 
     Attributes:
         failure: Why it cannot be replayed. The work inside runs to its end all the same.
+        calls: What a replay does.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.failure: str | None = None
-        self._calls: list[Callable[[], object]] = []
-        self._twins: weakref.WeakKeyDictionary[UntypedStorage, UntypedStorage] = weakref.WeakKeyDictionary()
-        # Twins whose originals have died, by size. Reusing them keeps a replay within the CPU's caches.
-        self._spare: defaultdict[int, list[UntypedStorage]] = defaultdict(list)
-        self._written: set[UntypedStorage] = set()
+        self.calls: list[Call] = []
+        self._kernels: list[Kernel] = []
+        self._blocks: weakref.WeakKeyDictionary[UntypedStorage, Block] = weakref.WeakKeyDictionary()
+        self._changed: set[UntypedStorage] = set()
 
     def __enter__(self) -> Self:
         self._reads = _HostReads(self.give_up).__enter__()
@@ -82,27 +72,46 @@ class Recording(DispatchMode):
         given = [tensor.untyped_storage() for tensor in _tensors((args, kwargs))]
         created = [tensor for tensor in _tensors(result) if tensor.untyped_storage() not in given]
         for tensor in created:
-            self._add_twin(tensor.untyped_storage())
-        if mutable := internals.schema(operator).is_mutable:
-            self._written.update(
-                each for each in _written_by(operator, args, kwargs) if each not in self._twins
-            )
-        args, kwargs, places = pytree.tree_map_only(Tensor, self.twin, (args, kwargs, result))
-        if created:
-            self._calls.append(_writing_to(places, operator, args, kwargs))
-        elif mutable:
-            self._calls.append(_call(operator, args, kwargs))
+            self._blocks[tensor.untyped_storage()] = Block(0, is_own=True)
+        if operator.overloadpacket in _FILLED and created and result.numel():
+            self._add(aten.fill_.Scalar, (result, result[(0,) * result.ndim].item()), [result])
+        elif border := _border_around(operator, args, result):
+            value, inside, source = border
+            if inside.numel() < result.numel():
+                self._add(aten.fill_.Scalar, (result, value), [result])
+            self._add(aten.copy_.default, (inside, source), [inside])
+        elif operator.overloadpacket not in _BLANK and (writes := created + _changed(operator, args, kwargs)):
+            results = result if created else None
+            self._add(operator, args, writes, kwargs, results, has_effect=_has_effect(operator))
 
-    def _add_twin(self, storage: UntypedStorage) -> None:
-        spare = self._spare[storage.nbytes()]
-        self._twins[storage] = twin = spare.pop() if spare else UntypedStorage(storage.nbytes())
-        weakref.finalize(storage, spare.append, twin)
+    def _add(
+        self,
+        operator: Any,
+        args: Any,
+        writes: Sequence[Tensor],
+        kwargs: Any = None,
+        results: Any = None,
+        *,
+        has_effect: bool = False,
+    ) -> None:
+        args, kwargs, results = pytree.tree_map_only(Tensor, self._place, (args, kwargs or {}, results))
+        blocks = list(dict.fromkeys(self._place(tensor).block for tensor in writes))
+        self._changed.update(block.storage for block in blocks if block.storage is not None)
+        self._kernels.append(Kernel(operator, args, blocks, kwargs, results, has_effect))
 
-    def twin(self, tensor: Tensor) -> Tensor:
-        """What stands for ``tensor`` in a replay."""
+    def _place(self, tensor: Tensor) -> Place:
         storage = tensor.untyped_storage()
-        layout = tensor.storage_offset(), tensor.shape, tensor.stride()
-        return torch.empty(0, dtype=tensor.dtype).set_(self._twins.get(storage, storage), *layout)
+        block = self._blocks.setdefault(storage, Block(0, is_own=False, storage=storage))
+        block.size = max(block.size, storage.nbytes())
+        return Place(block, tensor.dtype, (int(tensor.storage_offset()), tensor.shape, tensor.stride()))
+
+    def finish(self, result: Tensor) -> Tensor:
+        """Prepare the replays. Returns what stands for ``result`` in them."""
+        place = self._place(result)
+        self.calls = replay_of(self._kernels, place.block)
+        self._kernels.clear()
+        self._blocks.clear()
+        return place.tensor()
 
     def aside(self, work: Callable[[], Any]) -> Any:
         """Do ``work`` without noting it."""
@@ -115,17 +124,17 @@ class Recording(DispatchMode):
     def interrupt(self, action: Callable[[Tensor], object], values: Tensor) -> None:
         """Call ``action(values)`` now, and at this point of every replay."""
         self.aside(partial(action, values))
-        self._calls.append(partial(action, self.aside(partial(self.twin, values))))
+        self.aside(partial(self._add, action, (values,), [values], has_effect=True))
 
     def replay(self) -> None:
         # Autocast's conversions are among the recorded kernels.
         with internals.bare_kernels():
-            for call in self._calls:
+            for call in self.calls:
                 call()
 
     def snapshot(self) -> Callable[[], None]:
         """A function that takes back whatever replays do from now on."""
-        copies, stream = [(each, each.clone()) for each in self._written], torch.get_rng_state()
+        copies, stream = [(each, each.clone()) for each in self._changed], torch.get_rng_state()
 
         def restore() -> None:
             for storage, copy in copies:
@@ -167,6 +176,8 @@ def check_against_eager() -> None:
             update()
         if recording and recording.failure:
             raise RuntimeError(recording.failure)
+        if recording:
+            recording.finish(weight)
         for _ in range(2):
             recording.replay() if recording else update()
         return weight.detach()
@@ -179,11 +190,38 @@ def _tensors(tree: Any) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
-def _written_by(operator: Any, args: Any, kwargs: Any) -> list[UntypedStorage]:
+def _changed(operator: Any, args: Any, kwargs: Any) -> list[Tensor]:
     arguments = internals.schema(operator).arguments
     given = dict(zip((argument.name for argument in arguments), args, strict=False)) | kwargs
-    written = [given.get(each.name) for each in arguments if each.alias_info and each.alias_info.is_write]
-    return [tensor.untyped_storage() for tensor in _tensors(written)]
+    return _tensors(
+        [given.get(each.name) for each in arguments if each.alias_info and each.alias_info.is_write]
+    )
+
+
+def _has_effect(operator: Any) -> bool:
+    # A batch norm moves its statistics without declaring that, and another library's kernel may do anything.
+    is_unknown = operator.namespace != "aten" or "batch_norm" in operator.name()
+    return is_unknown or torch.Tag.nondeterministic_seeded in operator.tags
+
+
+def _border_around(operator: Any, args: Any, result: Any) -> tuple[float, Tensor, Tensor] | None:
+    """For a kernel that only frames a tensor: the frame's value, its inside, and what goes there."""
+    if operator is aten.slice_backward.default:
+        return 0, aten.slice(result, *args[2:]), args[0]
+    if operator is aten.select_backward.default:
+        return 0, result.select(*args[2:]), args[0]
+    if operator is not aten.constant_pad_nd.default or not result.numel():
+        return None
+    inside, source = result, args[0]
+    for axis, before, after in zip(
+        range(-1, -1 - result.ndim, -1), args[1][::2], args[1][1::2], strict=False
+    ):
+        length = source.shape[axis] + min(before, 0) + min(after, 0)
+        inside, source = (
+            inside.narrow(axis, max(before, 0), length),
+            source.narrow(axis, max(-before, 0), length),
+        )
+    return args[2] if len(args) > 2 else 0, inside, source
 
 
 def _require_replayable(operator: Any, args: Any) -> None:
@@ -195,49 +233,3 @@ def _require_replayable(operator: Any, args: Any) -> None:
         refused = bool(by_values) or operator.overloadpacket is aten.lift_fresh
     if refused:
         raise RuntimeError(f"{operator} cannot be captured")
-
-
-def _writing_to(places: Any, operator: Any, args: Any, kwargs: Any) -> Callable[[], object]:
-    """The call, with its results going to ``places``."""
-    if operator in internals.copying_operators():
-        return partial(places.copy_, args[0])
-    if operator is aten.relu.default:
-        return partial(torch.clamp_min, args[0], 0, out=places)
-    if isinstance(places, Tensor) and (variant := _out_variant(operator)):
-        return _call(variant, args, kwargs | {internals.schema(variant).arguments[-1].name: places})
-    call = _call(operator, args, kwargs)
-    if isinstance(places, Tensor):
-        return lambda: places.copy_(call())
-    return lambda: [place.copy_(new) for place, new in zip(places, call(), strict=True) if place is not None]
-
-
-def _call(operator: Any, args: Any, kwargs: Any) -> Callable[[], Any]:
-    name = operator.overloadpacket.__name__
-    if name.removesuffix("_") not in _COMMON:
-        return partial(operator.op, *args, **kwargs)
-    if (
-        name.removesuffix("_") in _ARITHMETIC
-        and args[0].dtype == torch.float32
-        and not isinstance(args[1], Tensor)
-    ):
-        # The kernel would make this tensor in every call.
-        args = (args[0], torch.tensor(args[1], dtype=torch.float32), *args[2:])
-    return partial(getattr(Tensor if name.endswith("_") else torch, name), *args, **kwargs)
-
-
-@cache
-def _out_variant(operator: Any) -> Any:
-    """The overload that takes the same arguments, and writes into one more."""
-    packet = operator.overloadpacket
-    if packet.__name__.endswith("_loss"):
-        return None  # These use their output as scratch space, and resize it.
-    wanted = [(argument.name, argument.type) for argument in internals.schema(operator).arguments]
-    for variant in (getattr(packet, name) for name in packet.overloads()):
-        arguments = internals.schema(variant).arguments
-        if (
-            arguments
-            and arguments[-1].is_out
-            and [(each.name, each.type) for each in arguments[:-1]] == wanted
-        ):
-            return None if torch.Tag.generated in variant.tags else variant
-    return None

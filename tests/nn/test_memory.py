@@ -115,3 +115,14 @@ class Miscounting(nn.ProductEncoder):
 def test_a_memory_whose_steps_disagree_with_its_forward_is_refused(name, settings):
     with pytest.raises(ConfigError, match=r"(remember|step) disagrees with its forward"):
         getattr(lightmeta, name)(small_data("toys:TwoSides").spec, **settings)
+
+
+@pytest.mark.parametrize(("steps", "window"), [(1, 4), (7, 3), (9, 9), (40, 33)])
+def test_the_filters_gradients_are_those_of_stepping(steps, window):
+    memory, inputs = nn.FilterMemory(size=3, window=window).built(2, 64), torch.randn(2, steps, 2)
+    weights, sources = torch.randn(2, steps, 3), [inputs.requires_grad_(), *memory.parameters()]
+    whole, stepped = (
+        torch.autograd.grad((summaries * weights).sum(), sources)
+        for summaries in (memory(inputs), nn.Memory.forward(memory, inputs))
+    )
+    assert_close(whole, stepped, atol=1e-4, rtol=1e-4)

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from cuda_graphs import RecordingGraph, capture_on_cpu
 from lightmeta import SAC, nn
-from lightmeta.training import recording, updater
+from lightmeta.training import kernels, recording, updater
 from lightmeta.training.capture import WARMUP_UPDATES, recorder_fault
 from lightmeta.training.recording import Recording
 from lightmeta.training.run_state import stores_of
@@ -73,10 +73,63 @@ def test_a_recording_follows_its_inputs_and_reuses_dead_memory():
         for _ in range(50):
             y = (y + 1).relu()
         total.add_(y[::2].sum())
+    result = recording.finish(y)
     x.fill_(2)
     recording.replay()
-    assert total == 500 * 50 + 500 * 52 and recording.twin(y).unique().tolist() == [52]
-    assert len(recording._spare[4000]) == 2
+    assert total == 500 * 50 + 500 * 52 and result.unique().tolist() == [52]
+    assert {call.keywords["out"].data_ptr() for call in recording.calls[:100]} == {result.data_ptr()}
+
+
+def test_a_replay_leaves_out_constants_and_unread_results_but_no_draw():
+    x = torch.zeros(3)
+    with Recording() as recording:
+        x.exp().sum()
+        torch.rand(5)
+        y = x + torch.arange(3.0).square() * torch.ones_like(x)
+    result = recording.finish(y)
+    x.fill_(1)
+    torch.manual_seed(0)
+    recording.replay()
+    following = torch.rand(1)
+    assert result.tolist() == [1, 2, 5] and len(recording.calls) == 2
+    torch.manual_seed(0)
+    assert following == torch.rand(6)[-1]
+
+
+def framed(x):
+    x = x.detach().requires_grad_()
+    y = torch.nn.functional.pad(x, (-1, 2, 1, -2), value=3.0)
+    return torch.autograd.grad((y[1:, ::2].square().sum() + x[2].exp().sum()) * y.sum(), x)[0]
+
+
+def read_twice(x):
+    y = x + 1
+    return y * y.T + y.relu()
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        framed,
+        read_twice,
+        lambda x: (y := x + 1) - y[:1],
+        lambda x: (y := x + 1).T.contiguous() + y,
+        lambda x: torch.zeros_like(x).add_(x).add_(torch.ones(4).mul_(2)),
+        lambda x: torch.arange(4.0).add_(x[0]),
+        lambda x: torch.mul(x, 2, out=torch.empty_like(x)).min(0).values,
+        lambda x: (x + 1).sort().indices,
+        lambda x: x.new_full((2,), 2**40 + 1, dtype=torch.long),
+    ],
+)
+def test_replays_give_the_bits_of_the_work(work):
+    x = torch.randn(4, 4)
+    with Recording() as recording:
+        y = work(x)
+    result = recording.finish(y)
+    for _ in range(2):
+        x.normal_()
+        recording.replay()
+        assert torch.equal(result, work(x))
 
 
 @pytest.mark.parametrize(
@@ -205,7 +258,7 @@ def test_a_recorder_that_does_not_suit_torch_is_not_used(fault, monkeypatch, req
     if fault == "import":
         monkeypatch.setitem(sys.modules, recording.__name__, None)
     else:
-        monkeypatch.setattr(recording, "_writing_to", lambda places, *_: lambda: None)
+        monkeypatch.setattr(kernels, "_writing_to", lambda results, *_: results.zero_)
     assert_falls_back(SAC, "does not work with torch")
 
 

@@ -1,9 +1,11 @@
 """A memory of learned linear filters over time."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 
 from lightmeta.nn.memory.base import Memory, State
 from lightmeta.settings import checks
@@ -39,14 +41,31 @@ class FilterMemory(Memory):
         return {"summary": (past * self.filters).sum(-1), "past": past}
 
     def forward(self, inputs: Tensor) -> Tensor:
-        steps = inputs.shape[1]
-        length = 16 * math.ceil(
-            (steps + min(steps, self.window)) / 16
-        )  # Long enough that nothing wraps around.
-        # Multiplied in real parts, because a complex product's gradient is a view that no capture can replay.
-        (a, b), (c, d) = (
-            torch.view_as_real(torch.fft.rfft(each, length)).unbind(-1)
-            for each in (self.embedding(inputs).float().mT, self.filters[:, :steps])
+        return _Convolution.apply(self.embedding(inputs).float().mT, self.filters[:, : inputs.shape[1]]).mT
+
+
+class _Convolution(torch.autograd.Function):
+    """Of ``signals [batch, size, time]`` with ``filters [size, lags]``, as a product of their spectra.
+
+    Its gradients are correlations, which take half of the transforms that autograd would.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, signals: Tensor, filters: Tensor) -> Tensor:
+        steps, ctx.lags = signals.shape[-1], filters.shape[-1]
+        # Long enough that nothing wraps around, and with small factors.
+        ctx.length = min(n << max(0, math.ceil(math.log2((steps + ctx.lags) / n))) for n in (4, 5, 6))
+        spectra = [torch.fft.rfft(each, ctx.length) for each in (signals, filters)]
+        ctx.save_for_backward(*spectra)
+        return torch.fft.irfft(spectra[0] * spectra[1], ctx.length)[..., :steps]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        # A lazy conjugate is a view that no capture can replay.
+        signals, filters = map(torch.conj_physical, ctx.saved_tensors)
+        spectrum = torch.fft.rfft(gradient, ctx.length)
+        return (
+            torch.fft.irfft(spectrum * filters, ctx.length)[..., : gradient.shape[-1]],
+            torch.fft.irfft((spectrum * signals).sum(0), ctx.length)[..., : ctx.lags],
         )
-        product = torch.view_as_complex(torch.stack([a * c - b * d, a * d + b * c], -1))
-        return torch.fft.irfft(product, length)[..., :steps].mT
