@@ -69,15 +69,19 @@ class Trial(gymnasium.Env):
         return self._seen(observation, starts, action, reward), reward, terminated, truncated, {}
 
 
+def training_envs(data: lightmeta.TaskDataModule, count: int) -> VecNormalize:
+    known = data.tasks["train"]
+    makers = [partial(Trial, data, known and known[row:] + known[:row]) for row in range(count)]
+    return VecNormalize(DummyVecEnv(makers), gamma=SETTINGS["gamma"])
+
+
 def train_and_test(
     settings: dict[str, Any], steps: int, seed: int
 ) -> tuple[list[float], dict[str, list[float]], int]:
     """The mean test return of each episode, those of the family's references, and the steps that it took."""
     torch.set_num_threads(1)
     data = lightmeta.TaskDataModule(**settings)
-    known = data.tasks["train"]
-    makers = [partial(Trial, data, known and known[row:] + known[:row]) for row in range(ENVS)]
-    envs = VecNormalize(DummyVecEnv(makers), gamma=SETTINGS["gamma"])
+    envs = training_envs(data, ENVS)
     model = RecurrentPPO(
         "MlpLstmPolicy", envs, policy_kwargs={"lstm_hidden_size": 64}, seed=seed, device="cpu", **SETTINGS
     )

@@ -17,7 +17,9 @@ from typing import Any
 
 import torch
 
+import kernels
 import timings
+import together
 from pages import markdown_table, render
 
 HERE = Path(__file__).parent
@@ -27,12 +29,16 @@ TABLES = {
         timings.beside_peer,
         timings.phases,
         timings.updates,
+        kernels.default_update,
+        together.seeds,
+        together.shared_updates,
+        together.overlap,
         timings.recurrence,
         timings.scaling,
         timings.simulators,
         timings.start_up,
     ],
-    "cuda": [timings.beside_peer, timings.updates, timings.papers],
+    "cuda": [timings.beside_peer, timings.updates, together.shared_updates, together.seeds, timings.papers],
 }
 
 

@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, ClassVar
@@ -43,7 +44,7 @@ class Laps(lightning.Callback):
     @classmethod
     def milliseconds_per_update(cls) -> float:
         """Taking in fresh trials counts. The steps up to the first updates, which warm up, do not."""
-        first, last = next(lap for lap in cls.laps if lap["updates"] > 4), cls.laps[-1]
+        first, last = next(lap for lap in cls.laps if lap["updates"] > 5), cls.laps[-1]
         return 1000 * (last["updating"] - first["updating"]) / (last["updates"] - first["updates"])
 
 
@@ -70,30 +71,27 @@ def seconds_of(work: Callable[[], object]) -> float:
 
 
 def beside_peer() -> Rows:
+    from sb3_contrib import RecurrentPPO
     from stable_baselines3 import DQN, PPO, SAC
     from stable_baselines3.common.env_util import make_vec_env
 
-    def sac(width: int, steps: int) -> tuple[str, Any, int]:
+    import peer
+
+    def sac(width: int, steps: int, flags: str = "") -> tuple[str, Any, int]:
         ours = f"--config=paper/sac-pendulum.yaml --model.hidden_sizes=[{width},{width}]"
-        ours += " --model.warmup_steps=200"
         layers = {"net_arch": [width, width]}
-        return (
-            ours,
-            SAC("MlpPolicy", "Pendulum-v1", learning_starts=200, policy_kwargs=layers, device=DEVICE),
-            steps,
-        )
+        theirs = SAC("MlpPolicy", "Pendulum-v1", learning_starts=200, policy_kwargs=layers, device=DEVICE)
+        return f"{ours} --model.warmup_steps=200 {flags}", theirs, steps
 
     raw = "--model.normalize_observations=false --model.normalize_returns=false"
     ppo = {"n_steps": 256, "batch_size": 256, "n_epochs": 8, "learning_rate": 1e-3, "ent_coef": 0.01}
-    dqn = {
-        "batch_size": 128,
-        "learning_starts": 2000,
-        "train_freq": 1,
-        "gradient_steps": 2,
-        "learning_rate": 1e-3,
-    }
+    dqn = {"batch_size": 128, "learning_starts": 2000, "train_freq": 1, "gradient_steps": 2}
+    # One memory of 64 under both heads, in batches of 128 trials of 51 steps.
+    recall = lightmeta.TaskDataModule("popgym:popgym-RepeatPreviousEasy-v0")
+    memory = {"lstm_hidden_size": 64, "shared_lstm": True, "enable_critic_lstm": False, "net_arch": [64, 64]}
+    recurrent = {"n_steps": 51, "n_epochs": 2, "batch_size": 32 * 51, "policy_kwargs": memory}
     cases = {
-        "SAC, 256×2, batch 256, one env": sac(256, 20_000 if DEVICE == "cuda" else 2000),
+        "SAC, 256×2, batch 256, one env": sac(256, 2000),
         "SAC, 64×2, batch 256, one env": sac(64, 3000),
         "PPO, 64×2, 8 epochs, batch 256, 16 envs": (
             f"--config=ppo.yaml {raw}",
@@ -103,14 +101,28 @@ def beside_peer() -> Rows:
         "DQN, 64×2, batch 128, an update every 4 steps, 8 envs": (
             f"--config=dqn.yaml {raw} --model.updates_per_step=0.25 --model.critic=null "
             "--model.max_grad_norm=10",
-            DQN("MlpPolicy", make_vec_env("CartPole-v1", 8), **dqn, device=DEVICE),
+            DQN("MlpPolicy", make_vec_env("CartPole-v1", 8), **dqn, learning_rate=1e-3, device=DEVICE),
             30_000,
         ),
+        "`default.yaml`'s RL² and RecurrentPPO, 2 epochs, 128 envs": (
+            f"--config=default.yaml --data.env={recall.env} --model.batch_size={32 * 51}",
+            RecurrentPPO("MlpLstmPolicy", peer.training_envs(recall, 128), **recurrent, device=DEVICE),
+            20 * 128 * 51,
+        ),
     }
+    if DEVICE == "cuda":
+        cases = {
+            "SAC, 256×2, batch 256, one env": sac(256, 1500),
+            "The same, with `overlap`": sac(256, 1500, "--data.overlap=true"),
+        }
     rows = []
-    for name, (arguments, peer, steps) in cases.items():
-        result = fit(f"{arguments} --total_steps={steps} {UNSCORED}")
-        ours, theirs = result["env_steps"] / result["seconds"], steps / seconds_of(lambda: peer.learn(steps))  # noqa: B023
+    for name, (arguments, model, steps) in cases.items():
+        # On a GPU so few steps would be over in a second or two.
+        result = fit(f"{arguments} --total_steps={steps * (10 if DEVICE == 'cuda' else 1)} {UNSCORED}")
+        ours, theirs = (
+            result["env_steps"] / result["seconds"],
+            steps / seconds_of(partial(model.learn, steps)),
+        )
         rows.append({"Method": name, "lightmeta": ours, "Stable-Baselines3": theirs, "Ratio": ours / theirs})
     return rows
 
@@ -129,20 +141,24 @@ def phases() -> Rows:
 
 
 def updates() -> Rows:
-    """Compiling takes a CPU minutes for each config, and so is timed only for SAC there."""
+    """Compiling can take minutes, and so is timed for few configs."""
     on_gpu = DEVICE == "cuda"
     modes = {"Eager": "--model.capture=false", "Captured": "", "Compiled": "--model.compile_losses=true"}
     if on_gpu:
         modes["Compiled"] += " --trainer.precision=bf16-mixed"
     counts = {"sac": 400, "dqn": 1000, "iqn": 200, "ppo": 400, "pearl": 300, "rl2": 40, "varibad": 100}
-    counts |= {"varibad-off-policy": 300, "rssm": 100, "paper/sac-pendulum": 200}
+    counts |= {"varibad-off-policy": 300, "rssm": 100, "predictive-sac": 150, "paper/sac-pendulum": 200}
+    compiled = ["paper/pearl-point-robot"] if on_gpu else ["sac", "predictive-sac"]
     if on_gpu:
-        counts = dict.fromkeys([*counts, "paper/pearl-point-robot"], 600)
+        counts = dict.fromkeys(
+            ["pearl", "rl2", "varibad", "rssm", "predictive-sac", "paper/sac-pendulum"], 200
+        )
+        counts["paper/pearl-point-robot"] = 600
     rows = []
     for config, count in counts.items():
         rows.append(row := {"Config": f"`{config}.yaml`"})
         for mode, flags in modes.items():
-            if mode == "Compiled" and not (on_gpu or config == "sac"):
+            if mode == "Compiled" and config not in compiled:
                 row[mode] = ""
                 continue
             torch.compiler.reset()
@@ -176,10 +192,8 @@ def recurrence(rounds: int = 30) -> Rows:
 
 
 def papers() -> Rows:
-    """PEARL's published point-robot run, which is out of a CPU's reach."""
-    if DEVICE != "cuda":
-        return []
-    flags = "--model.compile_losses=true --trainer.precision=bf16-mixed --trainer.max_time=00:00:05:00"
+    """The start of PEARL's published point-robot run, which is out of a CPU's reach."""
+    flags = "--model.compile_losses=true --trainer.precision=bf16-mixed --trainer.max_time=00:00:01:20"
     result = fit(f"--config=paper/pearl-point-robot.yaml {flags}")
     returns = {"lightmeta": result["returns_by_episode"], **result["references"]}
     counts = {

@@ -74,6 +74,9 @@ for case in CASES if THOROUGH else ["pearl", "varibad", "tdm-distilled", "skew-f
     run(case, *make(case), callbacks=[SaveAt(3)])
     run(f"{case} resumed", *make(case, seed=1), ckpt_path="middle.ckpt")
 
+run("overlap", *make("sac", overlap=True), callbacks=[SaveAt(3)])
+run("overlap resumed", *make("sac", seed=1, overlap=True), ckpt_path="middle.ckpt")
+
 data = small_data("toys:Wide")
 run("overridden loss", documented.FreeBitsPEARL(data.spec, **REPLAY), data)
 data = small_data("toys:Peak", num_envs=16)

@@ -208,7 +208,7 @@ def small_data(env, **settings):
     return lightmeta.TaskDataModule(env, **defaults | settings)
 
 
-def make(case, seed=0, **overrides):
+def make(case, seed=0, overlap=False, **overrides):
     """A fresh model and DataModule for one of ``CASES``."""
     name, env, settings = CASES[case]
     lightning.seed_everything(seed, verbose=False)
@@ -218,7 +218,7 @@ def make(case, seed=0, **overrides):
     data = (
         lightmeta.OfflineDataModule(stored_logs(), **offline)
         if env == "logs"
-        else small_data(env, **anywhere)
+        else small_data(env, overlap=overlap, **anywhere)
     )
     return getattr(lightmeta, name)(data.spec, **settings | overrides), data
 

@@ -21,7 +21,7 @@ from lightmeta.callbacks.signals import StopRequest
 from lightmeta.cli.cluster import device_count
 from lightmeta.cli.job import work
 from lightmeta.cli.planning import Plan
-from lightmeta.envs.adapters.workers import START_METHOD
+from lightmeta.envs.adapters.processes import START_METHOD
 from lightmeta.errors import ConfigError, Interrupted, TrainingError
 
 

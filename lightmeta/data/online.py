@@ -16,6 +16,7 @@ from lightmeta.data.batches import Batches, method_of, training_batches
 from lightmeta.data.clusters import ClusterFamily
 from lightmeta.data.collection import ScriptedAgent, TrialCollector
 from lightmeta.data.cuts import Cuts
+from lightmeta.data.overlap import BatchAhead, Order
 from lightmeta.data.splits import SPLITS, Splits, SplitSettings
 from lightmeta.envs.adapters.telling import TellingFamily
 from lightmeta.envs.changes import Changes, require_changeable
@@ -67,6 +68,8 @@ class TaskDataModule(Rebuildable, LightningDataModule):
         num_envs: The trials collected at once, summed over the devices. No more copies of an env are made.
         steps_per_batch: Fewer trials are collected at once if they would hold more steps than this.
         workers: The processes on each device that step a Gymnasium env; 0 steps it in the training process.
+        overlap: Collect the next training batch while the method learns from the last: in another process,
+            on a CPU, with copies of the env of its own. The agent that acts is then one batch older.
         batches_per_epoch: The training steps in an epoch, and so between validations.
         val_trials: The least number of trials in a validation. Tasks repeat evenly to reach it.
         test_trials: The same for a test.
@@ -100,6 +103,7 @@ class TaskDataModule(Rebuildable, LightningDataModule):
         num_envs: int = 8,
         steps_per_batch: int | None = None,
         workers: int = 0,
+        overlap: bool = False,
         batches_per_epoch: int = 50,
         val_trials: int | None = None,
         test_trials: int | None = None,
@@ -168,6 +172,8 @@ class TaskDataModule(Rebuildable, LightningDataModule):
             "test": test_trials or self.family.evaluation_trials["test"],
         }
         self._collectors: dict[tuple[Any, ...], TrialCollector] = {}
+        self.overlap = overlap
+        self.ahead: BatchAhead | None = None
 
     def _changes(self, split: str) -> Changes | None:
         steps = self.task_change_steps
@@ -204,6 +210,23 @@ class TaskDataModule(Rebuildable, LightningDataModule):
         return self._evaluation_batches("test")
 
     def _fresh_trials(self, method: Method) -> TensorDict:
+        if self.ahead and not self.ahead.is_ordered:
+            self.ahead.order(self._order(method))
+        trials = (
+            self.ahead.take(method.device) if self.ahead else self.collect(self._order(method), method.device)
+        )
+        self.cuts.add("train", trials, self.trainer)
+        if self.steps_per_batch:
+            mean = int(method.sum_over_devices(trials["valid"].sum())) / (
+                len(trials) * method.trainer.world_size
+            )
+            # A few short trials say little of the next ones.
+            self._trial_length = max(mean, self._trial_length / 2)
+        if self.ahead:
+            self.ahead.order(self._order(method))
+        return trials
+
+    def _order(self, method: Method) -> Order:
         self.read_as(method.spec)
         size = rows = method.per_device(self.num_envs)
         if self.steps_per_batch:
@@ -216,18 +239,23 @@ class TaskDataModule(Rebuildable, LightningDataModule):
         else:
             ids = np.resize(rng.permutation(len(known)), rows).tolist()
             tasks = [known[index] for index in ids]
-        # A model that was built without masks could not learn what they do.
-        collector = self._collector(size, method.device, masks=method.spec.has_action_mask)
-        agent = method.collecting_agent()
         # A trial whose task changes shares it with no other.
-        ids = [-1] * rows if (changes := self._changes("train")) else ids
-        trials = collector.collect(agent, tasks, ids, draw_seed(), deterministic=False, changes=changes)
-        self.cuts.add("train", trials, self.trainer)
-        if self.steps_per_batch:
-            mean = int(method.sum_over_devices(trials["valid"].sum())) / (rows * method.trainer.world_size)
-            # A few short trials say little of the next ones.
-            self._trial_length = max(mean, self._trial_length / 2)
-        return trials
+        ids = [-1] * rows if self.task_change_steps else ids
+        return Order(method.collecting_agent(), method.spec, size, tasks, ids, draw_seed())
+
+    def collect(self, order: Order, device: torch.device) -> TensorDict:
+        """One batch of training trials."""
+        self.read_as(order.spec)
+        # A model that was built without masks could not learn what they do.
+        collector = self._collector(order.rows, device, masks=order.spec.has_action_mask)
+        return collector.collect(
+            order.agent,
+            order.tasks,
+            order.task_ids,
+            order.seed,
+            deterministic=False,
+            changes=self._changes("train"),
+        )
 
     def _evaluation_batches(self, split: str) -> Any:
         assert self.trainer is not None
@@ -302,6 +330,13 @@ class TaskDataModule(Rebuildable, LightningDataModule):
         if self.spec.hide_reward and not method.spec.hide_reward:
             raise ConfigError("hide_reward is set, but this agent was trained to read rewards.")
         self.family.share_among(method.trainer.world_size)
+        if self.overlap and stage == "fit":
+            if method.needs_own_trials:
+                raise ConfigError(
+                    f"overlap collects with an older agent, but {type(method).__name__} learns only from its "
+                    "current one. Use workers, or a method with replay."
+                )
+            self.ahead = BatchAhead(partial(_copy_of, type(self), self._arguments, method.trainer.world_size))
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -325,11 +360,21 @@ class TaskDataModule(Rebuildable, LightningDataModule):
         self._collectors.clear()
 
     def teardown(self, stage: str) -> None:
+        if self.ahead:
+            self.ahead.finish()
         self._close_collectors()
         self.family.close()
 
     def on_exception(self, exception: BaseException) -> None:
+        if self.ahead:
+            self.ahead.close()
         self.teardown("fit")
+
+
+def _copy_of(kind: type[TaskDataModule], arguments: dict[str, Any], ranks: int) -> TaskDataModule:
+    data = kind(**arguments)
+    data.family.share_among(ranks)
+    return data
 
 
 def evaluation_of(data: LightningDataModule | None) -> TaskDataModule | None:

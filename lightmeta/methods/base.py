@@ -414,7 +414,8 @@ class Method(Rebuildable, LightningModule):
         }
         entry["signature"], entry["probe"] = signature(entry), self._stored_probe()
         if checkpoint.get("optimizer_states"):
-            entry["ranks"] = self._run.gather(self, recent=self._estimation.trials.state_dict())
+            ahead = {"ahead": data.ahead.state_dict()} if data and getattr(data, "ahead", None) else {}
+            entry["ranks"] = self._run.gather(self, recent=self._estimation.trials.state_dict(), **ahead)
 
     def _stored_probe(self) -> dict[str, Tensor] | None:
         return dict(probe.state_dict()) if (probe := self.task_probe()) else None
@@ -430,7 +431,10 @@ class Method(Rebuildable, LightningModule):
                 Spec.from_dict(entry["spec"]), keeps_form=entry["progress"].get("starts_trained", False)
             )
             self._run.restore(entry, trainer.world_size)
-            self._estimation.restore(entry.get("probe"), entry["ranks"][trainer.global_rank].get("recent"))
+            mine = entry["ranks"][trainer.global_rank]
+            self._estimation.restore(entry.get("probe"), mine.get("recent"))
+            if ahead := getattr(getattr(trainer, "datamodule", None), "ahead", None):
+                ahead.load_state_dict(mine.get("ahead", {}))
         else:
             self._estimation.restore(entry.get("probe"))
         self._run.loaded_steps = entry["progress"]["env_steps"]

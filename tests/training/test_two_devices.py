@@ -38,7 +38,7 @@ def test_ranks_collect_different_data_and_end_with_identical_weights(ranks):
 
 
 def test_a_resumed_run_equals_an_undisturbed_one(ranks):
-    for case in CASES.keys() & ranks[0].keys():
+    for case in {*CASES, "overlap"} & ranks[0].keys():
         assert_close(
             ranks[1][f"{case} resumed"]["weights"], ranks[0][case]["weights"], rtol=0, atol=0, msg=case
         )

@@ -1,0 +1,115 @@
+"""Collecting the next batch in another process, while the method learns from the last."""
+
+import io
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import cloudpickle
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from lightmeta.agents import Agent
+from lightmeta.envs.adapters.processes import Processes
+from lightmeta.envs.tasks import Task
+from lightmeta.errors import ConfigError
+from lightmeta.spec import Spec
+from lightmeta.training.randomness import draw_seed, seed_streams
+
+CPU = torch.device("cpu")
+
+
+class Order(NamedTuple):
+    """All that decides a training batch, but the agent's own random draws.
+
+    Attributes:
+        spec: The method's.
+        rows: The size of the simulator.
+    """
+
+    agent: Agent
+    spec: Spec
+    rows: int
+    tasks: list[Task]
+    task_ids: list[int]
+    seed: int
+
+
+class Source(Protocol):
+    def collect(self, order: Order, device: torch.device) -> TensorDict: ...
+
+    def teardown(self, stage: str) -> None: ...
+
+
+def _packed(value: Any) -> bytes:
+    """A copy that later updates cannot reach, as they would one in shared memory."""
+    torch.save(value, buffer := io.BytesIO(), pickle_module=cloudpickle)
+    return buffer.getvalue()
+
+
+def _unpacked(packed: bytes) -> Any:
+    # Only ever what this run's other process has just packed.
+    return torch.load(io.BytesIO(packed), CPU, weights_only=False)
+
+
+class _Worker:
+    def __init__(self, make: Callable[[], Source]) -> None:
+        self.source = make()
+
+    def run(self, order: bytes, seed: int) -> bytes:
+        seed_streams(seed, CPU)
+        return _packed(
+            {name: column.contiguous() for name, column in self.source.collect(_unpacked(order), CPU).items()}
+        )
+
+    def close(self) -> None:
+        self.source.teardown("fit")
+
+
+class BatchAhead:
+    """Holds one batch, or has it collected on a CPU by the ``Source`` that ``make`` builds over there.
+
+    Who waits for whom never changes a result, so a run repeats. A checkpoint waits, and holds the batch.
+    """
+
+    def __init__(self, make: Callable[[], Source]) -> None:
+        self._process = Processes([partial(_Worker, make)])
+        self._columns: dict[str, Tensor] = {}
+
+    @property
+    def is_ordered(self) -> bool:
+        return self._process.is_busy or bool(self._columns)
+
+    def order(self, order: Order) -> None:
+        try:
+            packed = _packed(order)
+        except (TypeError, RuntimeError, cloudpickle.pickle.PicklingError) as error:
+            raise ConfigError(
+                f"overlap copies the agent and its tasks to another process, but: {error}"
+            ) from None
+        self._tasks = order.tasks
+        self._process.send(packed, draw_seed())
+
+    def take(self, device: torch.device) -> TensorDict:
+        columns, self._columns = self.state_dict(), {}
+        return TensorDict(columns, columns["valid"].shape).to(device)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        if self._process.is_busy:
+            self._columns = _unpacked(*self._process.receive(lambda _: f"in one of the tasks {self._tasks}"))
+        return self._columns
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        self._process.close()
+        self._columns = state
+
+    def finish(self) -> None:
+        """End the process, and keep its batch for a later checkpoint."""
+        try:
+            self.state_dict()
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        self._process.close()
