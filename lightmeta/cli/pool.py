@@ -62,9 +62,8 @@ def places(plan: Plan) -> list[str | None]:
         groups = [",".join(names[first : first + devices]) for first in range(0, gpus - devices + 1, devices)]
     process = psutil.Process()
     cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
-    fitting = (
-        len(groups) if gpus else cores // (devices * max(config.cpu_threads or 1, data.get("workers") or 0))
-    )
+    each = max(config.cpu_threads or 1, data.get("workers") or 0) + bool(data.get("overlap"))
+    fitting = len(groups) if gpus else cores // (devices * each)
     # An env of which one copy may exist, such as a rig, serves one run.
     count = wanted or (1 if data.get("num_envs") == 1 else max(1, fitting))
     return [groups[index % len(groups)] for index in range(count)]

@@ -1,6 +1,7 @@
 """Collecting the next batch in another process, while the method learns from the last."""
 
 import io
+import pickle
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -84,7 +85,7 @@ class BatchAhead:
     def order(self, order: Order) -> None:
         try:
             packed = _packed(order)
-        except (TypeError, RuntimeError, cloudpickle.pickle.PicklingError) as error:
+        except (TypeError, RuntimeError, pickle.PicklingError) as error:
             raise ConfigError(
                 f"overlap copies the agent and its tasks to another process, but: {error}"
             ) from None
