@@ -4,6 +4,7 @@ import io
 import pickle
 from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple, Protocol
 
 import cloudpickle
@@ -15,8 +16,10 @@ from lightmeta.agents import Agent
 from lightmeta.envs.adapters.processes import Processes
 from lightmeta.envs.tasks import Task
 from lightmeta.errors import ConfigError
+from lightmeta.methods import Method
 from lightmeta.spec import Spec
 from lightmeta.training.randomness import draw_seed, seed_streams
+from lightmeta.training.run_state import stores_of
 
 CPU = torch.device("cpu")
 
@@ -43,9 +46,19 @@ class Source(Protocol):
     def teardown(self, stage: str) -> None: ...
 
 
+class _Pickler(cloudpickle.Pickler):
+    """An agent may refer to its method, whose replay must not travel with every order."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, Method):
+            return super().reducer_override(value)
+        parts: Any = value.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        return *parts[:2], parts[2] | dict.fromkeys([*stores_of(value), "_estimation"])
+
+
 def _packed(value: Any) -> bytes:
     """A copy that later updates cannot reach, as they would one in shared memory."""
-    torch.save(value, buffer := io.BytesIO(), pickle_module=cloudpickle)
+    torch.save(value, buffer := io.BytesIO(), SimpleNamespace(Pickler=_Pickler, __name__=__name__))
     return buffer.getvalue()
 
 

@@ -13,6 +13,7 @@ import lightmeta
 import toys
 from lightmeta import SAC, ConfigError, TrainingError
 from lightmeta.agents import Agent
+from lightmeta.envs.adapters.processes import Processes
 from support import CASES, REPLAY, SaveAt, fit, make, returns_after, same_weights, small_data, trainer
 
 WITH_REPLAY = [
@@ -29,6 +30,13 @@ def test_a_run_repeats_and_resumes_exactly(case):
     resumed, data = make(case, seed=1, overlap=True)
     trainer(120, limit_val_batches=0).fit(resumed, data, ckpt_path="middle.ckpt", weights_only=True)
     assert same_weights(resumed, whole) and resumed.env_steps == whole.env_steps
+
+
+def test_no_replay_travels_with_an_agent(monkeypatch):
+    sizes, send = [], Processes.send
+    monkeypatch.setattr(Processes, "send", lambda own, *sent: sizes.append(len(sent[0])) or send(own, *sent))
+    fit(*make("pearl", overlap=True, replay_capacity=100_000), None, max_steps=10)
+    assert 10_000 < max(sizes) < 200_000
 
 
 @pytest.mark.gpu
