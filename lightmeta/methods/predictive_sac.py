@@ -33,6 +33,7 @@ from lightmeta.nn import (
 )
 from lightmeta.nn.inputs.images import seen_spec
 from lightmeta.nn.inputs.normalizer import StepFeatures
+from lightmeta.nn.models.forecast import Forecast
 from lightmeta.replay.priorities import PrioritizedReplay
 from lightmeta.settings import checks
 from lightmeta.spec import Spec, Steps, Transitions
@@ -68,6 +69,8 @@ class PredictiveSAC(ActorCriticMethod):
         target_steps: n; the critic's target sums so many rewards before it bootstraps. With ``auto`` it is a
             twelfth of 1/(1 - γ), from 1 to 4.
         prediction_weight: The weight of the predictions' losses.
+        forecast_weight: Multiplies that for a ``Forecast``, which an env gets if it has no tasks and its
+            observations hold a vector. The memory then learns at half the rate.
         final_temperature: Where α ends, having started at ``temperature``. For a body of k numbers, both are
             then multiplied by 2/k.
         entropy_decay_steps: The environment steps over which α falls, and ``luck_weight`` fades to 0.
@@ -97,6 +100,7 @@ class PredictiveSAC(ActorCriticMethod):
         informed_critic: bool | Literal["auto"] = "auto",
         target_steps: int | Literal["auto"] = "auto",
         prediction_weight: float = 1.0,
+        forecast_weight: float = 20.0,
         final_temperature: float | None = None,
         entropy_decay_steps: int = 1_000_000,
         stray_chance: float = 0.05,
@@ -123,7 +127,7 @@ class PredictiveSAC(ActorCriticMethod):
             entropy_decay_steps=entropy_decay_steps,
         )
         checks.non_negative(prediction_weight=prediction_weight, recency=recency, luck_weight=luck_weight)
-        checks.non_negative(head_steps=head_steps)
+        checks.non_negative(head_steps=head_steps, forecast_weight=forecast_weight)
         checks.fraction(stray_chance=stray_chance, stray_stickiness=stray_stickiness)
         if encoder is None:
             # A search for a task needs a recurrence. One task is more often hidden by delays.
@@ -161,6 +165,13 @@ class PredictiveSAC(ActorCriticMethod):
         )
         if self.predicts_motion:
             self.motion_predictor = MLP(size + spec.action_size, hidden_sizes[:1], spec.vector_size)
+        has_vector = spec.vector_size and any(field.kind == "vector" for field in spec.observation_fields)
+        forecasts = prediction_weight and forecast_weight and has_vector and not spec.has_tasks
+        self.forecast = Forecast(size, spec, max(hidden_sizes, default=64)) if forecasts else None
+        self.forecast_weight = forecast_weight
+
+    def learning_rates(self) -> dict[str, float | None]:
+        return super().learning_rates() | ({"encoder": self.learning_rate / 2} if self.forecast else {})
 
     def new_networks(self, extra_features: int) -> tuple[Critic, Critic, Policy, Parameter]:
         networks = super().new_networks(extra_features)
@@ -199,6 +210,8 @@ class PredictiveSAC(ActorCriticMethod):
         lengths = (episode_clock(trials.episode_start) + 1) * trials.valid.long()
         self.longest_episode.clamp_(min=self.gather_over_devices(lengths.max().view(1)).max())
         self._follow_episodes()
+        if self.forecast:
+            self.forecast.notice(trials, self.sum_over_devices)
         super().update_statistics(trials)
 
     def _follow_episodes(self) -> None:
@@ -311,4 +324,7 @@ class PredictiveSAC(ActorCriticMethod):
         if self.predicts_motion:
             change = seen.change[trial, time, : self.spec.vector_size].detach()
             losses["motion_loss"] = mse_loss(self.motion_predictor(torch.cat([features, action], -1)), change)
+        if self.forecast:
+            error = self.forecast.loss(features, trials, seen.next_observation, steps)
+            losses["forecast_loss"] = self.forecast_weight * error
         return {name: self.prediction_weight * loss for name, loss in losses.items()}

@@ -1,5 +1,6 @@
 """The off-policy default: its targets, predictions, windows and exploration."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,9 @@ from lightmeta.agents.stepping import advance
 from lightmeta.agents.straying import StrayingAgent
 from lightmeta.cli import main
 from lightmeta.functional.sequences import episode_clock
+from lightmeta.nn.models.forecast import Forecast
 from lightmeta.replay.priorities import PrioritizedReplay
+from lightmeta.spaces import Field
 from support import fit, make, model_in, result, small_data, steps_of
 
 
@@ -68,6 +71,27 @@ def test_only_with_tasks_does_a_summary_predict_the_whole_trial(env, expected):
     seen, batch = model.normalizer.step_features(trials), batch.map(lambda column: column[first])
     loss = model.prediction_losses(plain, trials, seen, batch, first)["reward_loss"]
     assert loss.item() == pytest.approx(3 * expected, rel=0.03)
+
+
+def test_a_forecast_covers_the_measured_columns_until_the_episode_ends():
+    spec = replace(small_data("toys:TwoSides").spec, observation_fields=(Field(shape=(2,)),))
+    forecast, time = Forecast(1, spec, 4), torch.arange(6.0).view(1, 6, 1)
+    for weight in forecast.parameters():
+        weight.data.zero_()
+    readings = torch.cat([time + 0.5, 100 * time], -1)
+    trials = steps_of((1, 6), observation=readings, episode_start=[[1, 0, 0, 1, 0, 0]], valid=[[1] * 5 + [0]])
+
+    def loss(step):
+        return forecast.loss(torch.zeros(1, 1), trials, readings + 0.5, tensor([step])).item()
+
+    assert loss(0) == 0
+    forecast.notice(trials, lambda counts: counts)
+    assert [8 * loss(step) for step in (0, 2, 3)] == [1 + 4 + 9, 9, 16 + 25]
+
+
+def test_only_an_env_with_vectors_and_without_tasks_is_forecast():
+    envs = ["Pendulum-v1", "toys:TwoSides", "FrozenLake-v1"]
+    assert [bool(PredictiveSAC(small_data(env).spec).forecast) for env in envs] == [True, False, False]
 
 
 def test_a_window_knows_the_time_within_its_episode():

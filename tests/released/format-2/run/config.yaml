@@ -110,6 +110,7 @@ data:
     num_envs: 4
     steps_per_batch: null
     workers: 0
+    overlap: false
     batches_per_epoch: 2
     val_trials: null
     test_trials: 4
