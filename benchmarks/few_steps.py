@@ -154,7 +154,8 @@ def pages() -> dict[Path, str]:
             )
         for part in (part for part in WITHOUT if cells(name, part)):
             ablation.append(
-                {"Without": part, "Env": row.label, "Score": shown(cells(name, part)), "With it": shown(ours)}
+                {"Without": part, "Env": row.label, "Seeds": len(cells(name, part))}
+                | {"Score": shown(cells(name, part)), "With it": shown(ours)}
             )
     missing = [row.label for name, row in ROWS.items() if not cells(name, "default")]
     page = render(

@@ -2,8 +2,9 @@
 
     python benchmarks/speed.py [TABLE ...]
 
-It needs a quiet machine and the benchmarks extra. With a GPU it measures the GPU's tables, and without one
-the CPU's. The other device's come from benchmarks/results/speed.json, as do tables that are not named.
+It needs a quiet machine and the benchmarks extra. With a GPU it runs the GPU's tests and measures its tables,
+and without one the CPU's. The other device's come from benchmarks/results/speed.json, as do tables that
+are not named.
 """
 
 import argparse
@@ -38,7 +39,14 @@ TABLES = {
         timings.simulators,
         timings.start_up,
     ],
-    "cuda": [timings.beside_peer, timings.updates, together.shared_updates, together.seeds, timings.papers],
+    "cuda": [
+        timings.gpu_tests,
+        timings.beside_peer,
+        timings.updates,
+        together.shared_updates,
+        together.seeds,
+        timings.papers,
+    ],
 }
 
 
@@ -71,8 +79,7 @@ def main() -> None:
         rows = tables[name]()
         print(markdown_table(rows), end="\n\n", flush=True)
         # A table that is measured alone may come from another machine than the rest.
-        where = {f"{name}_machine": machine()} | ({} if names else {"machine": machine()})
-        results.setdefault(timings.DEVICE, {}).update(where | {name: rows})
+        results.setdefault(timings.DEVICE, {}).update({f"{name}_machine": machine(), name: rows})
         RESULTS.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
     PAGE.write_text(page(results), encoding="utf-8")
 

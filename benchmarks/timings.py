@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, ClassVar
+from xml.etree import ElementTree
 
 import gymnasium
 import lightning
@@ -70,6 +72,17 @@ def seconds_of(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+def gpu_tests() -> Rows:
+    """Stops the benchmark if one fails."""
+    root, workers = Path(__file__).parents[1], min(8, os.cpu_count())
+    with tempfile.TemporaryDirectory() as folder:
+        report = Path(folder, "report.xml")
+        command = [sys.executable, "-m", "pytest", "-qm", "gpu", f"-n{workers}", f"--junitxml={report}"]
+        subprocess.run(command, cwd=root, check=True)
+        counts = ElementTree.parse(report).find("testsuite").attrib
+    return [{"Passed": int(counts["tests"]) - int(counts["skipped"]), "Skipped": int(counts["skipped"])}]
+
+
 def beside_peer() -> Rows:
     from sb3_contrib import RecurrentPPO
     from stable_baselines3 import DQN, PPO, SAC
@@ -123,7 +136,9 @@ def beside_peer() -> Rows:
             result["env_steps"] / result["seconds"],
             steps / seconds_of(partial(model.learn, steps)),
         )
-        rows.append({"Method": name, "lightmeta": ours, "Stable-Baselines3": theirs, "Ratio": ours / theirs})
+        rates = {"lightmeta": ours, "Stable-Baselines3": theirs, "Ratio": ours / theirs}
+        collecting = result["seconds_by_phase"]["collecting"] / result["seconds"]
+        rows.append({"Method": name, **rates, "lightmeta's time in collection": f"{collecting:.0%}"})
     return rows
 
 

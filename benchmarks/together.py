@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -34,14 +35,15 @@ def _command(flags: str) -> tuple[float, float]:
 
 def seeds() -> Rows:
     """Whole commands, start-up and test included."""
-    rows = []
-    for steps in [100_000] if DEVICE == "cuda" else [3000]:
-        run = f"--config=default.yaml --total_steps={steps}"
-        one, _ = _command(run)
-        many, earned = _command(f"{run} --seeds={SEEDS} --jobs={min(SEEDS, os.cpu_count())}")
-        times = {"One seed": one, f"{SEEDS} seeds": many, "Ratio": many / one}
-        rows.append({"Steps": steps, **times, "Their mean return": earned})
-    return rows
+    steps = 50_000 if DEVICE == "cuda" else 3000
+    one, _ = _command(run := f"--config=default.yaml --total_steps={steps}")
+    many, earned = _command(f"{run} --seeds={SEEDS} --jobs={min(SEEDS, os.cpu_count())}")
+    times = {"One seed": one, f"{SEEDS} seeds": many, "Ratio": many / one}
+    if DEVICE == "cpu":
+        with ThreadPoolExecutor() as pool:
+            pair = max(seconds for seconds, _ in pool.map(_command, [run] * 2))
+        times["That of separate commands, in pairs"] = SEEDS / 2 * pair / one
+    return [{"Steps": steps, **times, "Their mean return": earned}]
 
 
 def _streams(rounds: int = 200) -> float:
@@ -81,31 +83,36 @@ def shared_updates() -> Rows:
 
 
 class SlowPendulum(PendulumEnv):
-    """Keeps a core busy for ``seconds`` in each step."""
+    """Each step waits for ``seconds``, or keeps a core busy for as long."""
 
     episode_steps = 200
 
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, waits: bool) -> None:
         super().__init__()
-        self.seconds = seconds
+        self.seconds, self.waits = seconds, waits
 
     def step(self, action: Any) -> Any:
-        end = time.thread_time() + self.seconds
-        while time.thread_time() < end:
-            pass
+        end = time.perf_counter() + self.seconds
+        while (left := end - time.perf_counter()) > 0:
+            if self.waits:
+                time.sleep(left)
         return super().step(action)
 
 
-def overlap() -> Rows:
-    run = f"--config=predictive-sac.yaml --data.env=together:SlowPendulum --total_steps=24000 {UNSCORED}"
+def overlap(steps: int = 24_000) -> Rows:
+    run = f"--config=predictive-sac.yaml --data.env=together:SlowPendulum --total_steps={steps} {UNSCORED}"
     run += " --data.steps_per_batch=800 --model.warmup_steps=0 --model.updates_per_step=0.04"
 
-    def timed(seconds: float, *, overlaps: bool) -> dict[str, Any]:
-        return fit(f"{run} --data.env_kwargs.seconds={seconds:.6f} --data.overlap={overlaps}")
+    def timed(seconds: float, waits: bool, overlaps: bool) -> dict[str, Any]:
+        env = f"--data.env_kwargs.seconds={seconds:.6f} --data.env_kwargs.waits={waits}"
+        return fit(f"{run} {env} --data.overlap={overlaps}")
 
-    phases = timed(0, overlaps=False)["seconds_by_phase"]
-    seconds = max(0, phases["updating"] - phases["collecting"]) / 24_000
-    turns, both = timed(seconds, overlaps=False), timed(seconds, overlaps=True)
-    phases = {name.title(): turns["seconds_by_phase"][name] for name in ("collecting", "updating")}
-    totals = {"Taking turns": turns["seconds"], "Overlapping": both["seconds"]}
-    return [phases | totals | {"Ratio": turns["seconds"] / both["seconds"]}]
+    rows, phases = [], timed(0, False, False)["seconds_by_phase"]
+    seconds = max(0, phases["updating"] - phases["collecting"]) / steps
+    for name, waits in {"computes": False, "waits": True}.items():
+        turns, both = timed(seconds, waits, False), timed(seconds, waits, True)
+        row = {name.title(): turns["seconds_by_phase"][name] for name in ("collecting", "updating")}
+        row |= {"Taking turns": turns["seconds"], "Overlapping": both["seconds"]}
+        row |= {"Updating, then": both["seconds_by_phase"]["updating"]}
+        rows.append({"The env": name, **row, "Ratio": turns["seconds"] / both["seconds"]})
+    return rows

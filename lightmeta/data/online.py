@@ -210,11 +210,8 @@ class TaskDataModule(Rebuildable, LightningDataModule):
         return self._evaluation_batches("test")
 
     def _fresh_trials(self, method: Method) -> TensorDict:
-        if self.ahead and not self.ahead.is_ordered:
-            self.ahead.order(self._order(method))
-        trials = (
-            self.ahead.take(method.device) if self.ahead else self.collect(self._order(method), method.device)
-        )
+        order, device = partial(self._order, method), method.device
+        trials = self.ahead.swap(order, device) if self.ahead else self.collect(order(), device)
         self.cuts.add("train", trials, self.trainer)
         if self.steps_per_batch:
             mean = int(method.sum_over_devices(trials["valid"].sum())) / (
@@ -222,8 +219,6 @@ class TaskDataModule(Rebuildable, LightningDataModule):
             )
             # A few short trials say little of the next ones.
             self._trial_length = max(mean, self._trial_length / 2)
-        if self.ahead:
-            self.ahead.order(self._order(method))
         return trials
 
     def _order(self, method: Method) -> Order:

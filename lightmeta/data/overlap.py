@@ -67,6 +67,15 @@ def _unpacked(packed: bytes) -> Any:
     return torch.load(io.BytesIO(packed), CPU, weights_only=False)
 
 
+def _ready(order: Order) -> tuple[list[Task], bytes]:
+    try:
+        return order.tasks, _packed(order)
+    except (TypeError, RuntimeError, pickle.PicklingError) as error:
+        raise ConfigError(
+            f"overlap copies the agent and its tasks to another process, but: {error}"
+        ) from None
+
+
 class _Worker:
     def __init__(self, make: Callable[[], Source]) -> None:
         self.source = make()
@@ -91,23 +100,19 @@ class BatchAhead:
         self._process = Processes([partial(_Worker, make)])
         self._columns: dict[str, Tensor] = {}
 
-    @property
-    def is_ordered(self) -> bool:
-        return self._process.is_busy or bool(self._columns)
-
-    def order(self, order: Order) -> None:
-        try:
-            packed = _packed(order)
-        except (TypeError, RuntimeError, pickle.PicklingError) as error:
-            raise ConfigError(
-                f"overlap copies the agent and its tasks to another process, but: {error}"
-            ) from None
-        self._tasks = order.tasks
-        self._process.send(packed, draw_seed())
-
-    def take(self, device: torch.device) -> TensorDict:
+    def swap(self, order: Callable[[], Order], device: torch.device) -> TensorDict:
+        """Take the batch that is ahead, and ``order`` the next."""
+        if not (self._process.is_busy or self._columns):
+            self._send(*_ready(order()))
+        # Before the wait, so that the other process is idle for no longer than it must be.
+        following = _ready(order())
         columns, self._columns = self.state_dict(), {}
+        self._send(*following)
         return TensorDict(columns, columns["valid"].shape).to(device)
+
+    def _send(self, tasks: list[Task], packed: bytes) -> None:
+        self._tasks = tasks
+        self._process.send(packed, draw_seed())
 
     def state_dict(self) -> dict[str, Tensor]:
         if self._process.is_busy:
