@@ -15,7 +15,7 @@ from torch import Tensor
 from lightmeta.agents import Agent
 from lightmeta.envs.adapters.processes import Processes
 from lightmeta.envs.tasks import Task
-from lightmeta.errors import ConfigError
+from lightmeta.errors import ConfigError, LightmetaError
 from lightmeta.methods import Method
 from lightmeta.spec import Spec
 from lightmeta.training.randomness import draw_seed, seed_streams
@@ -82,9 +82,8 @@ class _Worker:
 
     def run(self, order: bytes, seed: int) -> bytes:
         seed_streams(seed, CPU)
-        return _packed(
-            {name: column.contiguous() for name, column in self.source.collect(_unpacked(order), CPU).items()}
-        )
+        trials = self.source.collect(_unpacked(order), CPU)
+        return _packed({name: column.contiguous() for name, column in trials.items()})
 
     def close(self) -> None:
         self.source.teardown("fit")
@@ -99,14 +98,17 @@ class BatchAhead:
     def __init__(self, make: Callable[[], Source]) -> None:
         self._process = Processes([partial(_Worker, make)])
         self._columns: dict[str, Tensor] = {}
+        self._fault: LightmetaError | None = None
 
     def swap(self, order: Callable[[], Order], device: torch.device) -> TensorDict:
         """Take the batch that is ahead, and ``order`` the next."""
-        if not (self._process.is_busy or self._columns):
+        if not (self._process.is_busy or self._columns or self._fault):
             self._send(*_ready(order()))
         # Before the wait, so that the other process is idle for no longer than it must be.
         following = _ready(order())
         columns, self._columns = self.state_dict(), {}
+        if self._fault:
+            raise self._fault
         self._send(*following)
         return TensorDict(columns, columns["valid"].shape).to(device)
 
@@ -116,7 +118,13 @@ class BatchAhead:
 
     def state_dict(self) -> dict[str, Tensor]:
         if self._process.is_busy:
-            self._columns = _unpacked(*self._process.receive(lambda _: f"in one of the tasks {self._tasks}"))
+            try:
+                (packed,) = self._process.receive(lambda _: f"in one of the tasks {self._tasks}")
+                self._columns = _unpacked(packed)
+            except LightmetaError as error:
+                # It waits until the batch is wanted, so that it costs no checkpoint.
+                self._fault = error
+                self.close()
         return self._columns
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:

@@ -35,7 +35,12 @@ def test_a_run_repeats_and_resumes_exactly(case):
 def test_no_replay_travels_with_an_agent(monkeypatch):
     sizes, send = [], Processes.send
     monkeypatch.setattr(Processes, "send", lambda own, *sent: sizes.append(len(sent[0])) or send(own, *sent))
-    fit(*make("pearl", overlap=True, replay_capacity=100_000), None, max_steps=10)
+
+    class Local(lightmeta.PEARL):
+        """Its agent refers to it, and no other process could import it."""
+
+    data = small_data("toys:Wide", overlap=True)
+    fit(Local(data.spec, **CASES["pearl"][2] | {"replay_capacity": 100_000}), data, None, max_steps=10)
     assert 10_000 < max(sizes) < 200_000
 
 
@@ -130,6 +135,19 @@ def test_a_fault_over_there_is_named_and_leaves_no_process(fault, message):
     with pytest.raises(TrainingError, match=message):
         fit(SAC(data.spec), data, 100)
     assert set(psutil.Process().children()) <= before
+
+
+class Breaking(toys.Peak):
+    def apply(self, action):
+        assert abs(action[0] - (2.5 + 1.5 * 0.04)) > 1e-4, "the third batch broke"
+        return super().apply(action)
+
+
+def test_a_fault_in_the_batch_ahead_costs_no_checkpoint():
+    data = small_data("test_overlap:Breaking", overlap=True)
+    with pytest.raises(TrainingError, match="the third batch broke"):
+        fit(Stamped(data.spec, warmup_steps=0), data, 100, callbacks=[SaveAt(8)])
+    assert torch.load("middle.ckpt")["global_step"] == 8
 
 
 def test_a_method_without_replay_is_refused():
