@@ -3,7 +3,6 @@
     python benchmarks/few_steps.py                             rebuild docs/few-steps.md and the README
     python benchmarks/few_steps.py ROW [--seed N] [--peer]     run one cell
     python benchmarks/few_steps.py ROW --without INGREDIENT    run one cell of the ablation
-    python benchmarks/few_steps.py ROW --gpu                   run one cell on a GPU, untimed
 
 Each cell's result, with its curve, is a file in benchmarks/results/few-steps/.
 """
@@ -36,7 +35,6 @@ class Row(NamedTuple):
     score: str = "trial"
     scaled: bool = False
     held_out: bool = False
-    is_body: bool = False
 
 
 def popgym(name: str, steps: int, target: float, *, held_out: bool = False) -> Row:
@@ -64,10 +62,8 @@ ROWS = {
     "pendulum": Row(
         "Pendulum, g from 2 to 14", {"env": "Pendulum-v1", "vary": {"g": {"uniform": [2, 14]}}}, 50_000, None
     ),
-    "hopper": Row(
-        "Hopper, masses × 0.5 to 2", {"env": "Hopper-v5", "vary": HEAVIER}, 200_000, None, is_body=True
-    ),
-    "cheetah-vel": Row("Cheetah-vel", {"env": "CheetahVel"}, 1_000_000, -62, is_body=True),
+    "hopper": Row("Hopper, masses × 0.5 to 2", {"env": "Hopper-v5", "vary": HEAVIER}, 200_000, None),
+    "cheetah-vel": Row("Cheetah-vel", {"env": "CheetahVel"}, 1_000_000, -62),
 }
 WITHOUT = {
     "memory": ["--model.encoder=NoMemory"],
@@ -141,9 +137,7 @@ def pages() -> dict[Path, str]:
     main, ablation = [], []
     for name, row in ROWS.items():
         ours, theirs = cells(name, "default"), cells(name, "peer")
-        seconds = [
-            max(filter(None, (run["cpu_seconds"] for run in runs)), default="") for runs in (ours, theirs)
-        ]
+        seconds = [max((run["cpu_seconds"] for run in runs), default="") for runs in (ours, theirs)]
         if ours:
             about = {"Env": row.label + " †" * row.held_out, "Env steps": row.steps, "Seeds": len(ours)}
             results = {"Default": shown(ours), "CPU seconds": seconds[0], "RecurrentPPO": shown(theirs)}
@@ -177,7 +171,6 @@ def main() -> None:
     parser.add_argument("row", nargs="?", choices=ROWS, metavar="ROW", help=f"one of: {', '.join(ROWS)}")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--peer", action="store_true")
-    parser.add_argument("--gpu", action="store_true")
     parser.add_argument("--without", choices=WITHOUT)
     options = parser.parse_args()
     if options.row is None:
@@ -189,11 +182,6 @@ def main() -> None:
     folder = Path("runs", "few-steps", cell)
     if options.peer:
         result = run_peer(row, options.seed)
-    elif options.gpu:
-        # MuJoCo steps on a CPU, and would wait for the GPU in every step.
-        flags = [*flags, "--trainer.accelerator=cuda", f"--data.overlap={row.is_body}"]
-        flags += ["--trainer.check_val_every_n_epoch=3"]
-        result = run_default(row, options.seed, flags, folder) | {"cpu_seconds": None}
     else:
         result = run_default(row, options.seed, [*flags, "--trainer.accelerator=cpu"], folder)
     RESULTS.mkdir(exist_ok=True)

@@ -85,11 +85,6 @@ def _writing_to(results: Any, operator: Any, args: Any, kwargs: Any) -> Call:
         return partial(results.copy_, args[0])
     if operator is aten.relu.default:
         return partial(torch.clamp_min, args[0], 0, out=results)
-    if operator is aten.embedding.default and results.is_contiguous() and args[1].is_contiguous():
-        rows = results.view(args[1].numel(), args[0].shape[1])
-        return partial(torch.index_select, args[0], 0, args[1].view(-1), out=rows)
-    if operator is aten.rsub.Scalar and len(args) == 2 and args[0].dtype == torch.float32:
-        return partial(torch.sub, torch.tensor(args[1], dtype=torch.float32), args[0], out=results)
     results = [results] if isinstance(results, Tensor) else results
     if variant := _out_variant(operator):
         names = [each.name for each in internals.schema(variant).arguments if each.is_out]
