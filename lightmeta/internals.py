@@ -54,6 +54,11 @@ def lerp_each(targets: list[Tensor], ends: list[Tensor], rate: float) -> None:
     torch._foreach_lerp_(targets, ends, rate)
 
 
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """``copy_`` on every target, by one kernel."""
+    torch._foreach_copy_(targets, sources)
+
+
 def gamma_gradient(shape: Tensor, sample: Tensor) -> Tensor:
     """How a ``sample`` of Gamma(``shape``, 1) moves with its shape."""
     return torch._standard_gamma_grad(shape, sample)

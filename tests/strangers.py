@@ -246,3 +246,12 @@ class TorchWalkers(VectorEnv):
         else:
             self.over = over.clone()
         return self.state, time, over & odd, over & ~odd, info
+
+
+class Board(Quiz):
+    """A row and a column. One cell pays for each bit, and its row and its column are else the worst."""
+
+    action_space = spaces.MultiDiscrete([3, 4])
+
+    def pay(self, action):
+        return [0.0, -1.0, 1.0][int((action == self.bit).sum())]

@@ -17,6 +17,7 @@ import pytest
 import lightmeta
 from documented import DOCS, blocks
 from lightmeta.cli import compare, export, main, report, tune
+from lightmeta.data.held_out import HeldOutTrials
 from support import TINY, model_in, python, result, table
 
 PAGES = [DOCS.parent / "README.md", *sorted(DOCS.rglob("*.md"))]
@@ -233,7 +234,7 @@ def test_two_nodes():
 
 @pytest.mark.slow
 def test_an_optuna_search_never_sees_the_test_tasks(monkeypatch):
-    monkeypatch.delattr(lightmeta.TaskDataModule, "test_dataloader")
+    monkeypatch.delattr(HeldOutTrials, "test_dataloader")
     exec(
         blocks("recipes.md")[0].replace("100_000", "8_000").replace("n_trials=20", "n_trials=3"), names := {}
     )

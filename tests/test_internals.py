@@ -46,6 +46,8 @@ def test_torchs_kernels_and_weight_tables():
     targets, layer = [torch.zeros(1), torch.ones(1)], torch.nn.Linear(1, 1, bias=False)
     internals.lerp_each(targets, [torch.tensor([4.0])] * 2, 0.25)
     assert torch.cat(targets).tolist() == [1, 1.75]
+    internals.copy_each(targets, [torch.tensor([4.0]), torch.tensor([5.0])])
+    assert torch.cat(targets).tolist() == [4, 5]
     # The mean of Gamma(a, 1) is a.
     shape = torch.full((20_000,), 3.0)
     assert internals.gamma_gradient(

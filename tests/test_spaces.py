@@ -10,6 +10,7 @@ from gymnasium.vector.utils import batch_space, iterate
 
 from lightmeta import ConfigError, Spec
 from lightmeta.envs.adapters.fields import action_codec, centred, observation_fields, spec_of_spaces
+from lightmeta.masks import encode_mask
 
 BIT = spaces.Discrete(2)
 TYPES = ["float16", "float32", "float64", "bool", "uint8", "int8", "uint16", "int32", "int64"]
@@ -189,13 +190,13 @@ def test_an_offset_beyond_float32_is_taken_off_first():
 )
 def test_a_mask_is_flat_or_has_the_form_of_the_space(mask):
     codec = action_codec(spaces.Dict(dials=spaces.MultiDiscrete([2, 3]), push=spaces.Box(0, 1, (1,))))
-    assert codec.encode_mask(mask, 1).tolist() == [[1, 0, 1, 1, 0, 1]]
+    assert encode_mask(codec, mask, 1).tolist() == [[1, 0, 1, 1, 0, 1]]
 
 
 @pytest.mark.parametrize("mask", [[1, 0, 2], [1, 0, 1], [1, 0, 0.5, 1, 1, 1]])
 def test_a_mask_that_is_not_one_flag_for_each_value_is_refused(mask):
     with pytest.raises(ConfigError, match="a 0 or a 1 for each value of each choice, 6"):
-        action_codec(spaces.MultiBinary(3)).encode_mask(mask, 1)
+        encode_mask(action_codec(spaces.MultiBinary(3)), mask, 1)
 
 
 E = np.eye(3, dtype=np.int8)
@@ -219,7 +220,7 @@ def objects(*items):
 )
 def test_a_batch_of_masks_keeps_envs_and_parts_apart(space, mask):
     mask = {"arm": mask, "_arm": np.ones(2, bool)} if isinstance(space, spaces.Dict) else mask
-    assert action_codec(space).encode_mask(mask, 2).tolist() == [[1, 0, 0, 0, 0, 1], [0, 1, 0, 0, 0, 1]]
+    assert encode_mask(action_codec(space), mask, 2).tolist() == [[1, 0, 0, 0, 0, 1], [0, 1, 0, 0, 0, 1]]
 
 
 @pytest.mark.parametrize(
@@ -234,4 +235,4 @@ def test_a_batch_of_masks_keeps_envs_and_parts_apart(space, mask):
 )
 def test_a_batch_of_masks_that_could_be_misread_is_refused(space, mask, message):
     with pytest.raises(ConfigError, match=message):
-        action_codec(space).encode_mask(mask, 2)
+        encode_mask(action_codec(space), mask, 2)

@@ -23,10 +23,12 @@ class Agent(nn.Module):
     Attributes:
         noise_size: How many standard normal numbers ``start_episode`` needs for each row.
         needs_task: Whether each trial begins with ``tell_task``. Only references and controls do.
+        is_replayable: Whether a step only launches kernels, on its state and its modules' tensors. Collection
+            then replays them, if the class is one of ours.
     """
 
     noise_size = 0
-    needs_task = False
+    needs_task = is_replayable = False
 
     def initial_state(self, batch_size: int, device: torch.device) -> State:
         """The memory at the start of a trial."""
@@ -84,12 +86,16 @@ class PolicyAgent(Agent):
 class ReactiveAgent(PolicyAgent):
     """Acts on the current observation alone."""
 
+    is_replayable = True
+
     def features(self, state: State, observation: Tensor) -> Tensor:
         return self.perceive(observation)
 
 
 class RecurrentAgent(PolicyAgent):
     """Acts on a ``Trunk``'s features, and updates its memory at every step."""
+
+    is_replayable = True
 
     def __init__(self, policy: Policy | Actor, trunk: Trunk) -> None:
         super().__init__(policy, trunk.normalizer, trunk.perception)
@@ -120,6 +126,8 @@ class RandomAgent(Agent):
     Args:
         stickiness: The chance that a step repeats the last action, which carries it further from the start.
     """
+
+    is_replayable = True
 
     def __init__(self, spec: Spec, *, stickiness: float = 0.0) -> None:
         super().__init__()

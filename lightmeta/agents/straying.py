@@ -17,6 +17,8 @@ class StrayingAgent(Agent):
         stickiness: The chance of holding the action for one more step.
     """
 
+    is_replayable = True
+
     def __init__(self, agent: Agent, spec: Spec, least: float, most: float, stickiness: float) -> None:
         super().__init__()
         self.agent, self.random, self.least, self.most = agent, RandomAgent(spec), least, most

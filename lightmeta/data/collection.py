@@ -1,7 +1,8 @@
 """Collecting whole trials with a TorchRL Collector."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -75,16 +76,19 @@ class TrialCollector:
         deterministic: bool,
         changes: Changes | None = None,
         with_info: bool = False,
+        replays: bool = False,
     ) -> TensorDict:
         """One trial of each task, ``[tasks, time]``, as long as the longest. Padding is zero.
 
         Args:
             with_info: Add a column ``info.NAME`` for each number that the env reports; NaN where it does not.
+            replays: Record the agent's step once, if that is safe, and then replay its kernels.
         """
         self.env.simulator.reports_info = with_info
+        begin = partial(self._driver.begin, agent, deterministic=deterministic, replays=replays)
         with torch.inference_mode(False), torch.no_grad():
             turns = [
-                self._play(agent, tasks[first : first + self.rows], seed + first, deterministic, changes)
+                self._play(begin, tasks[first : first + self.rows], seed + first, changes)
                 for first in range(0, len(tasks), self.rows)
             ]
             trials = join_trials(turns)
@@ -97,10 +101,10 @@ class TrialCollector:
         return trials
 
     def _play(
-        self, agent: Agent, tasks: Sequence[Task], seed: int, deterministic: bool, changes: Changes | None
+        self, begin: Callable[[], None], tasks: Sequence[Task], seed: int, changes: Changes | None
     ) -> TensorDict:
         self.env.prepare(tasks, seed % self.env.simulator.seed_limit, changes)
-        self._driver.begin(agent, deterministic=deterministic)
+        begin()
         observation, action, arrival, signals = self._roll_out()
         flags = np.stack(self.env.flags, 1)[: len(tasks)]
         columns = {

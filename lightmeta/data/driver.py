@@ -1,14 +1,21 @@
 """The policy that a TorchRL Collector calls."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from tensordict import TensorDict
 from torch import Tensor
 
 from lightmeta.agents import Agent, Experience, State
-from lightmeta.agents.stepping import advance, select_rows
+from lightmeta.agents.stepping import Turn, advance, select_rows
+from lightmeta.data.replaying import ReplayedStep, frozen_agent
 from lightmeta.envs.trials import TrialEnv
 from lightmeta.spec import Spec
+
+# The names of a step's tensors, beside those of the agent's state.
+OBSERVATION, MASK, ACTION = "@observation", "@mask", "@action"
+LAST = tuple(f"@last_{name}" for name in Experience._fields)
 
 
 class Driver:
@@ -17,9 +24,16 @@ class Driver:
     def __init__(self, env: TrialEnv, spec: Spec, adaptation_episodes: int | None) -> None:
         # Not under the name spec, which the Collector would take for one of its own.
         self.env, self.env_spec, self.adaptation_episodes = env, spec, adaptation_episodes
+        self._waits = env.simulator.resets_together and env.episodes > 1
+        self._frozen: object = None
 
-    def begin(self, agent: Agent, *, deterministic: bool) -> None:
+    def begin(self, agent: Agent, *, deterministic: bool, replays: bool = False) -> None:
+        """Start a batch of trials. With ``replays``, its plain steps may repeat an earlier one's kernels."""
         self.agent, self.deterministic = agent, deterministic
+        frozen = frozen_agent(agent) if replays and self.env.simulator_device.type == "cpu" else None
+        if frozen and (frozen, deterministic) != self._frozen:
+            self._frozen, self._replayed = (frozen, deterministic), ReplayedStep(self._plain_step)
+        self._step = self._replayed if frozen else self._plain_step
         state = agent.initial_state(self.env.rows, self.env.simulator_device)
         state = agent.tell_task(state, self.env.task) if agent.needs_task else state
         self.state = self.adapted = self.held = state
@@ -33,23 +47,36 @@ class Driver:
         last = Experience(*self.acted, env.reward, env.arrival) if self.acted else None
         if last and self.env_spec.hide_reward:
             last = last._replace(reward=torch.zeros_like(last.reward))
-        _, self.state, action = advance(
-            self.agent,
-            self.env_spec,
-            self.state,
-            observation,
-            last=last,
-            carry=self._carry,
-            starts=self._tensor(env.starts) if env.starts.any() else None,
-            mask=env.mask,
-            deterministic=self.deterministic,
-        )
+        starts = env.starts.any()
+        if last and not starts and not (self._waits and env.ended.any()):
+            given = {**self.state, **dict(zip(LAST, last, strict=True)), OBSERVATION: observation}
+            given |= {} if env.mask is None else {MASK: env.mask}
+            # A kernel's last bit may depend on the layout, which a replay's copies do not keep.
+            self.state = dict(self._step({name: each.contiguous() for name, each in given.items()}))
+            action = self.state.pop(ACTION).clone()
+        else:
+            rows = self._tensor(env.starts) if starts else None
+            _, self.state, action = self._advance(
+                self.state, observation, last=last, carry=self._carry, starts=rows, mask=env.mask
+            )
         self.acted = (observation, action)
         return step.set("action", action)
 
+    def _advance(self, state: State, observation: Tensor, **rest: Any) -> Turn:
+        return advance(
+            self.agent, self.env_spec, state, observation, deterministic=self.deterministic, **rest
+        )
+
+    def _plain_step(self, given: State) -> State:
+        """A step in which no episode starts, and no memory is carried."""
+        state = dict(given)
+        last, mask = Experience(*map(state.pop, LAST)), state.pop(MASK, None)
+        _, state, action = self._advance(state, state.pop(OBSERVATION), last=last, mask=mask)
+        return state | {ACTION: action}
+
     def _carry(self, state: State) -> State:
         env, starts = self.env, self.env.starts
-        if env.simulator.resets_together and env.episodes > 1:
+        if self._waits:
             # What a row sees between the end of its episode and the start of the next never happened.
             if env.ended.any():
                 self.held = select_rows(self._tensor(env.ended), state, self.held)

@@ -1,7 +1,6 @@
 """The DataModule for learning from a simulator."""
 
 import dataclasses
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
@@ -11,24 +10,21 @@ import torch
 from lightning.pytorch import LightningDataModule
 from tensordict import TensorDict
 
-from lightmeta.agents import Agent
-from lightmeta.data.batches import Batches, method_of, training_batches
+from lightmeta.data.batches import method_of, training_batches
 from lightmeta.data.clusters import ClusterFamily
-from lightmeta.data.collection import ScriptedAgent, TrialCollector
 from lightmeta.data.cuts import Cuts
+from lightmeta.data.held_out import HeldOutTrials
 from lightmeta.data.overlap import BatchAhead, Order
-from lightmeta.data.splits import SPLITS, Splits, SplitSettings
+from lightmeta.data.splits import Splits, SplitSettings
 from lightmeta.envs.adapters.telling import TellingFamily
-from lightmeta.envs.changes import Changes, require_changeable
+from lightmeta.envs.changes import require_changeable
 from lightmeta.envs.registry import make_family, name_of
 from lightmeta.envs.tasks import Task, task_fields, task_numbers
 from lightmeta.errors import ConfigError
 from lightmeta.methods import Method
 from lightmeta.settings import checks
-from lightmeta.spec import Spec
 from lightmeta.storage.recipe import Rebuildable, Recipe
-from lightmeta.training.evaluation import Scores, score
-from lightmeta.training.randomness import draw_seed, separate_streams
+from lightmeta.training.randomness import draw_seed
 
 # Far above what a study needs. A larger number is a slip, which would fill the memory before any message.
 MOST_TRIALS, MOST_STEPS, MOST_EPISODES, MOST_WORKERS = 1_000_000, 10_000_000, 100_000, 1024
@@ -42,7 +38,7 @@ def check_sizes(num_envs: int, episode_steps: int | None, episodes_per_trial: in
     checks.at_most(MOST_EPISODES, episodes_per_trial=episodes_per_trial)
 
 
-class TaskDataModule(Rebuildable, LightningDataModule):
+class TaskDataModule(Rebuildable, HeldOutTrials):
     """Collects trials with the module's own agent: exploring on training tasks, greedily on held-out ones.
 
     Args:
@@ -171,13 +167,9 @@ class TaskDataModule(Rebuildable, LightningDataModule):
             "val": val_trials or self.family.evaluation_trials["val"],
             "test": test_trials or self.family.evaluation_trials["test"],
         }
-        self._collectors: dict[tuple[Any, ...], TrialCollector] = {}
+        self._collectors = {}
         self.overlap = overlap
         self.ahead: BatchAhead | None = None
-
-    def _changes(self, split: str) -> Changes | None:
-        steps = self.task_change_steps
-        return Changes(steps, partial(self._splits.any_of, split)) if steps else None
 
     def recipe(self) -> Recipe:
         return with_named_env(super().recipe(), self.env)
@@ -190,24 +182,8 @@ class TaskDataModule(Rebuildable, LightningDataModule):
         """The training tasks, or a thousand that stand for them."""
         return self._splits.examples(MANY_EXAMPLES)
 
-    def read_as(self, model: Spec) -> None:
-        """Flatten observations as a stored ``model`` does. Fitting and testing see to that themselves."""
-        if (
-            model.observation_fields != self.spec.observation_fields
-            and (spec := self.spec.read_as(model)).observation_fields != self.spec.observation_fields
-        ):
-            self._close_collectors()
-            self.family.read_as(model)
-            self.spec = spec
-
     def train_dataloader(self) -> Any:
         return training_batches(self, self.batches_per_epoch, self._fresh_trials)
-
-    def val_dataloader(self) -> Any:
-        return self._evaluation_batches("val")
-
-    def test_dataloader(self) -> Any:
-        return self._evaluation_batches("test")
 
     def _fresh_trials(self, method: Method) -> TensorDict:
         order, device = partial(self._order, method), method.device
@@ -236,7 +212,9 @@ class TaskDataModule(Rebuildable, LightningDataModule):
             tasks = [known[index] for index in ids]
         # A trial whose task changes shares it with no other.
         ids = [-1] * rows if self.task_change_steps else ids
-        return Order(method.collecting_agent(), method.spec, size, tasks, ids, draw_seed())
+        # With overlap each batch has a new copy of the weights, which would be recorded anew.
+        replays = method.captures_updates and not self.overlap
+        return Order(method.collecting_agent(), method.spec, size, tasks, ids, draw_seed(), replays)
 
     def collect(self, order: Order, device: torch.device) -> TensorDict:
         """One batch of training trials."""
@@ -250,74 +228,8 @@ class TaskDataModule(Rebuildable, LightningDataModule):
             order.seed,
             deterministic=False,
             changes=self._changes("train"),
+            replays=order.replays,
         )
-
-    def _evaluation_batches(self, split: str) -> Any:
-        assert self.trainer is not None
-        trainer, count = self.trainer, len(self._evaluation_ids(split))
-
-        def batch(turn: int) -> TensorDict:
-            # Whole batches are dealt to the ranks, so a score does not depend on how many there are.
-            index, trials = turn * trainer.world_size + trainer.global_rank, TensorDict(batch_size=(0,))
-            method = method_of(self)
-            self.read_as(method.spec)
-            if index < count:
-                with method.timing("evaluating"):
-                    trials = self.evaluation_trials(method.agent(), split, index, device=method.device)
-            self.cuts.add(split, trials, trainer, anew=not turn)
-            return trials
-
-        return Batches(math.ceil(count / trainer.world_size), batch)
-
-    def _evaluation_ids(self, split: str) -> list[list[int]]:
-        """The task ids of each evaluation batch."""
-        count, width = len(self.tasks[split]), self.family.parallel_envs
-        ids = list(range(count)) * math.ceil(self._least_trials[split] / count)
-        return [ids[start : start + width] for start in range(0, len(ids), width)]
-
-    def evaluation_trials(
-        self, agent: Agent, split: str = "test", batch: int = 0, *, device: torch.device | str = "cpu"
-    ) -> TensorDict:
-        """Run ``agent`` greedily on one batch of a split. Every call meets the same tasks and starts."""
-        device, batches = torch.device(device), self._evaluation_ids(split)
-        tasks = [self.tasks[split][index] for index in batches[batch]]
-        env_seed, agent_seed = (
-            np.random.SeedSequence([self.task_seed, SPLITS.index(split)]).generate_state(2).tolist()
-        )
-        # Env i of a batch is seeded with its seed plus i, so a trial's start does not depend on the batches.
-        first = sum(map(len, batches[:batch]))
-        protocol = self.family.test_protocol if split == "test" else None
-        collector = self._collector(self.family.simulator_size(len(batches[0])), device, protocol)
-        with separate_streams(agent_seed + first, device):
-            return collector.collect(
-                agent,
-                tasks,
-                batches[batch],
-                env_seed + first,
-                deterministic=True,
-                changes=self._changes(split),
-                with_info=split == "test",
-            )
-
-    def reference_scores(
-        self, split: str = "test", *, device: torch.device | str = "cpu"
-    ) -> dict[str, Scores]:
-        """The scores of the family's oracle and other references, on the split's own tasks and starts."""
-        references = {}
-        for name, controller in self.family.reference_controllers(self.spec).items():
-            batches, agent = range(len(self._evaluation_ids(split))), ScriptedAgent(controller)
-            parts = [score(self.evaluation_trials(agent, split, batch, device=device)) for batch in batches]
-            references[name] = Scores(*(torch.cat(column).cpu() for column in zip(*parts, strict=True)))
-        return references
-
-    def _collector(
-        self, rows: int, device: torch.device, protocol: tuple[int, int] | None = None, *, masks: bool = True
-    ) -> TrialCollector:
-        spec = dataclasses.replace(self.spec, has_action_mask=masks and self.spec.has_action_mask)
-        if (key := (rows, device, protocol, spec.has_action_mask)) not in self._collectors:
-            example = (self.tasks["train"] or self.tasks["val"])[0]
-            self._collectors[key] = TrialCollector(self.family, spec, rows, device, example, protocol)
-        return self._collectors[key]
 
     def setup(self, stage: str) -> None:
         method = method_of(self)
@@ -348,11 +260,6 @@ class TaskDataModule(Rebuildable, LightningDataModule):
         if state["covers_ranges"] != splits.covers_ranges:
             self._splits = Splits(splits.family, splits.settings, splits.seed, state["covers_ranges"])
             self.tasks = self._splits.tasks
-
-    def _close_collectors(self) -> None:
-        for collector in self._collectors.values():
-            collector.close()
-        self._collectors.clear()
 
     def teardown(self, stage: str) -> None:
         if self.ahead:

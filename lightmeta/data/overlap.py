@@ -30,6 +30,7 @@ class Order(NamedTuple):
     Attributes:
         spec: The method's.
         rows: The size of the simulator.
+        replays: Whether the agent's steps may be recorded and replayed, which changes only the speed.
     """
 
     agent: Agent
@@ -38,6 +39,7 @@ class Order(NamedTuple):
     tasks: list[Task]
     task_ids: list[int]
     seed: int
+    replays: bool = False
 
 
 class Source(Protocol):

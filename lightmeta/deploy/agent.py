@@ -15,6 +15,7 @@ from lightmeta.agents.probing import knowledge
 from lightmeta.agents.stepping import advance, select_rows
 from lightmeta.errors import ConfigError, LightmetaError
 from lightmeta.functional.choices import opened
+from lightmeta.masks import encode_mask
 from lightmeta.nn.inference.probe import TaskProbe
 from lightmeta.settings import checks
 from lightmeta.spec import Spec
@@ -176,7 +177,7 @@ class DeployedAgent:
             return None
         if not codec.groups:
             raise ConfigError("action_mask does not apply: this agent's actions hold no choice.")
-        mask = torch.from_numpy(codec.encode_mask(raw, self._rows)).float()
+        mask = torch.from_numpy(encode_mask(codec, raw, self._rows)).float()
         if not torch.equal(mask, opened(mask, codec.groups)):
             raise ConfigError("action_mask must allow at least one value of each choice.")
         return mask

@@ -1,6 +1,7 @@
 """Rows of several one-hot choices side by side. ``groups`` is the length of each."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -27,6 +28,22 @@ def per_choice(function: Callable[[Tensor], Tensor], rows: Tensor, groups: Seque
     return torch.cat(
         [function(part.unflatten(-1, run)).flatten(-2) for part, run in zip(parts, runs, strict=True)], -1
     )
+
+
+def combined(rows: Tensor, groups: Sequence[int]) -> Tensor:
+    """Choices or masks ``[..., Σ groups]`` as one choice among their combinations, ``[..., Π groups]``."""
+    first, *others = rows.split(list(groups), -1) if len(groups) > 1 else [rows]
+    for other in others:
+        first = (first.unsqueeze(-1) * other.unsqueeze(-2)).flatten(-2)
+    return first
+
+
+def separated(combination: Tensor, groups: Sequence[int]) -> Tensor:
+    """The inverse of ``combined``, for one-hot rows."""
+    if len(groups) == 1:
+        return combination
+    sizes = [(math.prod(groups[:index]), length, -1) for index, length in enumerate(groups)]
+    return torch.cat([combination.unflatten(-1, size).sum((-3, -1)) for size in sizes], -1)
 
 
 def as_action(scores: Tensor, groups: Sequence[int]) -> Tensor:

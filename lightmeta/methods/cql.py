@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from lightmeta.functional.choices import most_entropy, random_actions
+from lightmeta.functional.choices import combined, most_entropy, random_actions
 from lightmeta.nn import Critic, Policy
 from lightmeta.nn.policies.head import FORBIDDEN, masking
 from lightmeta.spec import Spec, Transitions
@@ -13,10 +13,11 @@ from lightmeta.spec import Spec, Transitions
 
 def cql_penalty(critic: Critic, policy: Policy, spec: Spec, batch: Transitions, samples: int) -> Tensor:
     """Σ_j mean [log ∫ exp Q_j(s, a) da - Q_j(s, a_data)]. For discrete actions the sum is exact."""
-    allowed = 0 if batch.mask is None else FORBIDDEN * (1 - batch.mask)
-    actions, log_weight = (
-        (None, allowed) if spec.discrete else integration_points(policy, spec, batch, samples)
-    )
+    if critic.lists_actions(spec):
+        allowed = 1 if batch.mask is None else combined(batch.mask, spec.actions.groups)
+        actions, log_weight = None, FORBIDDEN * (1 - allowed)
+    else:
+        actions, log_weight = integration_points(policy, spec, batch, samples)
     everywhere = (critic.means(batch.features, actions) + log_weight).logsumexp(-1)
     taken = critic.means(batch.features, batch.action.unsqueeze(-2)).squeeze(-1)
     return (everywhere - taken).sum(0).mean()

@@ -216,6 +216,8 @@ class PEARL(ActorCriticMethod):
 class PosteriorSamplingAgent(PolicyAgent):
     """Draws a task from its posterior before each episode, and acts as if that were the real one."""
 
+    is_replayable = True
+
     def __init__(self, method: PEARL) -> None:
         super().__init__(method.policy, method.normalizer, method.perception)
         self.encoder, self.step_latent = encoder, step_latent = method.encoder, method.step_latent

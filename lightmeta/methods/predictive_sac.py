@@ -14,11 +14,13 @@ from torch.nn.functional import mse_loss
 from lightmeta.agents import Agent, RecurrentAgent
 from lightmeta.agents.straying import StrayingAgent
 from lightmeta.errors import ConfigError
+from lightmeta.functional.choices import combined
 from lightmeta.functional.sequences import episode_clock, spread_over, steps_around
 from lightmeta.methods.base import Metrics
 from lightmeta.methods.sac import ActorCriticMethod
 from lightmeta.nn import (
     MLP,
+    CategoricalCritic,
     Critic,
     EpsilonGreedyPolicy,
     FilterMemory,
@@ -45,18 +47,39 @@ DISCOUNTS, MOST_TARGET_STEPS = (0.875, 0.99), 4
 # An action of more numbers than this moves a body. Each then has so little effect on the value that the
 # heads need many more steps, and a critic that is spared the doubt about the task.
 FEW_NUMBERS = 2
+# Up to so many, each combination of an action's choices gets a value of its own; or even a row of bins.
+MOST_COMBINATIONS, MOST_WITH_BINS = 64, 16
+
+
+def is_one_system(spec: Spec) -> bool:
+    """Whether the env has no tasks, and sensors that read vectors."""
+    has_readings = bool(spec.vector_size) and any(f.kind == "vector" for f in spec.observation_fields)
+    return has_readings and not spec.has_tasks
+
+
+def has_few_combinations(spec: Spec, most: int = MOST_COMBINATIONS) -> bool:
+    return not spec.actions.numbers and math.prod(spec.actions.groups) <= most
+
+
+def default_critic(spec: Spec, *, normalised: bool) -> Critic:
+    """Bins cover only ``normalised`` returns."""
+    has_bins = normalised and is_one_system(spec) and has_few_combinations(spec, MOST_WITH_BINS)
+    kind = CategoricalCritic if has_bins else QCritic
+    return kind(members=1, layer_norm=True, dueling=True, combinations=has_few_combinations(spec))
 
 
 class PredictiveSAC(ActorCriticMethod):
-    """SAC, or double DQN for one Discrete choice, on the features of one ``Trunk``.
+    """SAC, or double DQN for a few discrete actions, on the features of one ``Trunk``.
 
     The critic and the predictions train the memory, in one pass over whole trials. It has no target copy.
 
     Args:
         encoder: A ``Memory``, or one with its own embedding; by default a ``JoinedEncoder`` of a mean
             and either a GRU, if there are tasks, or filters.
-        policy: By default greedy for one Discrete choice, and otherwise SAC's.
-        critic: By default one dueling Q-function with normalised layers.
+        policy: By default greedy if the critic lists every action's value, and otherwise SAC's.
+        critic: By default one dueling Q-function with normalised layers. It lists the values of one
+            Discrete choice, and those of several with up to 64 combinations. It is categorical if an env
+            with a forecast has up to 16 actions, and returns are normalised.
         discount: γ. With ``auto`` values look ahead for a quarter of the longest episode so far.
         batch_size: The steps encoded in one update, summed over the devices and rounded up to whole trials.
         learned_steps: How many of those the losses are taken on, summed over the devices.
@@ -68,6 +91,8 @@ class PredictiveSAC(ActorCriticMethod):
             ``auto`` a body's does.
         target_steps: n; the critic's target sums so many rewards before it bootstraps. With ``auto`` it is a
             twelfth of 1/(1 - γ), from 1 to 4.
+        gap_weight: κ; a greedy policy's target is lowered by this share of its action's gap to the best. With
+            ``auto`` it is 0.6 without tasks, and 0 with them.
         prediction_weight: The weight of the predictions' losses.
         forecast_weight: Multiplies that for a ``Forecast``, which an env gets if it has no tasks and its
             observations hold a vector. The memory then learns at half the rate.
@@ -99,6 +124,7 @@ class PredictiveSAC(ActorCriticMethod):
         head_steps: int | Literal["auto"] = "auto",
         informed_critic: bool | Literal["auto"] = "auto",
         target_steps: int | Literal["auto"] = "auto",
+        gap_weight: float | Literal["auto"] = "auto",
         prediction_weight: float = 1.0,
         forecast_weight: float = 20.0,
         final_temperature: float | None = None,
@@ -138,17 +164,26 @@ class PredictiveSAC(ActorCriticMethod):
         seen = seen_spec(spec, kwargs.get("image_encoder"))
         if seen.memory_steps > window_steps:
             seen = replace(seen, episode_steps=window_steps, episodes_per_trial=1, open_ended=False)
+        checks.instance_of(Critic, critic=critic)
+        normalised = bool(kwargs.get("normalize_returns")) and kwargs.get("reward_scale", 1) == 1
+        critic = critic or default_critic(spec, normalised=normalised)
+        greedy = EpsilonGreedyPolicy(final_epsilon=0, decay_steps=1) if critic.lists_actions(spec) else None
         super().__init__(
             spec,
             extra_features=Trunk.extra_features(encoder.size),
-            policy=policy or (EpsilonGreedyPolicy(final_epsilon=0, decay_steps=1) if spec.discrete else None),
-            critic=critic or QCritic(members=1, layer_norm=True, dueling=True),
+            policy=policy or greedy,
+            critic=critic,
             discount=discount,
             updates_per_step=updates_per_step,
             **kwargs,
         )
         if final_temperature and self.log_temperature.requires_grad:
             raise ConfigError("final_temperature and tune_temperature would both set α. Unset one.")
+        is_greedy = isinstance(self.policy, EpsilonGreedyPolicy)
+        self.gap_weight = 0.6 * (is_greedy and not spec.has_tasks) if gap_weight == "auto" else gap_weight
+        checks.fraction(gap_weight=self.gap_weight)
+        if self.gap_weight == 1 or (self.gap_weight and not is_greedy):
+            raise ConfigError(f"gap_weight must be 0 or, for a greedy policy, below 1, but is {gap_weight}.")
         self.encoder, self.summary_size = encoder.built(seen), encoder.size
         self.batch_size, self.learned_steps, self.window_steps = batch_size, learned_steps, window_steps
         self.prediction_weight, self.recency, self.luck_weight = prediction_weight, recency, luck_weight
@@ -159,14 +194,14 @@ class PredictiveSAC(ActorCriticMethod):
         self.first_temperature, self.head_steps = float(self.temperature), head_steps
         size, hidden_sizes = self.perception.size + Trunk.extra_features(encoder.size), self._unbuilt[2]
         if prediction_weight:
-            self.reward_predictor = QCritic(members=1, layer_norm=True).built(size, spec, hidden_sizes)
+            predictor = QCritic(members=1, layer_norm=True, combinations=has_few_combinations(spec))
+            self.reward_predictor = predictor.built(size, spec, hidden_sizes)
         self.predicts_motion = bool(
             prediction_weight and spec.has_tasks and spec.dynamics_vary and spec.vector_size
         )
         if self.predicts_motion:
             self.motion_predictor = MLP(size + spec.action_size, hidden_sizes[:1], spec.vector_size)
-        has_vector = spec.vector_size and any(field.kind == "vector" for field in spec.observation_fields)
-        forecasts = prediction_weight and forecast_weight and has_vector and not spec.has_tasks
+        forecasts = prediction_weight and forecast_weight and is_one_system(spec)
         self.forecast = Forecast(size, spec, max(hidden_sizes, default=64)) if forecasts else None
         self.forecast_weight = forecast_weight
 
@@ -298,6 +333,20 @@ class PredictiveSAC(ActorCriticMethod):
             next_mask=last.next_mask,
             discount=self.discount**count,
         )
+
+    @torch.no_grad()
+    def critic_target(self, batch: Transitions) -> tuple[Tensor, Tensor]:
+        """y - κ·(max_b Q̄(x, b) - Q̄(x, a)): advantage learning (Baird, 1999; Bellemare et al., 2016).
+
+        The best action stays the best, and its lead grows 1/(1 - κ) times, beyond more of the critic's noise.
+        """
+        target, mass = super().critic_target(batch)
+        if not self.gap_weight:
+            return target, mass
+        values, groups = self.target_critic.value(batch.features, None), self.spec.actions.groups
+        taken = (values * combined(batch.action, groups)).sum(-1, keepdim=True)
+        allowed = values if batch.mask is None else values.where(combined(batch.mask, groups) > 0, taken)
+        return target - self.gap_weight * (allowed.amax(-1, keepdim=True) - taken), mass
 
     def scaled_reward(self, batch: Transitions) -> Tensor:
         """The rewards were normalised before they were summed."""

@@ -1,5 +1,6 @@
 """Networks. Those that derive from ``Part`` can be swapped in a config."""
 
+from lightmeta.nn.critics.categorical import CategoricalCritic
 from lightmeta.nn.critics.goals import DistanceCritic, GoalCritic, ReachabilityCritic
 from lightmeta.nn.critics.q import Critic, QCritic
 from lightmeta.nn.critics.quantiles import QuantileCritic
@@ -59,6 +60,7 @@ __all__ = [
     "BoundedGaussianActor",
     "CategoricalActor",
     "CategoricalBlock",
+    "CategoricalCritic",
     "CategoricalLatent",
     "CategoricalPolicy",
     "CausalAttentionEncoder",

@@ -160,7 +160,7 @@ class RecordedUpdate(CapturedUpdate):
         undo, failure = self._recording.snapshot(), None
         try:
             names, values = self._recorded
-            self._result = names, self._recording.finish(values)
+            self._result = names, self._recording.finish(values)[0]
             self._recording.replay()
         except Exception as error:
             failure = first_line(error)

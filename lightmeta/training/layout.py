@@ -15,16 +15,16 @@ _ELEMENTWISE = {
 }
 
 
-def replay_of(kernels: Sequence[Kernel], wanted: Block) -> list[Call]:
-    """Calls with the effects of ``kernels``, after which ``wanted`` holds its values."""
+def replay_of(kernels: Sequence[Kernel], wanted: Sequence[Block]) -> list[Call]:
+    """Calls with the effects of ``kernels``, after which the ``wanted`` blocks hold their values."""
     repeated = _without_constants(_needed(kernels, wanted))
     _share_memory(repeated, wanted)
     return [kernel.call() for kernel in repeated]
 
 
-def _needed(kernels: Sequence[Kernel], wanted: Block) -> list[Kernel]:
+def _needed(kernels: Sequence[Kernel], wanted: Sequence[Block]) -> list[Kernel]:
     """Without those whose results nothing reads."""
-    read, needed = {wanted}, []
+    read, needed = set(wanted), []
     for kernel in reversed(kernels):
         if kernel.has_effect or any(block in read or not block.is_own for block in kernel.writes):
             read.update(kernel.blocks)
@@ -49,13 +49,13 @@ def _without_constants(kernels: Sequence[Kernel]) -> list[Kernel]:
     return repeated
 
 
-def _share_memory(kernels: Sequence[Kernel], wanted: Block) -> None:
+def _share_memory(kernels: Sequence[Kernel], wanted: Sequence[Block]) -> None:
     """Give each block the memory that was last let go, which is still in the CPU's caches."""
     last_use = {
         block: kernel
         for kernel in kernels
         for block in kernel.blocks
-        if block.storage is None and block is not wanted
+        if block.storage is None and block not in wanted
     }
     spare: list[UntypedStorage] = []
     for kernel in kernels:
@@ -69,8 +69,8 @@ def _share_memory(kernels: Sequence[Kernel], wanted: Block) -> None:
                 spare.remove(storage)
             block.storage = UntypedStorage(block.size) if storage is None else storage
         spare += [block.storage for block in ending if block.storage is not None]
-    if wanted.storage is None:
-        wanted.storage = UntypedStorage(wanted.size)
+    for block in (block for block in wanted if block.storage is None):
+        block.storage = UntypedStorage(block.size)
 
 
 def _overwritable(kernel: Kernel, ending: Sequence[Block]) -> Block | None:

@@ -105,13 +105,13 @@ class Recording(DispatchMode):
         block.size = max(block.size, storage.nbytes())
         return Place(block, tensor.dtype, (int(tensor.storage_offset()), tensor.shape, tensor.stride()))
 
-    def finish(self, result: Tensor) -> Tensor:
-        """Prepare the replays. Returns what stands for ``result`` in them."""
-        place = self._place(result)
-        self.calls = replay_of(self._kernels, place.block)
+    def finish(self, *results: Tensor) -> list[Tensor]:
+        """Prepare the replays. Returns what stands for ``results`` in them."""
+        places = [self._place(result) for result in results]
+        self.calls = replay_of(self._kernels, [place.block for place in places])
         self._kernels.clear()
         self._blocks.clear()
-        return place.tensor()
+        return [place.tensor() for place in places]
 
     def aside(self, work: Callable[[], Any]) -> Any:
         """Do ``work`` without noting it."""

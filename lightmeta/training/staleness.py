@@ -5,7 +5,7 @@ import inspect
 from argparse import Namespace
 from collections import OrderedDict
 from collections.abc import Collection, Iterable
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ _TABLES = frozenset({dict, OrderedDict, set})
 _SEQUENCES, _ARRAYS = (list, tuple, set, frozenset), (np.ndarray, np.generic)
 # A method's own records, which change all the time and which no update reads.
 _RECORDS = frozenset({"scores", "losses", "_evaluation", "_hook_calls", "_current_fx_name"})
+_CHILDREN = frozenset({"_modules"})
 _NOT_SETTINGS = frozenset({"params", "peak_lr", "decay_share"})
 # Bounds the search in containers that hold themselves.
 _DEPTH = 6
@@ -41,13 +42,15 @@ class _Same:
 def frozen_settings(model: nn.Module, stores: Iterable[object] = ()) -> list[object]:
     """The modules with their modes and hooks, the values of their settings, and where their tensors lie."""
     found: list[object] = [_Same(hook) for hook in internals.global_hooks()]
-    for module in model.modules():
-        if not isinstance(module, Metric):
-            found.append(type(module))
-            table = vars(module)
-            _describe(
-                [table[n] for n in table if n not in _RECORDS] if module is model else table.values(), found
-            )
+    # By their places, since an agent is made anew around the same weights.
+    places = {module: place for place, module in enumerate(model.modules())}
+    for module in places:
+        if isinstance(module, Metric):
+            found.append(_Same(module))
+        else:
+            table, skipped = vars(module), _RECORDS | _CHILDREN if module is model else _CHILDREN
+            found += [type(module), [(name, places.get(child)) for name, child in table["_modules"].items()]]
+            _describe([table[name] for name in table if name not in skipped], found)
     for store in stores:
         # Its public values are the sizes of what it hands out. Its private counters are read on the host.
         table = getattr(store, "__dict__", {})
@@ -97,6 +100,8 @@ def _describe(values: Collection[Any], found: list[object], depth: int = _DEPTH)
                 found += [id(value), gradient, *map(_Same, internals.weight_hooks(value))]
         elif isinstance(value, nn.Module):
             found.append(id(value))
+        elif kind is MethodType:
+            found += [_Same(value.__func__), _Same(value.__self__)]
         elif isinstance(value, _SEQUENCES) and depth:
             found.append(len(value))
             _describe(value, found, depth - 1)

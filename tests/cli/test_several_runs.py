@@ -17,6 +17,7 @@ import lightmeta
 from lightmeta.cli import main
 from lightmeta.cli.planning import Plan
 from lightmeta.cli.pool import places
+from lightmeta.data.held_out import HeldOutTrials
 from lightmeta.report.statistics import over_seeds_and_tasks
 from lightmeta.report.verdict import Verdict
 from support import RUN, TINY, model_in, refusal, result, same_weights, table
@@ -137,7 +138,7 @@ TUNE = ["tune", "--config=tiny.yaml", "--out=search", f"--space={SPACE}"]
 
 def test_tune_scores_on_validation_tasks_and_writes_the_best(capsys, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.delattr(lightmeta.TaskDataModule, "test_dataloader")
+        patch.delattr(HeldOutTrials, "test_dataloader")
         main([*TUNE, "--trials=2"])
         main([*TUNE, "--trials=3"])
     rows = table(Path("search/trials.csv"))

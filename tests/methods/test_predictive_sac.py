@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+import gymnasium
 import pytest
 import torch
 from torch import tensor
@@ -15,10 +16,12 @@ from lightmeta.agents import Agent
 from lightmeta.agents.stepping import advance
 from lightmeta.agents.straying import StrayingAgent
 from lightmeta.cli import main
+from lightmeta.errors import ConfigError
 from lightmeta.functional.sequences import episode_clock
 from lightmeta.nn.models.forecast import Forecast
 from lightmeta.replay.priorities import PrioritizedReplay
 from lightmeta.spaces import Field
+from lightmeta.spec import Transitions
 from support import fit, make, model_in, result, small_data, steps_of
 
 
@@ -180,3 +183,89 @@ def test_each_learner_of_the_default_adapts_and_its_control_does_not(flags, lear
     earned = sum(result(Path("run"))["returns_by_episode"])
     assert type(model_in("run")) is getattr(lightmeta, learner)
     assert earned >= 9 if memory else earned <= 5.5
+
+
+def test_each_combination_of_choices_has_a_value_and_the_best_allowed_one_is_taken():
+    model = PredictiveSAC(small_data("strangers:Board").spec, encoder=nn.NoMemory())
+    last, features = model.critic.network.layers[-1], torch.zeros(1, 5)
+    last.weight.data.zero_()
+    last.bias.data.copy_(tensor([6.5, *range(1, 13)]))
+    assert model.critic.value(features, tensor([[[0.0, 1, 0, 0, 0, 1, 0]]])).tolist() == [[7]]
+    mask = tensor([[1.0, 1, 0, 1, 1, 0, 0]])
+    assert model.policy.act(features, deterministic=True).tolist() == [[0, 0, 1, 0, 0, 0, 1]]
+    assert model.policy.act(features, deterministic=True, mask=mask).tolist() == [[0, 1, 0, 0, 1, 0, 0]]
+    assert model.policy(features, mask).weight.argmax() == 5
+
+
+@pytest.mark.parametrize(("sizes", "greedy"), [([8, 8], True), ([8, 9], False), ([99], True)])
+def test_many_combinations_get_a_softmax_for_each_choice(sizes, greedy):
+    env = type("Dials", (toys.Toy,), {"action_space": gymnasium.spaces.MultiDiscrete(sizes)})
+    assert isinstance(PredictiveSAC(small_data(env).spec).policy, nn.EpsilonGreedyPolicy) == greedy
+
+
+@pytest.mark.parametrize("combinations", [True, False], ids=["default", "control"])
+def test_the_default_finds_a_cell_whose_row_and_column_look_bad(combinations):
+    control = [] if combinations else ["--model.critic=QCritic"]
+    data = ["--data.env=strangers:Board", "--trainer.limit_val_batches=0", "--trainer.default_root_dir=run"]
+    small = ["--model.batch_size=128", "--model.learned_steps=128"]
+    main(["fit", "--config=default.yaml", "--total_steps=2000", *data, *small, *control])
+    earned = sum(result(Path("run"))["returns_by_episode"])
+    assert earned == 4 if combinations else earned <= 2.5
+
+
+@pytest.mark.parametrize(("mask", "expected"), [(None, [0, -1, -3]), ([0.0, 1, 1], [0, 0, -2])])
+def test_a_target_loses_a_share_of_its_actions_gap_to_the_best_allowed(mask, expected):
+    model = PredictiveSAC(small_data("strangers:Doors").spec, encoder=nn.NoMemory(), gap_weight=0.5)
+    last, zeros, ones = model.target_critic.network.layers[-1], torch.zeros(3, 4), torch.ones(3)
+    last.weight.zero_()
+    last.bias.copy_(tensor([0.0, 7, 5, 1]))
+    target, weight = model.critic_target(
+        Transitions(zeros, torch.eye(3), 10 * ones, zeros, ones, mask and tensor(mask))
+    )
+    assert_close((target * weight).sum(-1), 10.0 + tensor(expected))
+
+
+def test_gaps_and_bins_are_for_single_tasks_with_few_actions():
+    envs = ["CartPole-v1", "FrozenLake-v1", "Pendulum-v1", "toys:TwoArms"]
+    models = [PredictiveSAC(small_data(env).spec, normalize_returns=True) for env in envs]
+    assert [model.gap_weight for model in models] == [0.6, 0.6, 0, 0]
+    assert [type(model.critic) for model in models] == [nn.CategoricalCritic, *[nn.QCritic] * 3]
+    assert type(PredictiveSAC(models[0].spec).critic) is nn.QCritic
+    with pytest.raises(ConfigError, match="gap_weight must be 0 or, for a greedy policy"):
+        PredictiveSAC(models[2].spec, gap_weight=0.5)
+
+
+def test_a_categorical_target_is_a_gaussian_whose_mean_is_exact():
+    critic = nn.CategoricalCritic().built(1, small_data("toys:TwoArms").spec, [])
+    targets = tensor([-900, -100, -5, -0.1, 0, 0.03, 1, 42.0]).unsqueeze(1)
+    shares = critic.shares(targets)
+    assert_close(shares @ critic.centres, targets[:, 0].clamp(min=-100), rtol=1e-5, atol=1e-6)
+    assert_close(shares[4, 34:37], tensor([0.2297, 0.4950, 0.2297]), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("env", ["toys:TwoArms", "toys:TwoSides"])
+def test_a_categorical_critics_value_is_its_mean_and_its_loss_a_cross_entropy(env):
+    spec = small_data(env).spec
+    critic, action = nn.CategoricalCritic().built(1, spec, []), torch.eye(spec.action_size)[:1]
+    last, shares = critic.network.layers[-1], critic.shares(tensor([3.0]))
+    last.weight.data.zero_()
+    last.bias.data.copy_((shares + 1e-20).log().repeat(last.bias.shape[-1] // 71))
+    assert critic.value(torch.zeros(1, 1), action[None]).item() == pytest.approx(3, rel=1e-5)
+    loss = critic.loss(torch.zeros(1, 1), action, tensor([[0, 6.0]]), tensor([[0.5, 0.5]]))
+    assert_close(loss, 0.1 * 2 * torch.special.entr(shares).sum())
+
+
+@pytest.mark.parametrize("kind", [nn.QCritic, nn.CategoricalCritic])
+def test_the_gradient_for_one_choice_is_the_value_of_each_of_its_alternatives(kind):
+    critic = kind(members=1, combinations=True).built(1, small_data("strangers:Board").spec, [4])
+    features, action = torch.ones(1, 1), tensor([[[1.0, 0, 0, 0, 0, 1, 0]]], requires_grad=True)
+    critic.value(features, action).sum().backward()
+    assert_close(action.grad[0, 0, :3], critic.value(features, None).view(3, 4)[:, 2])
+
+
+def test_a_critic_refuses_too_few_bins_and_too_many_combinations():
+    with pytest.raises(ConfigError, match="bins must be at least 25"):
+        nn.CategoricalCritic(bins=1)
+    env = type("Switches", (toys.Toy,), {"action_space": gymnasium.spaces.MultiBinary(20)})
+    with pytest.raises(ConfigError, match="choices have 1,048,576"):
+        nn.QCritic(combinations=True).built(1, small_data(env).spec, [4])

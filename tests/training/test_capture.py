@@ -9,6 +9,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
 from torch.testing import assert_close
+from torchmetrics import SumMetric
 
 from cuda_graphs import RecordingGraph, capture_on_cpu
 from lightmeta import SAC, nn
@@ -73,7 +74,7 @@ def test_a_recording_follows_its_inputs_and_reuses_dead_memory():
         for _ in range(50):
             y = (y + 1).relu()
         total.add_(y[::2].sum())
-    result = recording.finish(y)
+    (result,) = recording.finish(y)
     x.fill_(2)
     recording.replay()
     assert total == 500 * 50 + 500 * 52 and result.unique().tolist() == [52]
@@ -86,7 +87,7 @@ def test_a_replay_leaves_out_constants_and_unread_results_but_no_draw():
         x.exp().sum()
         torch.rand(5)
         y = x + torch.arange(3.0).square() * torch.ones_like(x)
-    result = recording.finish(y)
+    (result,) = recording.finish(y)
     x.fill_(1)
     torch.manual_seed(0)
     recording.replay()
@@ -125,7 +126,7 @@ def test_replays_give_the_bits_of_the_work(work):
     x = torch.randn(4, 4)
     with Recording() as recording:
         y = work(x)
-    result = recording.finish(y)
+    (result,) = recording.finish(y)
     for _ in range(2):
         x.normal_()
         recording.replay()
@@ -442,3 +443,12 @@ def test_a_setting_that_a_callback_changes_reaches_the_captured_agent():
     model, data = make("tdm")
     fit(model, data, 200, callbacks=[calm := Calm()])
     assert calm.spread < 0.3
+
+
+def test_a_replaced_metric_is_noticed():
+    model = torch.nn.ModuleDict({"count": SumMetric()})
+    before = frozen_settings(model)
+    model["count"].update(1.0)
+    assert frozen_settings(model) == before
+    model["count"] = SumMetric()
+    assert frozen_settings(model) != before

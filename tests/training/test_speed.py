@@ -149,8 +149,9 @@ def test_every_loss_compiles_once(case, monkeypatch):
         torch, "compile", lambda update, **options: compile(update, backend=backend, **options)
     )
     assert_close(*compiled_and_eager(case), atol=1e-4, rtol=1e-4)
-    # Each kind of update ran again, and compiled only in its first call.
-    assert set(compiled_in) == {1} and min(calls.values()) > 1 and max(most) <= 16
+    # Each kind of update ran again with its last shapes, and compiled only in its first call with any.
+    last = {key[0]: count for key, count in calls.items() if key != "latest"}
+    assert set(compiled_in) == {1} and min(last.values()) > 1 and max(most) <= 16
     # No network was left to Python, but for the loop of a GRU over time.
     left = [name for name, weight in weights.items() if weight.requires_grad and id(weight) not in read]
     assert [name for name in left if not name.endswith("_l0")] == []

@@ -14,6 +14,7 @@ from lightmeta.data.formats.logs import MASKS, Columns, Dataset, Known, Log, rea
 from lightmeta.envs.adapters.fields import spec_of_spaces
 from lightmeta.envs.tasks import Task
 from lightmeta.errors import ConfigError
+from lightmeta.masks import encode_mask
 from lightmeta.spec import Spec
 
 PREFIX = "minari:"
@@ -110,5 +111,5 @@ def _columns(episode: Any, spec: Spec) -> Columns:
         if not np.isfinite(column).all():
             raise ConfigError(f"Episode {episode.id} has a NaN or infinite {name}.")
     if spec.actions.groups and (mask := (episode.infos or {}).get("action_mask")) is not None:
-        columns[MASKS[0]] = spec.actions.encode_mask(mask, steps + 1).astype(np.float32)
+        columns[MASKS[0]] = encode_mask(spec.actions, mask, steps + 1).astype(np.float32)
     return columns

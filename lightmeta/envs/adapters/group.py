@@ -15,6 +15,7 @@ import torch
 from lightmeta.envs.adapters.parameters import Parameterized
 from lightmeta.envs.tasks import Task
 from lightmeta.errors import ConfigError, LightmetaError, TrainingError
+from lightmeta.masks import encode_mask
 from lightmeta.spaces import Codec
 
 # How many steps show whether two copies of an env disturb each other.
@@ -232,7 +233,7 @@ class EnvGroup:
                     infos[row, 0] = info_values(info)
                 if masked:
                     mask = None if terminated else mask_of(self.envs[row], info)
-                    self._masks[row] = actions.encode_mask(mask, 1)
+                    self._masks[row] = encode_mask(actions, mask, 1)
                 elif "action_mask" in info:
                     require_announced(info, actions)
             plain = [each if type(each) in _PLAIN else _number(each) for each in signals]

@@ -19,6 +19,7 @@ from lightmeta.envs.adapters.wrappers import refusing
 from lightmeta.envs.family import SEED_LIMIT, Maker, Outcome, Simulator, TaskFamily
 from lightmeta.envs.tasks import Task, task_numbers
 from lightmeta.errors import ConfigError
+from lightmeta.masks import encode_mask
 from lightmeta.spaces import Field
 from lightmeta.spec import Spec
 
@@ -76,7 +77,7 @@ class EnvFamily(TaskFamily):
 
     def _gentle_actions(self, mask: Any, rows: int) -> np.ndarray:
         """Flat actions in the middle of their range, with the first choices that the raw ``mask`` allows."""
-        allowed = self.actions.encode_mask(mask if self.actions.groups else None, rows)
+        allowed = encode_mask(self.actions, mask if self.actions.groups else None, rows)
         return (allowed & (np.arange(self.actions.size) >= self.actions.numbers)).astype(np.float32)
 
     def spaces(self) -> Spec:

@@ -14,6 +14,7 @@ from lightmeta.envs.adapters.gym import EnvFamily
 from lightmeta.envs.family import SEED_LIMIT, Maker, Outcome, Simulator, host_flags
 from lightmeta.envs.tasks import Task
 from lightmeta.errors import ConfigError
+from lightmeta.masks import encode_mask
 
 Info = Mapping[str, Any]
 FINAL_KEYS = ("final_obs", "final_observation")
@@ -205,7 +206,7 @@ class VectorSimulator(Simulator):
     def _read_mask(self, info: Info, mask: Any) -> Tensor | None:
         if not self.masked:
             return None
-        flags = self.actions.encode_mask(mask, self.env.num_envs)
+        flags = encode_mask(self.actions, mask, self.env.num_envs)
         if "_action_mask" in info:
             flags[~host_flags(info["_action_mask"])] = True
         return torch.from_numpy(flags).to(self.device)

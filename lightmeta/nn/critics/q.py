@@ -1,5 +1,6 @@
 """Action-value functions."""
 
+import math
 from collections.abc import Sequence
 from typing import Literal
 
@@ -7,10 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import huber_loss, mse_loss
 
+from lightmeta.errors import ConfigError
+from lightmeta.functional.choices import combined
 from lightmeta.nn.layers import StackedMLP
 from lightmeta.nn.part import Part
 from lightmeta.settings import checks
 from lightmeta.spec import Spec
+
+MOST_OUTPUTS = 2**16
 
 
 class Critic(Part):
@@ -18,7 +23,16 @@ class Critic(Part):
 
     ``actions`` are ``[..., choices, action_size]``, or ``None`` for every discrete action in order.
     A return is described by weighted atoms, of which a plain critic has one: its mean.
+
+    Attributes:
+        combinations: Whether ``None`` also serves for several choices, and then means each combination.
     """
+
+    combinations = False
+
+    def lists_actions(self, spec: Spec) -> bool:
+        """Whether it gives the value of every action at once."""
+        return spec.discrete or (self.combinations and not spec.actions.numbers)
 
     def build(self, feature_size: int, spec: Spec, hidden_sizes: Sequence[int]) -> None:
         """Create the layers."""
@@ -50,8 +64,12 @@ class QCritic(Critic):
         layer_norm: Normalise each hidden layer, which steadies learning at many updates per step.
         dropout: The share of hidden units dropped in every update, targets included, as in DroQ.
         error: The regression loss.
-        dueling: For one Discrete choice, learn the state's value apart from each action's advantage.
+        dueling: Where each action has an output, learn the state's value apart from their advantages.
+        combinations: For actions of only choices, give each combination of them an output, as the values of
+            one Discrete choice have.
     """
+
+    groups: Sequence[int] = ()
 
     def __init__(
         self,
@@ -61,17 +79,22 @@ class QCritic(Critic):
         dropout: float = 0.0,
         error: Literal["squared", "huber"] = "squared",
         dueling: bool = False,
+        combinations: bool = False,
     ) -> None:
         super().__init__()
         checks.positive(members=members)
         checks.one_of(["squared", "huber"], error=error)
         checks.fraction(dropout=dropout)
         self.members, self.layer_norm, self.dropout, self.dueling = members, layer_norm, dropout, dueling
-        self.error = mse_loss if error == "squared" else huber_loss
+        self.error, self.combinations = mse_loss if error == "squared" else huber_loss, combinations
 
     def build(self, feature_size: int, spec: Spec, hidden_sizes: Sequence[int]) -> None:
-        self.discrete = spec.discrete
-        inputs, outputs = (0, spec.action_size + self.dueling) if spec.discrete else (spec.action_size, 1)
+        self.discrete, self.groups = self.lists_actions(spec), spec.actions.groups
+        if self.discrete and not spec.discrete and (count := math.prod(self.groups)) > MOST_OUTPUTS:
+            raise ConfigError(f"combinations is on, but this env's choices have {count:,}. Turn it off.")
+        inputs, outputs = (
+            (0, math.prod(self.groups) + self.dueling) if self.discrete else (spec.action_size, 1)
+        )
         self.network = self.new_network(feature_size + inputs, hidden_sizes, outputs)
 
     def new_network(self, inputs: int, hidden_sizes: Sequence[int], outputs: int) -> nn.Module:
@@ -86,10 +109,18 @@ class QCritic(Critic):
             values = self.network(features)
             if self.dueling:
                 values = values[..., 1:] + (values[..., :1] - values[..., 1:].mean(-1, keepdim=True))
-            return values if actions is None else (values.unsqueeze(-2) * actions).sum(-1)
+            return self.listed(values, actions)
+        return self.paired(features, actions).squeeze(-1)
+
+    def paired(self, features: Tensor, actions: Tensor | None) -> Tensor:
+        """The outputs ``[members, ..., choices, n]`` of a network that reads the action as an input."""
         assert actions is not None
         features = features.unsqueeze(-2).expand(*actions.shape[:-1], -1)
-        return self.network(torch.cat([features, actions], -1)).squeeze(-1)
+        return self.network(torch.cat([features, actions], -1))
+
+    def listed(self, values: Tensor, actions: Tensor | None) -> Tensor:
+        """Those of ``actions``, among the ``values [members, ..., n]`` of every action."""
+        return values if actions is None else (values.unsqueeze(-2) * combined(actions, self.groups)).sum(-1)
 
     def value(self, features: Tensor, actions: Tensor | None) -> Tensor:
         return self(features, actions).min(0).values

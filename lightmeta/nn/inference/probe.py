@@ -17,29 +17,28 @@ class Ridge:
     """Ridge regression on ``inputs [n, size]``, with the penalty that is best on held-out ``folds [n]``."""
 
     def __init__(self, inputs: Tensor, folds: Tensor) -> None:
-        self.inputs, self.held = inputs, [folds == fold for fold in folds.unique()]
-        grams = [inputs[rows].T @ inputs[rows] for rows in self.held]
+        self.count, self.held = len(inputs), [folds == fold for fold in folds.unique()]
+        self.parts = [inputs[rows] for rows in self.held]
+        grams = [part.T @ part for part in self.parts]
         whole = torch.stack(grams).sum(0)
         self.whole, self.without = torch.linalg.eigh(whole), [torch.linalg.eigh(whole - g) for g in grams]
 
-    def _weights(self, gram: Any, product: Tensor, penalty: Tensor | float) -> Tensor:
-        values, vectors = gram
-        return vectors @ (vectors.T @ product / (values.unsqueeze(1) + len(self.inputs) * penalty))
+    def _weights(self, gram: Any, product: Tensor) -> Tensor:
+        """``[size, penalties, m]``."""
+        (values, vectors), penalties = gram, self.count * product.new_tensor(PENALTIES)
+        shrunk = (vectors.T @ product).unsqueeze(1) / (values.unsqueeze(1) + penalties).unsqueeze(2)
+        return torch.tensordot(vectors, shrunk, 1)
 
     def fit(self, targets: Tensor) -> tuple[Tensor, Tensor]:
         """The weights ``[size, m]`` for centred ``targets [n, m]``, and the held-out predictions."""
-        product, parts = self.inputs.T @ targets, [self.inputs[rows] for rows in self.held]
-        others = [product - part.T @ targets[rows] for part, rows in zip(parts, self.held, strict=True)]
-
-        def held_out(penalty: Tensor | float) -> Tensor:
-            predicted = torch.empty_like(targets)
-            for rows, part, gram, rest in zip(self.held, parts, self.without, others, strict=True):
-                predicted[rows] = part @ self._weights(gram, rest, penalty)
-            return predicted
-
-        errors = torch.stack([(held_out(penalty) - targets).square().sum(0) for penalty in PENALTIES])
-        best = targets.new_tensor(PENALTIES)[errors.argmin(0)]
-        return self._weights(self.whole, product, best), held_out(best)
+        products = [part.T @ targets[rows] for part, rows in zip(self.parts, self.held, strict=True)]
+        product = torch.stack(products).sum(0)
+        predicted = targets.new_empty(len(targets), len(PENALTIES), targets.shape[1])
+        for rows, part, gram, own in zip(self.held, self.parts, self.without, products, strict=True):
+            predicted[rows] = torch.tensordot(part, self._weights(gram, product - own), 1)
+        best = (predicted - targets.unsqueeze(1)).square().sum(0).argmin(0).view(1, 1, -1)
+        weights = self._weights(self.whole, product)
+        return weights.take_along_dim(best, 1)[:, 0], predicted.take_along_dim(best, 1)[:, 0]
 
 
 class TaskProbe(nn.Module):
@@ -92,7 +91,8 @@ class TaskProbe(nn.Module):
             offset=torch.randn(count, generator=generator),
         )
         features, task = probe.features(memory).double(), task.double()
-        ridges = [Ridge((features - features.mean(0))[:, :width], groups % FOLDS) for width in (size, None)]
+        centred = features - features.mean(0)
+        ridges = [Ridge(centred[:, :width], groups % FOLDS) for width in (size, None)]
 
         def fit(targets: Tensor) -> tuple[Tensor, Tensor]:
             """With few tasks, the random features only add noise."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lightmeta.errors import ConfigError
-from lightmeta.functional.choices import one_hot_argmax
+from lightmeta.functional.choices import combined, one_hot_argmax, separated
 from lightmeta.nn.critics.q import Critic
 from lightmeta.nn.layers import MLP
 from lightmeta.nn.part import Part
@@ -150,13 +150,13 @@ class EpsilonGreedyPolicy(Policy):
 
     def build(self, feature_size: int, spec: Spec, hidden_sizes: Sequence[int], critic: Critic) -> None:
         require_actions(self, spec, discrete=True)
-        if not spec.discrete:
+        if not critic.lists_actions(spec):
             raise ConfigError(
                 "policy is an EpsilonGreedyPolicy, which needs one Discrete choice, but this env's actions "
-                "hold several. Set policy to null to get one that fits."
+                "hold several. Set policy to null to get one that fits, or use a QCritic with combinations."
             )
         # The method owns the critic: holding only its function keeps it out of this module's weights.
-        self.value = critic.value
+        self.value, self.groups = critic.value, spec.actions.groups
         self.register_buffer("epsilon", torch.ones(()))
 
     def schedule(self, env_steps: int) -> None:
@@ -164,7 +164,7 @@ class EpsilonGreedyPolicy(Policy):
 
     @torch.no_grad()
     def forward(self, features: Tensor, mask: Tensor | None = None) -> Choices:
-        greedy = self.act(features, deterministic=True, mask=mask)
+        greedy = self._best(self.value(features, None), mask)
         return Choices(None, greedy, torch.zeros_like(greedy))
 
     def act(self, features: Tensor, *, deterministic: bool, mask: Tensor | None = None) -> Tensor:
@@ -172,4 +172,9 @@ class EpsilonGreedyPolicy(Policy):
         if not deterministic:
             explores = torch.rand_like(values[..., :1]) < self.epsilon
             values = torch.where(explores, torch.rand_like(values), values)
-        return one_hot_argmax(values if mask is None else values.masked_fill(mask == 0, -math.inf))
+        return separated(self._best(values, mask), self.groups)
+
+    def _best(self, values: Tensor, mask: Tensor | None) -> Tensor:
+        if mask is not None:
+            values = values.masked_fill(combined(mask, self.groups) == 0, -math.inf)
+        return one_hot_argmax(values)

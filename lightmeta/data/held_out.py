@@ -1,0 +1,129 @@
+"""The half of a ``TaskDataModule`` that scores agents on its held-out tasks."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import LightningDataModule
+from tensordict import TensorDict
+
+from lightmeta.agents import Agent
+from lightmeta.data.batches import Batches, method_of
+from lightmeta.data.collection import ScriptedAgent, TrialCollector
+from lightmeta.data.cuts import Cuts
+from lightmeta.data.splits import SPLITS, Splits
+from lightmeta.envs.changes import Changes
+from lightmeta.envs.family import TaskFamily
+from lightmeta.spec import Spec
+from lightmeta.training.evaluation import Scores, score
+from lightmeta.training.randomness import separate_streams
+
+
+class HeldOutTrials(LightningDataModule):
+    """Runs agents greedily on validation and test tasks, with collectors that training shares."""
+
+    spec: Spec
+    family: TaskFamily
+    tasks: Any
+    cuts: Cuts
+    task_seed: int
+    task_change_steps: int | None
+    _splits: Splits
+    _least_trials: Mapping[str, int]
+    _collectors: dict[tuple[Any, ...], TrialCollector]
+
+    def read_as(self, model: Spec) -> None:
+        """Flatten observations as a stored ``model`` does. Fitting and testing see to that themselves."""
+        if (
+            model.observation_fields != self.spec.observation_fields
+            and (spec := self.spec.read_as(model)).observation_fields != self.spec.observation_fields
+        ):
+            self._close_collectors()
+            self.family.read_as(model)
+            self.spec = spec
+
+    def val_dataloader(self) -> Any:
+        return self._evaluation_batches("val")
+
+    def test_dataloader(self) -> Any:
+        return self._evaluation_batches("test")
+
+    def _evaluation_batches(self, split: str) -> Any:
+        assert self.trainer is not None
+        trainer, count = self.trainer, len(self._evaluation_ids(split))
+
+        def batch(turn: int) -> TensorDict:
+            # Whole batches are dealt to the ranks, so a score does not depend on how many there are.
+            index, trials = turn * trainer.world_size + trainer.global_rank, TensorDict(batch_size=(0,))
+            method = method_of(self)
+            self.read_as(method.spec)
+            if index < count:
+                with method.timing("evaluating"):
+                    trials = self.evaluation_trials(method.agent(), split, index, device=method.device)
+            self.cuts.add(split, trials, trainer, anew=not turn)
+            return trials
+
+        return Batches(math.ceil(count / trainer.world_size), batch)
+
+    def _evaluation_ids(self, split: str) -> list[list[int]]:
+        """The task ids of each evaluation batch."""
+        count, width = len(self.tasks[split]), self.family.parallel_envs
+        ids = list(range(count)) * math.ceil(self._least_trials[split] / count)
+        return [ids[start : start + width] for start in range(0, len(ids), width)]
+
+    def evaluation_trials(
+        self, agent: Agent, split: str = "test", batch: int = 0, *, device: torch.device | str = "cpu"
+    ) -> TensorDict:
+        """Run ``agent`` greedily on one batch of a split. Every call meets the same tasks and starts."""
+        device, batches = torch.device(device), self._evaluation_ids(split)
+        tasks = [self.tasks[split][index] for index in batches[batch]]
+        env_seed, agent_seed = (
+            np.random.SeedSequence([self.task_seed, SPLITS.index(split)]).generate_state(2).tolist()
+        )
+        # Env i of a batch is seeded with its seed plus i, so a trial's start does not depend on the batches.
+        first = sum(map(len, batches[:batch]))
+        protocol = self.family.test_protocol if split == "test" else None
+        collector = self._collector(self.family.simulator_size(len(batches[0])), device, protocol)
+        with separate_streams(agent_seed + first, device):
+            return collector.collect(
+                agent,
+                tasks,
+                batches[batch],
+                env_seed + first,
+                deterministic=True,
+                changes=self._changes(split),
+                with_info=split == "test",
+            )
+
+    def reference_scores(
+        self, split: str = "test", *, device: torch.device | str = "cpu"
+    ) -> dict[str, Scores]:
+        """The scores of the family's oracle and other references, on the split's own tasks and starts."""
+        references = {}
+        for name, controller in self.family.reference_controllers(self.spec).items():
+            batches, agent = range(len(self._evaluation_ids(split))), ScriptedAgent(controller)
+            parts = [score(self.evaluation_trials(agent, split, batch, device=device)) for batch in batches]
+            references[name] = Scores(*(torch.cat(column).cpu() for column in zip(*parts, strict=True)))
+        return references
+
+    def _collector(
+        self, rows: int, device: torch.device, protocol: tuple[int, int] | None = None, *, masks: bool = True
+    ) -> TrialCollector:
+        spec = dataclasses.replace(self.spec, has_action_mask=masks and self.spec.has_action_mask)
+        if (key := (rows, device, protocol, spec.has_action_mask)) not in self._collectors:
+            example = (self.tasks["train"] or self.tasks["val"])[0]
+            self._collectors[key] = TrialCollector(self.family, spec, rows, device, example, protocol)
+        return self._collectors[key]
+
+    def _changes(self, split: str) -> Changes | None:
+        steps = self.task_change_steps
+        return Changes(steps, partial(self._splits.any_of, split)) if steps else None
+
+    def _close_collectors(self) -> None:
+        for collector in self._collectors.values():
+            collector.close()
+        self._collectors.clear()
