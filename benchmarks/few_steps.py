@@ -49,7 +49,7 @@ ROWS = {
     "noisy-cart-pole": popgym("NoisyPositionOnlyCartPoleEasy", 30_000, 0.9),
     "count-recall": popgym("CountRecallEasy", 300_000, 0.9),
     "repeat-previous-medium": popgym("RepeatPreviousMedium", 300_000, 0.9),
-    "mine-sweeper": popgym("MineSweeperEasy", 1_000_000, 0.69, held_out=True),
+    "mine-sweeper": popgym("MineSweeperEasy", 1_000_000, 0.69),
     "repeat-previous-hard": popgym("RepeatPreviousHard", 1_000_000, 0.5, held_out=True),
     "bandit-10": Row("Bandit, 10 pulls", {"env": "BernoulliBandit"}, 300_000, 6.55),
     "bandit-100": Row("Bandit, 100 pulls", {"env": "BernoulliBandit", "episode_steps": 100}, 1_000_000, 77),
@@ -65,6 +65,7 @@ ROWS = {
     "hopper": Row("Hopper, masses × 0.5 to 2", {"env": "Hopper-v5", "vary": HEAVIER}, 200_000, None),
     "cheetah-vel": Row("Cheetah-vel", {"env": "CheetahVel"}, 1_000_000, -62),
 }
+PLAIN_CRITIC = ["--model.critic=QCritic", "--model.critic.layer_norm=true", "--model.critic.members=1"]
 WITHOUT = {
     "memory": ["--model.encoder=NoMemory"],
     "order": ["--model.encoder=MeanMemory", "--model.encoder.size=32"],
@@ -77,7 +78,10 @@ WITHOUT = {
     "luck": ["--model.luck_weight=0"],
     "recency": ["--model.recency=0"],
     "horizon": ["--model.discount=0.97"],
-    "dueling": ["--model.critic=QCritic", "--model.critic.layer_norm=true", "--model.critic.members=1"],
+    "dueling": PLAIN_CRITIC,
+    "bins": [*PLAIN_CRITIC, "--model.critic.dueling=true"],
+    "combinations": [*PLAIN_CRITIC, "--model.critic.combinations=false"],
+    "gaps": ["--model.gap_weight=0"],
 }
 
 
