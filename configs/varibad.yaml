@@ -1,20 +1,26 @@
 # VariBAD on GridNavi
-total_steps: 6000000
+total_steps: 5000000
 cpu_threads: 1
 model:
   class_path: lightmeta.VariBAD
   init_args:
-    discount: 0.95
-    gae_lambda: 0.9
+    discount: 0.97
+    gae_lambda: 0.8
+    activation: relu
     learning_rate: 2.0e-3
     vae_learning_rate: 3.0e-3
-    learning_rate_decay_steps: 7000000
+    learning_rate_decay_steps: 5000000
     max_grad_norm: 0.5
     normalize_observations: true
     normalize_returns: true
     epochs: 2
     batch_size: 1920
     discrete_entropy_weight: 0.1
+    continuous_entropy_weight: 0.06    # with less, a search settles on part of the goals
+    entropy_decay_steps: 3800000
+    vae:
+      class_path: lightmeta.nn.BeliefVAE
+      init_args: {latent_size: 12, kl_weight: 0.05}
 data:
   env: GridNavi
   num_envs: 128

@@ -41,6 +41,9 @@ FAMILIES = {
     "PointRobot": Entry(
         "lightmeta.envs.families.point", "reach a hidden goal; the reward is minus the distance"
     ),
+    "GoalSequence": Entry(
+        "lightmeta.envs.families.point", "follow a hidden goal that moves within an episode"
+    ),
     "SparsePointRobot": Entry(
         "lightmeta.envs.families.point", "find a goal on a half circle; paid only near it"
     ),

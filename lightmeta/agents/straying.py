@@ -22,13 +22,16 @@ class StrayingAgent(Agent):
     def __init__(self, agent: Agent, spec: Spec, least: float, most: float, stickiness: float) -> None:
         super().__init__()
         self.agent, self.random, self.least, self.most = agent, RandomAgent(spec), least, most
-        self.noise_size, self.stickiness = agent.noise_size, stickiness
+        self.noise_size, self.needs_task, self.stickiness = agent.noise_size, agent.needs_task, stickiness
 
     def initial_state(self, batch_size: int, device: torch.device) -> State:
         chance = self.least * (self.most / self.least) ** torch.rand(batch_size, 1, device=device)
         held = chance.new_zeros(batch_size, self.random.spec.action_size)
         own = {"stray_chance": chance, "strays": torch.zeros_like(chance), "stray_action": held}
         return self.agent.initial_state(batch_size, device) | own
+
+    def tell_task(self, state: State, task: Tensor) -> State:
+        return state | self.agent.tell_task(state, task)
 
     def start_episode(self, state: State, noise: Tensor) -> State:
         return state | self.agent.start_episode(state, noise) | {"strays": torch.zeros_like(state["strays"])}

@@ -101,6 +101,8 @@ class MetaCURE(PEARL):
     def take_in(self, trials: Steps, task_ids: Tensor) -> None:
         super().take_in(trials, task_ids)
         self.explorer.policy.schedule(self.env_steps)
+        if self.final_temperature:
+            self.explorer.log_temperature.copy_(self.log_temperature)
 
     def update(self) -> Metrics:
         tasks = self.replay.sample_tasks(self.per_device(self.tasks_per_batch))

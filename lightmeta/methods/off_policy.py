@@ -7,8 +7,10 @@ from torch import Tensor
 
 from lightmeta.agents import Agent
 from lightmeta.agents.base import RandomAgent
+from lightmeta.agents.straying import StrayingAgent
 from lightmeta.methods.base import Method
 from lightmeta.replay import Replay
+from lightmeta.replay.priorities import PrioritizedReplay
 from lightmeta.settings import checks
 from lightmeta.spec import Spec, Steps
 
@@ -69,6 +71,66 @@ class OffPolicyMethod(Method):
             return math.floor(per_step * max(0, env_steps - after) + 1e-6)
 
         return earned(self.env_steps) - earned(self.env_steps - new_steps)
+
+
+class SearchingMethod(OffPolicyMethod):
+    """Adds ways to come upon a rare reward, and to learn from it while it is rare. All are off by default.
+
+    Args:
+        stray_chance: The greatest chance, in each step of a training trial, of turning to a random action.
+        stray_stickiness: The chance of holding that action for one more step.
+        recency: A trial's chance of being replayed grows with this power of its place in the replay.
+        luck_weight: How often the trials with a rare, high reward are replayed at first, beside all others.
+        entropy_decay_steps: The environment steps over which ``luck_weight`` fades to 0, and α falls to any
+            ``final_temperature``.
+
+    Attributes:
+        window_steps: The most steps of one trial that an update reads together.
+    """
+
+    window_steps = 1
+
+    def __init__(
+        self,
+        spec: Spec,
+        *,
+        stray_chance: float = 0.0,
+        stray_stickiness: float = 0.85,
+        recency: float = 0.0,
+        luck_weight: float = 0.0,
+        entropy_decay_steps: int = 1_000_000,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(spec, **kwargs)
+        checks.fraction(stray_chance=stray_chance, stray_stickiness=stray_stickiness)
+        checks.non_negative(recency=recency, luck_weight=luck_weight)
+        checks.positive(entropy_decay_steps=entropy_decay_steps)
+        self.stray_chance, self.stray_stickiness = stray_chance, stray_stickiness
+        self.recency, self.luck_weight, self.entropy_decay_steps = recency, luck_weight, entropy_decay_steps
+
+    @property
+    def settled_share(self) -> float:
+        """How much of ``entropy_decay_steps`` has passed, from 0 to 1."""
+        return min(1, self.env_steps / self.entropy_decay_steps)
+
+    def collecting_agent(self) -> Agent:
+        agent = super().collecting_agent()
+        if not self.stray_chance or isinstance(agent, RandomAgent):
+            return agent
+        # One in four of the most careful trials strays.
+        least = min(self.stray_chance, 0.25 / max(1, self.replay.trial_steps))
+        return StrayingAgent(agent, self.spec, least, self.stray_chance, self.stray_stickiness)
+
+    def create_stores(self) -> None:
+        kind = PrioritizedReplay if self.recency or self.luck_weight else Replay
+        self.replay = self.new_replay(self.replay_capacity, kind)
+
+    def take_in(self, trials: Steps, task_ids: Tensor) -> None:
+        super().take_in(trials, task_ids)
+        if isinstance(self.replay, PrioritizedReplay):
+            # Replaying luck overrates a gamble, so it stops before the run does.
+            luck_weight = self.luck_weight * (1 - self.settled_share)
+            self.replay.prioritize(recency=self.recency, luck_weight=luck_weight, window=self.window_steps)
 
 
 class WatchingMethod(OffPolicyMethod):

@@ -10,7 +10,13 @@ from torch import Tensor
 from lightmeta.agents import Agent, Experience
 from lightmeta.agents.base import PolicyAgent, State
 from lightmeta.errors import ConfigError
-from lightmeta.functional.sequences import episode_index, gather_steps, spread_over, stratified_times
+from lightmeta.functional.sequences import (
+    episode_clock,
+    episode_index,
+    gather_steps,
+    spread_over,
+    stratified_times,
+)
 from lightmeta.methods.base import Metrics
 from lightmeta.methods.sac import ActorCriticMethod
 from lightmeta.nn import MLP, ContextEncoder, LatentBlock, Memory, Posterior, StepLatent
@@ -36,6 +42,10 @@ class PEARL(ActorCriticMethod):
         latent: The blocks of z; by default one ``GaussianBlock``.
         latent_size: The size of z, or of each of its blocks that has none of its own.
         step_latent: Adds OCEAN's z_t, which follows the current episode.
+        redraw_steps: Draw z again after so many steps of an episode, from the posterior as it then is. With
+            ``auto`` that is after every step if a trial has one episode, and otherwise never.
+        learns_without_context: Whether some of an update's contexts are empty, as before the first episode.
+            That episode then hedges among the tasks, where a draw from the prior would commit to one.
         tasks_per_batch: The tasks in one update, summed over the devices.
         steps_per_task: The steps of each task that the actor and the critic learn from.
         context: Where a task's context comes from in training. ``trial`` takes the first episodes of one
@@ -60,6 +70,8 @@ class PEARL(ActorCriticMethod):
         latent: Sequence[LatentBlock] | None = None,
         latent_size: int = 5,
         step_latent: StepLatent | None = None,
+        redraw_steps: int | Literal["auto"] | None = None,
+        learns_without_context: bool = False,
         tasks_per_batch: int = 16,
         steps_per_task: int = 32,
         context: Literal["trial", "transitions"] = "trial",
@@ -94,6 +106,10 @@ class PEARL(ActorCriticMethod):
             raise ConfigError(
                 "Nothing would train the encoder: turn on critic_trains_encoder or reward_prediction_weight."
             )
+        if redraw_steps == "auto":
+            redraw_steps = 1 if spec.episodes_per_trial == 1 else None
+        checks.positive(redraw_steps=redraw_steps)
+        self.redraw_steps, self.learns_without_context = redraw_steps, learns_without_context
         self.tasks_per_batch, self.steps_per_task = tasks_per_batch, steps_per_task
         self.context, self.context_size, self.context_trials = context, context_size, context_trials
         self.next_observation_in_context = next_observation_in_context
@@ -131,17 +147,27 @@ class PEARL(ActorCriticMethod):
             steps = self.replay.sample_task_steps(tasks, self.context_size, latest_trials=self.context_trials)
             return steps, steps.valid
 
-        # The agent's z is drawn after 1 to K - 1 whole episodes.
         trials = self.replay.sample_task_trials(tasks, latest_trials=self.context_trials)
-        most_episodes = max(1, self.spec.episodes_per_trial - 1)
-        last_episode = torch.randint(most_episodes, (len(tasks), 1), device=tasks.device)
-        in_context = trials.valid * (episode_index(trials.episode_start * trials.valid) <= last_episode)
-        longest = min(most_episodes * self.replay.episode_steps, self.replay.trial_steps)
+        in_context, longest = self.steps_before_a_draw(trials)
         if self.encoder.needs_order or longest <= self.context_size:
             return trials[:, :longest], in_context[:, :longest]
         # A long context is thinned evenly, and weighted so that the posterior is as sharp as on all of it.
         time, weight = stratified_times(in_context.sum(1).long(), longest, self.context_size)
         return trials.map(lambda sequence: gather_steps(sequence, time)), weight
+
+    def steps_before_a_draw(self, trials: Steps) -> tuple[Tensor, int]:
+        """1 on what the agent had seen at one of its draws of z, ``[tasks, time]``; and the most steps."""
+        starts, first = trials.episode_start * trials.valid, int(not self.learns_without_context)
+        if self.redraw_steps:
+            draws = trials.valid * (episode_clock(starts) % self.redraw_steps == 0)
+            time = torch.arange(draws.shape[1], device=draws.device)
+            # An episode may end before its second draw.
+            draws = draws * ((time >= first) | (draws.sum(1, keepdim=True) == 1))
+            return (time < spread_over(draws, 1)).float(), self.replay.trial_steps
+        most = max(1, self.spec.episodes_per_trial - 1)
+        episodes = torch.randint(first, most + 1, (len(starts), 1), device=starts.device)
+        longest = min(most * self.replay.episode_steps, self.replay.trial_steps)
+        return trials.valid * (episode_index(starts) < episodes), longest
 
     def infer_posterior(self, context: Steps, weight: Tensor) -> Posterior:
         """q(z|c) ∝ Π_n N(μ_n, σ_n²) by default, so 1/σ² = Σ_n 1/σ_n² and μ = σ²·Σ_n μ_n/σ_n²."""
@@ -157,8 +183,9 @@ class PEARL(ActorCriticMethod):
         # z_t needs all that came before it, so each task's steps share an episode.
         episodes = self.replay.sample_task_episodes(tasks)
         time = spread_over(episodes.valid, self.steps_per_task)
-        step_z, kl_loss = self.step_latent.sample(self.context_features(episodes), episodes.valid, time)
-        return episodes.map(lambda sequence: gather_steps(sequence, time)), step_z, {"step_kl_loss": kl_loss}
+        seen, reward = self.context_features(episodes), self.normalizer.reward_input(episodes.reward)
+        step_z, losses = self.step_latent.sample(seen, episodes.valid, time, reward)
+        return episodes.map(lambda sequence: gather_steps(sequence, time)), step_z, losses
 
     def batch_features(self, steps: Steps) -> StepFeatures:
         """``steps`` as the losses read them. Unlike a context, they always show their reward."""
@@ -221,28 +248,32 @@ class PosteriorSamplingAgent(PolicyAgent):
     def __init__(self, method: PEARL) -> None:
         super().__init__(method.policy, method.normalizer, method.perception)
         self.encoder, self.step_latent = encoder, step_latent = method.encoder, method.step_latent
-        self.context_features = method.context_features
+        self.context_features, self.redraw_steps = method.context_features, method.redraw_steps
         self.noise_size = encoder.latent.noise_size + (step_latent.latent.noise_size if step_latent else 0)
         self.needs_task = encoder.needs_task
 
     @torch.no_grad()
     def initial_state(self, batch_size: int, device: torch.device) -> State:
         latent = torch.zeros(batch_size, self.encoder.latent.size, device=device)
-        step_memory = self._start_step_latent(latent.new_zeros(batch_size, self.noise_size))
-        return {**self.encoder.empty_memory(batch_size, device), **step_memory, "latent": latent}
+        episode = self._episode_memory(latent.new_zeros(batch_size, self.noise_size))
+        return {**self.encoder.empty_memory(batch_size, device), **episode, "latent": latent}
 
     def tell_task(self, state: State, task: Tensor) -> State:
         return state | self.encoder.remember(state, self.normalizer.task(task))
 
     def start_episode(self, state: State, noise: Tensor) -> State:
         latent = self.encoder.recall(state).sample(noise[:, : self.encoder.latent.noise_size])  # z ~ q(z|c)
-        return {**state, **self._start_step_latent(noise), "latent": latent}
+        return {**state, **self._episode_memory(noise), "latent": latent}
 
-    def _start_step_latent(self, noise: Tensor) -> State:
-        if self.step_latent is None:
-            return {}
-        memory = self.step_latent.start(noise[:, self.encoder.latent.noise_size :])
-        return {STEP + name: value for name, value in memory.items()}
+    def _episode_memory(self, noise: Tensor) -> State:
+        """What lasts for one episode. Its draws share their noise, so z moves only as the posterior does."""
+        own, step_noise = noise.tensor_split([self.encoder.latent.noise_size], -1)
+        memory = {"since_draw": noise.new_zeros(noise.shape[0], 1)} if self.redraw_steps else {}
+        if self.redraw_steps and self.encoder.latent.noise_size:
+            memory["noise"] = own
+        if self.step_latent is not None:
+            memory |= {STEP + name: value for name, value in self.step_latent.start(step_noise).items()}
+        return memory
 
     def features(self, state: State, observation: Tensor) -> Tensor:
         return torch.cat([self.perceive(observation), *self._latents(state).values()], -1)
@@ -258,7 +289,13 @@ class PosteriorSamplingAgent(PolicyAgent):
             }
             memory = self.step_latent.remember(memory, transition)
             state = state | {STEP + name: value for name, value in memory.items()}
-        return state if self.needs_task else state | self.encoder.remember(state, transition)  # c grows.
+        if not self.needs_task:
+            state = state | self.encoder.remember(state, transition)  # c grows.
+        if not self.redraw_steps:
+            return state
+        since_draw = (state["since_draw"] + 1) % self.redraw_steps
+        fresh = self.encoder.recall(state).sample(state.get("noise", transition[:, :0]))
+        return state | {"latent": fresh.where(since_draw == 0, state["latent"]), "since_draw": since_draw}
 
     def belief(self, state: State) -> dict[str, Tensor]:
         posterior = self.encoder.recall(state)

@@ -12,7 +12,6 @@ from torch.nn import Parameter
 from torch.nn.functional import mse_loss
 
 from lightmeta.agents import Agent, RecurrentAgent
-from lightmeta.agents.straying import StrayingAgent
 from lightmeta.errors import ConfigError
 from lightmeta.functional.choices import combined
 from lightmeta.functional.sequences import episode_clock, spread_over, steps_around
@@ -72,6 +71,7 @@ class PredictiveSAC(ActorCriticMethod):
     """SAC, or double DQN for a few discrete actions, on the features of one ``Trunk``.
 
     The critic and the predictions train the memory, in one pass over whole trials. It has no target copy.
+    For a body of k numbers, a falling α is multiplied by 2/k.
 
     Args:
         encoder: A ``Memory``, or one with its own embedding; by default a ``JoinedEncoder`` of a mean
@@ -96,11 +96,7 @@ class PredictiveSAC(ActorCriticMethod):
         prediction_weight: The weight of the predictions' losses.
         forecast_weight: Multiplies that for a ``Forecast``, which an env gets if it has no tasks and its
             observations hold a vector. The memory then learns at half the rate.
-        final_temperature: Where α ends, having started at ``temperature``. For a body of k numbers, both are
-            then multiplied by 2/k.
-        entropy_decay_steps: The environment steps over which α falls, and ``luck_weight`` fades to 0.
         stray_chance: The greatest chance, in each step of a training trial, of turning to a random action.
-        stray_stickiness: The chance of holding that action for one more step.
         recency: A trial's chance of being replayed grows with this power of its place in the replay.
         luck_weight: How often the trials with a rare, high reward are replayed at first, beside all others.
         updates_per_step: Updates for each environment step, however many envs run in parallel.
@@ -127,10 +123,7 @@ class PredictiveSAC(ActorCriticMethod):
         gap_weight: float | Literal["auto"] = "auto",
         prediction_weight: float = 1.0,
         forecast_weight: float = 20.0,
-        final_temperature: float | None = None,
-        entropy_decay_steps: int = 1_000_000,
         stray_chance: float = 0.05,
-        stray_stickiness: float = 0.85,
         recency: float = 2.0,
         luck_weight: float = 1.0,
         updates_per_step: float = 0.05,
@@ -147,14 +140,9 @@ class PredictiveSAC(ActorCriticMethod):
             spec.task_size and (is_body if informed_critic == "auto" else informed_critic)
         )
         checks.positive(batch_size=batch_size, learned_steps=learned_steps, window_steps=window_steps)
-        checks.positive(
-            target_steps=None if target_steps == "auto" else target_steps,
-            final_temperature=final_temperature,
-            entropy_decay_steps=entropy_decay_steps,
-        )
-        checks.non_negative(prediction_weight=prediction_weight, recency=recency, luck_weight=luck_weight)
-        checks.non_negative(head_steps=head_steps, forecast_weight=forecast_weight)
-        checks.fraction(stray_chance=stray_chance, stray_stickiness=stray_stickiness)
+        checks.positive(target_steps=None if target_steps == "auto" else target_steps)
+        checks.non_negative(prediction_weight=prediction_weight, forecast_weight=forecast_weight)
+        checks.non_negative(head_steps=head_steps)
         if encoder is None:
             # A search for a task needs a recurrence. One task is more often hidden by delays.
             order = GRUMemory(size=32) if spec.has_tasks else FilterMemory()
@@ -175,10 +163,11 @@ class PredictiveSAC(ActorCriticMethod):
             critic=critic,
             discount=discount,
             updates_per_step=updates_per_step,
+            stray_chance=stray_chance,
+            recency=recency,
+            luck_weight=luck_weight,
             **kwargs,
         )
-        if final_temperature and self.log_temperature.requires_grad:
-            raise ConfigError("final_temperature and tune_temperature would both set α. Unset one.")
         is_greedy = isinstance(self.policy, EpsilonGreedyPolicy)
         self.gap_weight = 0.6 * (is_greedy and not spec.has_tasks) if gap_weight == "auto" else gap_weight
         checks.fraction(gap_weight=self.gap_weight)
@@ -186,12 +175,9 @@ class PredictiveSAC(ActorCriticMethod):
             raise ConfigError(f"gap_weight must be 0 or, for a greedy policy, below 1, but is {gap_weight}.")
         self.encoder, self.summary_size = encoder.built(seen), encoder.size
         self.batch_size, self.learned_steps, self.window_steps = batch_size, learned_steps, window_steps
-        self.prediction_weight, self.recency, self.luck_weight = prediction_weight, recency, luck_weight
-        self.stray_chance, self.stray_stickiness = stray_chance, stray_stickiness
+        self.prediction_weight, self.head_steps = prediction_weight, head_steps
         self.automatic_discount, self.chosen_target_steps = discount == "auto", target_steps
         self.register_buffer("longest_episode", torch.zeros((), dtype=torch.long))
-        self.final_temperature, self.entropy_decay_steps = final_temperature, entropy_decay_steps
-        self.first_temperature, self.head_steps = float(self.temperature), head_steps
         size, hidden_sizes = self.perception.size + Trunk.extra_features(encoder.size), self._unbuilt[2]
         if prediction_weight:
             predictor = QCritic(members=1, layer_norm=True, combinations=has_few_combinations(spec))
@@ -226,13 +212,6 @@ class PredictiveSAC(ActorCriticMethod):
     def agent(self) -> Agent:
         return RecurrentAgent(self.policy, self.trunk)
 
-    def exploring_agent(self) -> Agent:
-        if not self.stray_chance:
-            return self.agent()
-        # One in four of the most careful trials strays.
-        least = min(self.stray_chance, 0.25 / max(1, self.replay.trial_steps))
-        return StrayingAgent(self.agent(), self.spec, least, self.stray_chance, self.stray_stickiness)
-
     def create_stores(self) -> None:
         self.replay = self.new_replay(self.replay_capacity, PrioritizedReplay)
 
@@ -264,16 +243,9 @@ class PredictiveSAC(ActorCriticMethod):
             return self.chosen_target_steps
         return max(1, round(1 / max(12 * (1 - self.discount), 1 / MOST_TARGET_STEPS)))
 
-    def take_in(self, trials: Steps, task_ids: Tensor) -> None:
-        super().take_in(trials, task_ids)
-        share = min(1, self.env_steps / self.entropy_decay_steps)
-        # Replaying luck overrates a gamble, so it stops before the run does.
-        luck_weight = self.luck_weight * (1 - share)
-        self.replay.prioritize(recency=self.recency, luck_weight=luck_weight, window=self.window_steps)
-        if self.final_temperature:
-            first, final = math.log(self.first_temperature), math.log(self.final_temperature)
-            per_number = math.log(FEW_NUMBERS / max(FEW_NUMBERS, self.spec.actions.numbers))
-            self.log_temperature.fill_(first * (1 - share) + final * share + per_number)
+    def scheduled_log_temperature(self, final: float) -> float:
+        per_number = FEW_NUMBERS / max(FEW_NUMBERS, self.spec.actions.numbers)
+        return super().scheduled_log_temperature(final) + math.log(per_number)
 
     def update(self) -> Metrics:
         trials, clock = self.sample_trials()

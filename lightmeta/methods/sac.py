@@ -12,11 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from lightmeta.agents import Agent, ReactiveAgent
+from lightmeta.errors import ConfigError
 from lightmeta.functional import td_target
 from lightmeta.functional.choices import most_entropy
 from lightmeta.methods.base import Metrics
 from lightmeta.methods.cql import cql_penalty
-from lightmeta.methods.off_policy import OffPolicyMethod
+from lightmeta.methods.off_policy import SearchingMethod
 from lightmeta.nn import CategoricalPolicy, Choices, Critic, ImageEncoder, Policy, QCritic, TanhGaussianPolicy
 from lightmeta.nn.inputs.images import Perception
 from lightmeta.nn.layers import frozen, polyak_update
@@ -63,7 +64,7 @@ def soft_temperature_loss(log_temperature: Tensor, entropy: Tensor, target_entro
     return log_temperature * (entropy.detach() - target_entropy)
 
 
-class ActorCriticMethod(OffPolicyMethod):
+class ActorCriticMethod(SearchingMethod):
     """A policy π, a critic Q with its target Q̄, and a temperature α, on features that a subclass supplies.
 
     Args:
@@ -76,6 +77,7 @@ class ActorCriticMethod(OffPolicyMethod):
         target_rate: How far each update moves the target critic towards the critic.
         reward_scale: Multiplies the rewards that the critic learns from.
         temperature: α, the weight of the entropy bonus; only its start if it is tuned.
+        final_temperature: If given, α falls geometrically to this, over ``entropy_decay_steps``.
         tune_temperature: Adjust α so that the policy's entropy meets ``target_entropy``.
         target_entropy: In nats. By default -1 for each of an action's numbers, and 0.3·ln n for each choice
             among n. Masks lower it in proportion.
@@ -101,6 +103,7 @@ class ActorCriticMethod(OffPolicyMethod):
         target_rate: float = 0.005,
         reward_scale: float = 1.0,
         temperature: float = 1.0,
+        final_temperature: float | None = None,
         tune_temperature: bool = True,
         target_entropy: float | None = None,
         cql_weight: float = 0.0,
@@ -110,7 +113,7 @@ class ActorCriticMethod(OffPolicyMethod):
         super().__init__(spec, **kwargs)
         checks.positive(hidden_sizes=hidden_sizes, policy_learning_rate=policy_learning_rate)
         checks.positive(target_rate=target_rate, reward_scale=reward_scale)
-        checks.positive(temperature=temperature, cql_samples=cql_samples)
+        checks.positive(temperature=temperature, final_temperature=final_temperature, cql_samples=cql_samples)
         checks.non_negative(cql_weight=cql_weight)
         checks.fraction(target_rate=target_rate)
         checks.finite(target_entropy=target_entropy)
@@ -127,6 +130,9 @@ class ActorCriticMethod(OffPolicyMethod):
         self._unbuilt = policy, critic or QCritic(), hidden_sizes, temperature, tune_temperature
         self.critic, self.target_critic, self.policy, self.log_temperature = self.new_networks(extra_features)
         self.policy_learns = any(weight.requires_grad for weight in self.policy.parameters())
+        if final_temperature and self.log_temperature.requires_grad:
+            raise ConfigError("final_temperature and tune_temperature would both set α. Unset one.")
+        self.first_temperature, self.final_temperature = float(self.temperature), final_temperature
 
     def learn(self, batch: Transitions, **other_losses: Tensor) -> dict[str, Tensor]:
         """One step on the sum of SAC's losses and any others, then move the targets. Returns the metrics."""
@@ -211,6 +217,13 @@ class ActorCriticMethod(OffPolicyMethod):
     def take_in(self, trials: Steps, task_ids: Tensor) -> None:
         super().take_in(trials, task_ids)
         self.policy.schedule(self.env_steps)
+        if self.final_temperature:
+            self.log_temperature.fill_(self.scheduled_log_temperature(self.final_temperature))
+
+    def scheduled_log_temperature(self, final: float) -> float:
+        """log α now, on its way to ``final``."""
+        share = self.settled_share
+        return math.log(self.first_temperature) * (1 - share) + math.log(final) * share
 
 
 class SAC(ActorCriticMethod):

@@ -47,6 +47,19 @@ class GraphPlanner(WaypointPlanner):
         reach = [model.log_reach(start, targets.unsqueeze(1), steps_left) for start in starts]
         return torch.stack(reach).amin(0)
 
+    def blank(self, model: GoalModel, envs: int) -> Plan:
+        zeros, (count, size) = model.landmarks.new_zeros, model.landmarks.shape
+        last = {"goal": zeros(envs, size), "last_edges": zeros(envs, count), "has_edges": zeros(envs)}
+        return super().blank(model, envs) | last
+
+    def towards(self, model: GoalModel, plan: Plan, goal: Tensor) -> Plan:
+        """``last_edges [envs, landmarks]``, to the goal. They are most of a plan's cost, so they are kept."""
+        stale = (plan["has_edges"] == 0) | (plan["goal"] != goal).any(-1)
+        edges = plan["last_edges"]
+        if stale.any():
+            edges = edges.index_put((stale,), self.edges(model, goal[stale]))
+        return {"goal": goal, "last_edges": edges, "has_edges": torch.ones_like(plan["has_edges"])}
+
     def first_edges(self, model: GoalModel, state: Tensor, goal: Tensor) -> tuple[Tensor, Tensor]:
         """Each env's nodes, the landmarks and then its goal, and log β ``[envs, nodes]`` of going to them."""
         nodes = torch.cat([model.landmarks.expand(len(goal), -1, -1), goal.unsqueeze(1)], 1)
@@ -76,10 +89,10 @@ class Subgoals(GraphPlanner):
         return super().blank(model, envs) | {"cost": model.landmarks.new_zeros(envs)}
 
     def replan(self, model: GoalModel, survey: Plan, plan: Plan, state: Tensor, goal: Tensor) -> Plan:
-        nodes, first = self.first_edges(model, state, goal)
+        (nodes, first), last = self.first_edges(model, state, goal), self.towards(model, plan, goal)
         # [envs, from, to]. From the goal, the only edge is to stay there.
         edges = first.new_full((*first.shape, first.shape[1]), -math.inf)
-        edges[:, :-1, :-1], edges[:, :-1, -1], edges[:, -1, -1] = survey["edges"], self.edges(model, goal), 0
+        edges[:, :-1, :-1], edges[:, :-1, -1], edges[:, -1, -1] = survey["edges"], last["last_edges"], 0
         failure = self.failure_cost or model.cost_weights.max().item() * model.radius**2
         cost = model.cost(nodes, goal.unsqueeze(1)).clamp(max=failure)
 
@@ -98,7 +111,7 @@ class Subgoals(GraphPlanner):
             links.append(gather_steps(edges, path[-2]).squeeze(1).gather(1, path[-1]))
         visited = torch.cat(path, 1)
         expected = feasibility_cost(torch.cat(links, 1), cost.gather(1, visited), failure)
-        return {"waypoints": gather_steps(nodes, visited), "cost": expected}
+        return last | {"waypoints": gather_steps(nodes, visited), "cost": expected}
 
 
 class GraphSearch(GraphPlanner):
@@ -125,17 +138,17 @@ class GraphSearch(GraphPlanner):
         return {"distance": distance, "next_hop": next_hop}
 
     def replan(self, model: GoalModel, survey: Plan, plan: Plan, state: Tensor, goal: Tensor) -> Plan:
-        nodes, first = self.first_edges(model, state, goal)
+        (nodes, first), last = self.first_edges(model, state, goal), self.towards(model, plan, goal)
         # For each landmark i, the best j of D_ij + cost(j, g).
-        onward, exits = (survey["distance"] + self.edge_cost(self.edges(model, goal)).unsqueeze(1)).min(-1)
+        onward, exits = (survey["distance"] + self.edge_cost(last["last_edges"]).unsqueeze(1)).min(-1)
         total = self.edge_cost(first) + pad(onward, (0, 1))
         through_graph, entry = total[:, :-1].min(1)
-        at_goal, last = through_graph >= total[:, -1], exits.gather(1, entry.unsqueeze(1)).squeeze(1)
+        at_goal, exit_ = through_graph >= total[:, -1], exits.gather(1, entry.unsqueeze(1)).squeeze(1)
         path, node = [], entry
         for _ in range(self.horizon):
             path.append(node.masked_fill(at_goal, -1))
-            at_goal, node = at_goal | (node == last), survey["next_hop"][node, last]
-        return {"waypoints": gather_steps(nodes, torch.stack(path, 1))}
+            at_goal, node = at_goal | (node == exit_), survey["next_hop"][node, exit_]
+        return last | {"waypoints": gather_steps(nodes, torch.stack(path, 1))}
 
 
 class DistilledSearch(GoalPlanner):

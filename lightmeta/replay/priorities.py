@@ -29,7 +29,7 @@ def luck(lengths: np.ndarray, total: np.ndarray, squares: np.ndarray, best: np.n
 
 
 class PrioritizedReplay(Replay):
-    """Its ``sample_runs`` prefers recent trials and lucky ones, as ``prioritize`` last said."""
+    """Prefers recent trials and lucky ones, and their steps and tasks, as ``prioritize`` last said."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -67,12 +67,23 @@ class PrioritizedReplay(Replay):
         self._bounds[len(ends) : len(self._weights)] = 1
         self._weights = weights
 
+    def _draw_trials(self, count: int) -> Tensor:
+        slots = torch.arange(count, device=self._bounds.device, dtype=torch.float64)
+        return torch.searchsorted(self._bounds, (slots + torch.rand_like(slots)) / count)
+
+    def _draw_places(self, count: int) -> Tensor:
+        trials = self._draw_trials(count)
+        first, end = self._steps_before[trials], self._steps_before[trials + 1]
+        return first + random_below(end - first, (count,))
+
+    def sample_tasks(self, count: int) -> Tensor:
+        return torch.searchsorted(self._first_of_task, self._draw_trials(count), right=True) - 1
+
     def sample_runs(self, count: int, length: int) -> tuple[Steps, Tensor]:
         """``[count, length]`` trials, or windows of longer ones, and each step's time in its episode."""
-        slots = torch.arange(count, device=self._bounds.device, dtype=torch.float64)
-        trials = torch.searchsorted(self._bounds, (slots + torch.rand_like(slots)) / count).unsqueeze(1)
-        first, end = self._steps_before[trials], self._steps_before[trials + 1]
-        starts = self._window_around(trials, first + random_below(end - first, (count, 1)), length)
+        places = self._draw_places(count).unsqueeze(1)
+        trials = self._trial_of(places)
+        starts, end = self._window_around(trials, places, length), self._steps_before[trials + 1]
         places = torch.minimum(starts + torch.arange(length, device=starts.device), end - 1)
         return self._read_runs(trials, starts, length), places - self._episode_around(places)[0]
 

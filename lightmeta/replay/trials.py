@@ -85,7 +85,7 @@ class Replay:
         self._rows, self._pixels, self.reserved, self._indexed = rows, pixels, steps, 0
         self._steps_before = torch.full((steps + 1,), _BEYOND, device=device)
         self._row_offset = torch.empty(steps, dtype=torch.long, device=device)
-        self._first_of_task = torch.empty(steps + 1, dtype=torch.long, device=device)
+        self._first_of_task = torch.full((steps + 1,), _BEYOND, device=device)
 
     def _make_room(self, written: int) -> None:
         if (need := min(written, self.capacity)) > self.reserved:
@@ -141,6 +141,7 @@ class Replay:
         steps_before = np.concatenate([[0], lengths.cumsum()])
         first_of_task = np.diff(tasks, prepend=-_BEYOND, append=_BEYOND).nonzero()[0]
         self._steps_before[len(steps_before) : self._indexed + 1] = _BEYOND
+        self._first_of_task[len(first_of_task) : self._indexed + 1] = _BEYOND
         self._indexed = len(tasks)
         for index, values in [
             (self._steps_before, steps_before),
@@ -150,20 +151,26 @@ class Replay:
         ]:
             index[: len(values)] = torch.from_numpy(values)
 
+    def _draw_trials(self, count: int) -> Tensor:
+        return random_below(self._trial_count, (count,))
+
+    def _draw_places(self, count: int) -> Tensor:
+        return random_below(self._step_count, (count,))
+
     def sample_tasks(self, count: int) -> Tensor:
         """Handles ``[count]`` of stored tasks, drawn with replacement. They last until the next ``add``."""
         return random_below(self._task_count, (count,))
 
     def sample_steps(self, count: int) -> Steps:
         """``[count]`` steps, uniformly from everything held."""
-        return self._read_places(random_below(self._step_count, (count,)))
+        return self._read_places(self._draw_places(count))
 
     def sample_hindsight(self, count: int, *, within: int | None = None) -> tuple[Steps, Steps]:
         """``[count]`` steps, and for each a step of its episode that is no earlier, ``within`` so many steps.
 
         Where the second led is a goal that the first was on its way to, whatever the agent meant to do.
         """
-        places = random_below(self._step_count, (count,))
+        places = self._draw_places(count)
         _, last = self._episode_around(places)
         later = places + random_below((last - places + 1).clamp(max=within or self._limits[1]), (count,))
         return self._read_places(places), self._read_places(later)
@@ -173,7 +180,7 @@ class Replay:
 
         A window that would begin before its episode repeats the first step.
         """
-        places = random_below(self._step_count, (count,))
+        places = self._draw_places(count)
         first, _ = self._episode_around(places)
         window = places.unsqueeze(1) + torch.arange(1 - length, 1, device=places.device)
         return self._read_places(torch.maximum(window, first.unsqueeze(1))), self._read_places(first)
@@ -188,11 +195,11 @@ class Replay:
 
     def sample_trials(self, count: int) -> Steps:
         """``[count, trial_steps]`` whole trials, padded."""
-        return self._read_trials(random_below(self._trial_count, (count,)))
+        return self._read_trials(self._draw_trials(count))
 
     def sample_windows(self, count: int, length: int) -> Steps:
         """``[count, length]`` consecutive steps, each within one trial, and padded if that is shorter."""
-        places = random_below(self._step_count, (count, 1))
+        places = self._draw_places(count).unsqueeze(1)
         trials = self._trial_of(places)
         return self._read_runs(trials, self._window_around(trials, places, length), length)
 
@@ -218,7 +225,7 @@ class Replay:
 
     def sample_episodes(self, count: int) -> Steps:
         """``[count, episode_steps]`` whole episodes, padded. Long ones come more often."""
-        return self._read_episodes(random_below(self._step_count, (count,)))
+        return self._read_episodes(self._draw_places(count))
 
     def _trial_of(self, places: Tensor) -> Tensor:
         """A place is a step's number in the order of the index."""

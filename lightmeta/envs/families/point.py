@@ -78,6 +78,49 @@ class PointRobot(PointFamily):
         return _references(0.0)
 
 
+class GoalSequence(PointFamily):
+    """The point robot's goal moves twice in each episode, at times that the robot is not told.
+
+    A task is three goals, uniform on [-1, 1]², and the two steps after which the next takes over. The state
+    is the position and the steps so far, of which only the position is seen.
+    """
+
+    episodes_per_trial, can_relabel = 2, False
+
+    def __init__(self, *, episode_steps: int = 60) -> None:
+        super().__init__(episode_steps=episode_steps)
+
+    def sample_task(self, rng: np.random.Generator) -> Task:
+        switches = self.episode_steps * (np.array([1, 2]) / 3 + rng.uniform(-0.1, 0.1, 2))
+        return {"goals": rng.uniform(-1, 1, (3, 2)).tolist(), "switches": switches.round().tolist()}
+
+    def start(self, task: Tensor, generator: torch.Generator) -> Tensor:
+        return task.new_zeros(len(task), 3)
+
+    def observe(self, state: Tensor, task: Tensor) -> Tensor:
+        return state[..., :2]
+
+    def move(self, state: Tensor, action: Tensor, task: Tensor) -> Tensor:
+        return torch.cat([super().move(state[..., :2], action, task), state[..., 2:] + 1], -1)
+
+    def goal(self, task: Tensor, step: Tensor | int) -> Tensor:
+        """The goal that pays an episode's ``step [..., 1]``, counted from 1."""
+        first, second, third, switches = task.split(2, -1)
+        return first.where(step <= switches[..., :1], second.where(step <= switches[..., 1:], third))
+
+    def reward(self, state: Tensor, task: Tensor) -> Tensor:
+        return -distance(state[..., :2], self.goal(task, state[..., 2:]))
+
+    def scene(self, task: Task) -> Scene:
+        return Scene(bounds=(-1.3, 1.3, -1.3, 1.3), goal=tuple(task["goals"][-1]), goal_radius=0.06)
+
+    def reference_controllers(self, spec: Spec) -> dict[str, Controller]:
+        def follow(position: Tensor, task: Tensor, step: int) -> Tensor:
+            return head_for(position, self.goal(task, step % self.episode_steps + 1))
+
+        return {"oracle": follow, "task-blind": lambda position, task, _: head_for(position, 0 * position)}
+
+
 class HalfCircleFamily(PointFamily):
     """Goals lie on the upper half of the unit circle, and only steps within ``goal_radius`` are paid."""
 
