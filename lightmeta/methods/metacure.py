@@ -65,6 +65,10 @@ class MetaCURE(PEARL):
             raise ConfigError(
                 "context must be trial, because the explorer acts on the belief after each step."
             )
+        if self.learns_without_context or self.redraw_steps:
+            raise ConfigError(
+                "Unset learns_without_context and redraw_steps: the explorer gathers all context beforehand."
+            )
         self.explorer_episodes = explorer_episodes or spec.episodes_per_trial - 1
         if not 0 < self.explorer_episodes < spec.episodes_per_trial:
             raise ConfigError(

@@ -46,7 +46,7 @@ def test_gymnasium_accepts_the_env(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["SparsePointRobot", "SemiCircle", "Wind", "EscapeRoom", "GridNavi", "TwoRooms"]
+    "name", ["GoalSequence", "SparsePointRobot", "SemiCircle", "Wind", "EscapeRoom", "GridNavi", "TwoRooms"]
 )
 def test_the_batched_family_equals_its_gymnasium_env(name):
     data = TaskDataModule(name, test_tasks=3, test_trials=3, episodes_per_trial=1)
@@ -64,6 +64,13 @@ def test_point_rewards():
     up = [[0, 0.9]] * 10
     assert walk("SparsePointRobot", {"goal": [0, 1]}, up)[1] == pytest.approx([0] * 8 + [0.81, 0.9])
     assert walk("SemiCircle", {"goal": [0, 1]}, up)[1] == [0] * 8 + [1, 1]
+
+
+def test_a_goal_sequence_pays_each_goal_in_its_turn():
+    task = {"goals": [[1, 0], [0, -0.5], [0.3, 0.4]], "switches": [2, 3]}
+    positions, rewards = walk("GoalSequence", task, [[0, 0]] * 4 + [[1, 1]])
+    assert rewards == pytest.approx([-1, -1, -0.5, -0.5, -math.hypot(0.2, 0.3)])
+    assert positions[-1] == pytest.approx([0.1, 0.1])
 
 
 def test_wind_adds_to_the_move():

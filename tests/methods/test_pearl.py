@@ -2,11 +2,12 @@ import re
 
 import pytest
 import torch
+from torch.testing import assert_close
 
 import lightmeta
 from lightmeta import PEARL, ConfigError, nn
 from lightmeta.functional import Gaussian
-from support import fit, make, returns_after, small_data, steps_of
+from support import fit, make, returns_after, small_data, some_trials, steps_of
 
 QUICK = {"hidden_sizes": [32, 32], "learning_rate": 5e-3, "discount": 0.7, "temperature": 0.05}
 QUICK |= {"warmup_steps": 500, "updates_per_step": 0.15, "steps_per_task": 8, "target_rate": 0.05}
@@ -46,6 +47,42 @@ def test_trial_context_is_the_first_episodes_of_one_trial():
     context, weight = counting()
     assert weight.sum(1).unique().tolist() == [3, 6]
     assert (context.reward * weight).unique(dim=0).tolist() == [[1, 2, 3, 0, 0, 0], [1, 2, 3] * 2]
+
+
+@pytest.mark.parametrize(
+    ("settings", "lengths"),
+    [
+        ({"learns_without_context": True}, [0, 3, 6]),
+        ({"redraw_steps": 2}, [2, 3, 5, 6, 8]),
+        ({"redraw_steps": 2, "learns_without_context": True}, [0, 2, 3, 5, 6, 8]),
+        ({"redraw_steps": "auto"}, [3, 6]),
+    ],
+)
+def test_a_context_ends_where_the_agent_drew(settings, lengths):
+    _, weight = counting(**settings)
+    assert weight.sum(1).unique().tolist() == lengths
+
+
+def test_a_redraw_follows_the_posterior_with_the_episodes_own_noise():
+    model, data = make("pearl", redraw_steps=2)
+    agent, trials = model.agent(), some_trials(model, data)
+    noise = torch.randn(len(trials.valid), agent.noise_size)
+    state = agent.start_episode(agent.initial_state(len(noise), "cpu"), noise)
+    for time, known in enumerate([0, 2, 2, 4]):
+        state = agent.observe(state, trials[:, time])
+        posterior = model.infer_posterior(
+            trials[:, :4], (torch.arange(4) < known).float().expand(len(noise), -1)
+        )
+        assert_close(state["latent"], posterior.mean + posterior.variance.sqrt() * noise)
+
+
+def test_with_one_episode_it_adapts_only_by_drawing_again():
+    (drawing,), (control,) = (
+        returns_after(PEARL, "toys:TwoSides", 2500, {"episodes_per_trial": 1}, redraw_steps=steps, **QUICK)[1]
+        for steps in ("auto", None)
+    )
+    # The first of four steps is a guess.
+    assert drawing > 2.2 and abs(control) < 1
 
 
 def test_a_thinned_context_keeps_its_weight():
@@ -120,10 +157,25 @@ def test_a_step_latent_adapts_within_the_first_episode():
     assert min(returns) > 2.2 and max(returns) < 3.5
 
 
+def test_a_step_latent_predicts_rewards_ahead_but_within_its_episode():
+    spec = small_data("toys:TwoSides").spec
+    step_latent = nn.StepLatent(latent_size=1, reward_prediction_weight=2).built(spec, 3)
+    for weight in step_latent.reward_predictor.parameters():
+        weight.data.zero_()
+    reward = torch.arange(30.0).expand(4000, -1).unsqueeze(-1)
+    for length, ahead in [(30, range(3, 15)), (5, [3, 4])]:
+        valid, time = (reward[..., 0] < length).float(), torch.full((4000, 1), 3)
+        _, losses = step_latent.sample(torch.zeros(4000, 30, 3), valid, time, reward)
+        expected = 2 * sum(each**2 for each in ahead) / len(ahead)
+        assert losses["step_reward_loss"].item() == pytest.approx(expected, rel=0.05)
+
+
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
         ({"encoder": nn.RecurrentEncoder(), "context": "transitions"}, "reads steps in order"),
+        ({"redraw_steps": 0}, "redraw_steps"),
+        ({"final_temperature": 0.1}, "would both set α"),
         ({"latent": []}, "one or more LatentBlocks"),
         ({"latent": [nn.GaussianLatent()]}, "one or more LatentBlocks"),
         ({"encoder": nn.GRUEncoder()}, "ContextEncoder"),

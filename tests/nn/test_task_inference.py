@@ -1,6 +1,7 @@
 """The encoders and the latents that task inference is put together from."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from lightmeta.nn.inputs.normalizer import StepFeatures
 from support import BLOCKS, fit, make, small_data, some_trials
 
 SETS = [nn.ProductEncoder, nn.TemperedProductEncoder, nn.MeanEncoder, nn.SetAttentionEncoder]
-ORDERED = [nn.RecurrentEncoder, nn.CausalAttentionEncoder]
+ORDERED = [nn.RecurrentEncoder, nn.CausalAttentionEncoder, partial(nn.RecurrentEncoder, reward_change=True)]
 
 
 @pytest.fixture(scope="module")

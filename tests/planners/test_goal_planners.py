@@ -244,6 +244,14 @@ def test_without_a_path_or_a_need_for_one_the_policy_heads_for_the_goal(planner)
     assert_close(first_plan(planner, Maze(), [[0.0, 0], [0, 0]], goals)["waypoints"][:, 0], tensor(goals))
 
 
+@pytest.mark.parametrize("planner", [GraphSearch(), Subgoals()])
+def test_the_edges_to_a_goal_are_kept_until_it_changes(planner):
+    model, starts, goals = Maze(), [[0.0, 0], [0, 0]], [[0, -0.6], [0.5, 0.5]]
+    plan, fresh = (first_plan(planner, model, starts, each) for each in ([goals[0]] * 2, goals))
+    kept = planner.towards(model, plan | {"last_edges": plan["last_edges"] + 1}, tensor(goals))["last_edges"]
+    assert_close(kept, fresh["last_edges"] + tensor([[1.0], [0]]))
+
+
 def test_an_edge_costs_its_risk_and_a_hop_unless_it_is_too_risky():
     cost = GraphSearch(hop_cost=0.1, least_reach=0.4).edge_cost(tensor([1, 0.5, 0.3]).log())
     assert_close(cost, tensor([0.1, 0.7931, torch.inf]), atol=1e-4, rtol=0)

@@ -13,6 +13,7 @@ from lightmeta.nn.layers import MLP
 from lightmeta.nn.memory.attention import TransformerMemory
 from lightmeta.nn.memory.base import Memory, State
 from lightmeta.nn.memory.gru import GRUMemory
+from lightmeta.nn.memory.joined import change_in_reward
 from lightmeta.settings import checks
 from lightmeta.spec import Spec
 
@@ -24,32 +25,46 @@ class OrderedEncoder(CausalEncoder):
 
     needs_order = True
 
-    def __init__(self, memory: Memory) -> None:
+    def __init__(self, memory: Memory, reward_change: bool = False) -> None:
         super().__init__()
-        self._unbuilt = (memory,)
+        self._unbuilt, self.reward_change = (memory,), reward_change
 
     def build(self, spec: Spec, transition_size: int, latent: TaskLatent) -> None:
         super().build(spec, transition_size, latent)
         (memory,) = self._unbuilt
-        self.embed = MLP(transition_size, [2 * memory.input_size], memory.input_size)
+        self.embed = MLP(transition_size + self.reward_change, [2 * memory.input_size], memory.input_size)
         self.head = MLP(memory.size, (), latent.parameter_size)
         self.memory = memory.built(memory.input_size, spec.memory_steps)
 
+    def embedded(self, transition: Tensor, begun: Tensor, last_reward: Tensor) -> Tensor:
+        """``begun [..., 1]`` is 0 on the first step, which has no ``last_reward``."""
+        changes = [change_in_reward(transition[..., -1:], last_reward, begun)] if self.reward_change else []
+        return self.embed(torch.cat([transition, *changes], -1))
+
+    def summaries(self, context: Tensor) -> Tensor:
+        """The memory's, before each step of ``context [tasks, n, transition_size]`` and after the last."""
+        reward = context[..., -1:]
+        begun = pad(torch.ones_like(reward[:, 1:]), (0, 0, 1, 0))
+        return self.memory.summaries(self.embedded(context, begun, reward.roll(1, 1)))
+
     def forward(self, context: Tensor, weight: Tensor) -> Posterior:
-        length, summaries = (weight > 0).sum(1, keepdim=True), self.memory.summaries(self.embed(context))
+        length, summaries = (weight > 0).sum(1, keepdim=True), self.summaries(context)
         return self.recall({"summary": gather_steps(summaries, length)[:, 0], "context_length": length})
 
     def prefixes(self, context: Tensor, weight: Tensor) -> Posterior:
         length = pad(weight.cumsum(1), (1, 0)).unsqueeze(-1)
-        return self.recall({"summary": self.memory.summaries(self.embed(context)), "context_length": length})
+        return self.recall({"summary": self.summaries(context), "context_length": length})
 
     def empty_memory(self, batch_size: int, device: torch.device) -> State:
         length = torch.zeros(batch_size, 1, device=device)
-        return self.memory.initial_state(batch_size, device) | {"context_length": length}
+        own = dict.fromkeys(["context_length", *["last_reward"] * self.reward_change], length)
+        return self.memory.initial_state(batch_size, device) | own
 
     def remember(self, memory: State, transition: Tensor) -> State:
-        length = memory["context_length"] + 1
-        return self.memory.step(memory, self.embed(transition)) | {"context_length": length}
+        length, reward = memory["context_length"], transition[..., -1:]
+        embedded = self.embedded(transition, length.sign(), memory.get("last_reward", reward))
+        own = {"context_length": length + 1} | ({"last_reward": reward} if self.reward_change else {})
+        return self.memory.step(memory, embedded) | own
 
     def recall(self, memory: State) -> Posterior:
         parameters = self.latent.constrain(self.head(memory["summary"]))
@@ -57,10 +72,14 @@ class OrderedEncoder(CausalEncoder):
 
 
 class RecurrentEncoder(OrderedEncoder):
-    """A ``GRUMemory`` of this ``size`` over the context."""
+    """A ``GRUMemory`` of this ``size`` over the context.
 
-    def __init__(self, *, size: int = 32) -> None:
-        super().__init__(GRUMemory(size=size))
+    Args:
+        reward_change: Whether it also reads how the reward has changed since the step before.
+    """
+
+    def __init__(self, *, size: int = 32, reward_change: bool = False) -> None:
+        super().__init__(GRUMemory(size=size), reward_change)
 
 
 class CausalAttentionEncoder(OrderedEncoder):

@@ -18,6 +18,11 @@ from lightmeta.settings import checks
 from lightmeta.spec import Spec
 
 
+def change_in_reward(reward: Tensor, last_reward: Tensor, begun: Tensor) -> Tensor:
+    """0 until a trial has ``begun``. Small changes matter and large ones happen, so it is on a log scale."""
+    return symlog(8 * begun * (reward - last_reward))
+
+
 class JoinedEncoder(HistoryEncoder):
     """Embeds each whole transition, and puts the summaries of several memories side by side.
 
@@ -48,8 +53,7 @@ class JoinedEncoder(HistoryEncoder):
 
     def embed(self, seen: StepFeatures, begun: Tensor, last_reward: Tensor) -> Tensor:
         """``begun [..., 1]`` is 0 on the first step, which has no ``last_reward``."""
-        # Small changes matter and large ones happen, so they are magnified and then squeezed.
-        change = symlog(8 * begun * (seen.reward - last_reward))
+        change = change_in_reward(seen.reward, last_reward, begun)
         embedded = self.embedding(torch.cat([*seen, 3 * (1 - begun), change], -1))
         return layer_norm(embedded, embedded.shape[-1:])
 
