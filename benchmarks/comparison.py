@@ -25,17 +25,21 @@ FAMILIES = {
     "Wind": "Wind",
     "GridNavi": "GridNavi",
 }
+TITLES = FAMILIES | {"GoalSequence": "Goal sequence"}
 SCORED_ON_LAST_EPISODE = ("PointRobot", "SparsePointRobot")
+# The episodes of a family's own trials, and of those that are long enough for posterior sampling.
+EPISODES = dict(zip(TITLES, [3, 3, 2, 1, 4, 2], strict=True))
+LONG_TRIALS = dict(zip(FAMILIES, [8, 8, 8, 1, 20], strict=True))
 
 
 class Row(NamedTuple):
-    """``arguments`` of ``lightmeta fit``. Training stops early enough for the whole to fit in ``minutes``."""
+    """``arguments`` of ``lightmeta fit``, on trials of so many ``episodes``."""
 
     label: str
     arguments: str
-    minutes: int
     families: tuple[str, ...] = tuple(FAMILIES)
     seeds: int = 1
+    episodes: dict[str, int] = EPISODES
 
 
 def budget(steps: str, own: str) -> str:
@@ -44,7 +48,7 @@ def budget(steps: str, own: str) -> str:
 
 
 def pearl_with(label: str, arguments: str) -> Row:
-    return Row(label, f"--config=pearl.yaml {budget('2e5', '36e4')} {arguments}", 3, ("PointRobot",))
+    return Row(label, f"--config=pearl.yaml --total_steps=3e5 {arguments}", ("PointRobot",))
 
 
 def blocks(*names: str) -> str:
@@ -53,26 +57,35 @@ def blocks(*names: str) -> str:
 
 ENCODERS = ["Product", "TemperedProduct", "Mean", "Recurrent", "CausalAttention", "SetAttention"]
 LATENTS = ["Categorical", "Dirichlet", "LogitNormal", "Deterministic"]
-SPARSE = ("SparsePointRobot",)
+SPARSE, MOVING = ("SparsePointRobot",), ("GoalSequence",)
 
 TABLES = {
     "methods": {
-        "pearl": Row("PEARL", "--config=pearl.yaml", 4, seeds=3),
-        "varibad": Row("VariBAD", f"--config=varibad.yaml {budget('3e6', '6e6')}", 4, seeds=3),
-        "rl2": Row("RL²", "--config=rl2.yaml", 4, seeds=3),
+        "pearl": Row("PEARL", "--config=pearl.yaml", seeds=3, episodes=LONG_TRIALS),
+        "varibad": Row("VariBAD", "--config=varibad.yaml", seeds=3),
+        "rl2": Row("RL²", "--config=rl2.yaml", seeds=3),
         "default": Row(
             "`default.yaml`",
             f"--config=default.yaml {budget('3e6', '8e6')} --model.entropy_decay_steps=3e6",
-            4,
             seeds=3,
         ),
     },
-    "default": {"default-full": Row("`default.yaml`", "--config=default.yaml", 15)},
-    "candidates": {"recurrent-sac": Row("SAC with memory", "--config=recurrent-sac.yaml", 4)},
+    "default": {"default-full": Row("`default.yaml`", "--config=default.yaml")},
+    "candidates": {"recurrent-sac": Row("SAC with memory", "--config=recurrent-sac.yaml")},
     "exploration": {
-        "metacure": Row("MetaCURE", "--config=metacure.yaml", 15, SPARSE),
+        "metacure": Row("MetaCURE", "--config=metacure.yaml", SPARSE, seeds=3),
         "pearl-likewise": Row(
-            "PEARL, with the same settings", "--config=metacure.yaml --model=PEARL", 15, SPARSE
+            "PEARL, with the same settings", "--config=metacure.yaml --model=PEARL", SPARSE
+        ),
+    },
+    "stages": {
+        "ocean": Row("Both", "--config=ocean.yaml", MOVING),
+        "ocean-step": Row("z_t alone", "--config=ocean.yaml --model.encoder=NoContext", MOVING, seeds=3),
+        "ocean-global": Row(
+            "z alone",
+            "--config=ocean.yaml --model.step_latent=null --model.reward_prediction_weight=3",
+            MOVING,
+            seeds=3,
         ),
     },
     "parts": {
@@ -97,17 +110,24 @@ ROWS = {name: row for rows in TABLES.values() for name, row in rows.items()}
 
 
 def run(row: Row, family: str, seed: int, folder: Path) -> dict[str, Any]:
-    limit = f"--trainer.max_time=00:00:{row.minutes - 1:02}:40"
-    result, seconds = train([*row.arguments.split(), f"--data.env={family}", limit], seed, folder)
-    last = family in SCORED_ON_LAST_EPISODE
-    returns = {"agent": result["returns_by_episode"], **result["references"]}
+    episodes = row.episodes[family]
+    data = [f"--data.env={family}", f"--data.episodes_per_trial={episodes}"]
+    result, seconds = train([*row.arguments.split(), *data], seed, folder)
+    by_episode = {"agent": result["returns_by_episode"], **result["references"]}
+    # A long trial begins with one of the family's own length.
+    last, own = family in SCORED_ON_LAST_EPISODE, EPISODES[family]
+    scored = range(own if last else 1, own + 1)
+    curves = [
+        read_curve(folder, f"val/return_episode_{each}" if episodes > 1 else "val/return") for each in scored
+    ]
     return {
         "seed": seed,
         "seconds": round(seconds),
         "env_steps": result["env_steps"],
         "test_trials": result["test_trials"],
-        "returns": {name: round(each[-1] if last else sum(each), 3) for name, each in returns.items()},
-        "curve": read_curve(folder, "val/return_episode_3" if last else "val/return"),
+        "returns": {name: round(sum(each[at - 1] for at in scored), 3) for name, each in by_episode.items()},
+        "last_returns": {name: round(each[-1], 3) for name, each in by_episode.items()},
+        "curve": [(at[0][0], round(sum(value for _, value in at), 2)) for at in zip(*curves, strict=True)],
     }
 
 
@@ -122,23 +142,27 @@ def stored(name: str, family: str) -> list[dict[str, Any]]:
     return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
 
 
-def cell(runs: list[dict[str, Any]]) -> str:
-    scores = [normalised(each["returns"]["agent"], each["returns"]) for each in runs]
-    spread = f" ± {statistics.stdev(scores):.2f}" if len(scores) > 1 else ""
+def scores(runs: list[dict[str, Any]], returns: str = "returns") -> list[float]:
+    return [normalised(each[returns]["agent"], each[returns]) for each in runs]
+
+
+def cell(scores: list[float]) -> str:
+    """The mean, and the range of the seeds."""
+    spread = f" ({min(scores):.2f} to {max(scores):.2f})" if len(scores) > 1 else ""
     return f"{statistics.mean(scores):.2f}{spread}".replace("-", "−") if scores else "not run"
 
 
 def table(rows: dict[str, Row]) -> list[dict[str, Any]]:
     lines = []
     for name, row in rows.items():
-        cells = {FAMILIES[family]: stored(name, family) for family in row.families}
+        cells = {TITLES[family]: stored(name, family) for family in row.families}
         runs = [each for own in cells.values() for each in own]
         steps = min((each["env_steps"] for each in runs), default=0)
         cost = {
             "Env steps": int(float(f"{steps:.2g}")),
             "Seconds": max((each["seconds"] for each in runs), default=0),
         }
-        lines.append({"": row.label, **{family: cell(own) for family, own in cells.items()}, **cost})
+        lines.append({"": row.label, **{family: cell(scores(own)) for family, own in cells.items()}, **cost})
     return lines
 
 
@@ -151,8 +175,8 @@ def draw(rows: dict[str, Row]) -> Figure:
             for each in stored(name, family):
                 steps, values = zip(*each["curve"], strict=True)
                 label = row.label.strip("`") if each["seed"] == 0 and family == "PointRobot" else None
-                scores = [normalised(value, each["returns"]) for value in values]
-                axes.plot([count / 1e6 for count in steps], scores, f"C{index}", linewidth=1, label=label)
+                curve = [normalised(value, each["returns"]) for value in values]
+                axes.plot([count / 1e6 for count in steps], curve, f"C{index}", linewidth=1, label=label)
         axes.set(title=title, xlabel="million env steps", ylim=(-0.75, 1.05))
     figure.axes[0].set_ylabel("validation score")
     figure.legend(loc="outside right center", frameon=False)
@@ -161,7 +185,15 @@ def draw(rows: dict[str, Row]) -> Figure:
 
 def pages() -> dict[Path, str]:
     """The docs' page."""
-    page = render("comparison.md.jinja", {name: table(rows) for name, rows in TABLES.items()})
+    sampling = [
+        {"": "Episodes in a trial"} | {title: LONG_TRIALS[family] for family, title in FAMILIES.items()},
+        {"": "The last of them"}
+        | {
+            title: cell(scores(stored("pearl", family), "last_returns")) for family, title in FAMILIES.items()
+        },
+    ]
+    tables = {name: table(rows) for name, rows in TABLES.items()}
+    page = render("comparison.md.jinja", tables | {"sampling": sampling})
     return {ROOT / "docs" / "comparison.md": page}
 
 
@@ -186,7 +218,7 @@ def main() -> None:
         runs = [run(row, family, seed, options.runs / name / f"seed-{seed}") for seed in range(row.seeds)]
         RESULTS.mkdir(exist_ok=True)
         (RESULTS / f"{name}.jsonl").write_text("".join(f"{json.dumps(each)}\n" for each in runs))
-        print(f"{name}: {cell(runs)}", flush=True)
+        print(f"{name}: {cell(scores(runs))}; last episode {cell(scores(runs, 'last_returns'))}", flush=True)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ import statistics
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from learning import ROOT, read_curve, train
+from learning import ROOT, cpu_seconds, read_curve, train
 from pages import render
 
 RESULTS = ROOT / "benchmarks" / "results" / "few-steps"
@@ -97,20 +97,18 @@ def scored(row: Row, returns: list[float], references: dict[str, list[float]]) -
     )
 
 
-def cpu_seconds(who: int) -> float:
-    return sum(resource.getrusage(who)[:2])
-
-
 def run_default(row: Row, seed: int, flags: list[str], folder: Path) -> dict[str, Any]:
     data = [
         f"--data.{key}={value if isinstance(value, str) else json.dumps(value)}"
         for key, value in row.data.items()
     ]
-    result, _ = train(["--config=default.yaml", f"--total_steps={row.steps}", *data, *flags], seed, folder)
+    result, seconds = train(
+        ["--config=default.yaml", f"--total_steps={row.steps}", *data, *flags], seed, folder
+    )
     return {
         "score": scored(row, result["returns_by_episode"], result["references"]),
         "env_steps": result["env_steps"],
-        "cpu_seconds": round(cpu_seconds(resource.RUSAGE_CHILDREN)),
+        "cpu_seconds": round(seconds),
         "curve": read_curve(folder, "val/return"),
     }
 

@@ -10,11 +10,11 @@ import argparse
 import csv
 import json
 import math
+import resource
 import shutil
 import statistics
 import subprocess
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -115,6 +115,13 @@ BENCHMARKS = {
     "tdm-distilled": Benchmark(
         f"{WALL} --model.planner=DistilledSearch --model.landmarks=128", 0.8, 15, "success"
     ),
+    "tdm-reachability": Benchmark(
+        f"{WALL} --model.critic=ReachabilityCritic --model.planner=GraphSearch --model.goal_radius=0.1 "
+        "--model.temperature=0.02 --total_steps=3e5",
+        0.8,
+        10,
+        "success",
+    ),
     "tdm-point-maze": Benchmark(f"{ROBOTICS}PointMaze_Open-v3", 0.8, 15, "success", seeds=1),
     "tdm-fetch": Benchmark(f"{ROBOTICS}FetchReach-v4", 0.8, 15, "success", seeds=1),
     "skew-fit": Benchmark("--config skew-fit.yaml", -math.inf, 15, "success", measure=coverage),
@@ -138,13 +145,17 @@ BENCHMARKS = {
 }
 
 
+def cpu_seconds(who: int = resource.RUSAGE_CHILDREN) -> float:
+    return sum(resource.getrusage(who)[:2])
+
+
 def train(
     arguments: list[str], seed: int, folder: Path, *, collects: bool = False
 ) -> tuple[dict[str, Any], float]:
-    """The ``result.json`` of a fresh ``lightmeta fit``, and the seconds that the whole command took."""
+    """The ``result.json`` of a fresh ``lightmeta fit``, and the CPU seconds that the whole command took."""
     shutil.rmtree(folder, ignore_errors=True)
     command = [sys.executable, "-m", "lightmeta", "fit", *arguments]
-    start = time.perf_counter()
+    start = cpu_seconds()
     if collects:
         env, logs = next(each for each in command if each.startswith("--data.env=")), folder / "logs"
         collect = ["collect", "--config=collect.yaml", env, f"--seed_everything={seed}", f"--out={logs}"]
@@ -153,7 +164,7 @@ def train(
     subprocess.run(
         [*command, f"--seed_everything={seed}", f"--trainer.default_root_dir={folder}"], check=True
     )
-    return json.loads((folder / "result.json").read_text()), time.perf_counter() - start
+    return json.loads((folder / "result.json").read_text()), cpu_seconds() - start
 
 
 def run(benchmark: Benchmark, seed: int, folder: Path) -> dict[str, Any]:

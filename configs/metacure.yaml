@@ -1,16 +1,22 @@
 # MetaCURE on the sparse point robot
-total_steps: 1200000
+total_steps: 1000000
 cpu_threads: 1
 model:
   class_path: lightmeta.MetaCURE
   init_args:
     discount: 0.92
     learning_rate: 2.0e-3
-    learning_rate_decay_steps: 1300000
+    learning_rate_decay_steps: 1000000
     normalize_observations: true
     normalize_returns: true
+    critic:
+      class_path: lightmeta.nn.QCritic
+      init_args: {members: 1, layer_norm: true}
     warmup_steps: 200000
     warmup_stickiness: 0.9
+    stray_chance: 0.05
+    luck_weight: 1.0
+    entropy_decay_steps: 800000
     updates_per_step: 0.02
     target_rate: 0.02
     temperature: 0.02

@@ -7,6 +7,7 @@ model:
     discount: 0.9
     learning_rate: 3.0e-3
     learning_rate_decay_steps: 1000000
+    hidden_sizes: [96, 96]
     max_grad_norm: 1.0
     normalize_observations: true
     normalize_returns: true
@@ -18,19 +19,20 @@ model:
     stray_chance: 0.05
     luck_weight: 1.0
     recency: 1.0
-    updates_per_step: 0.012
+    updates_per_step: 0.018
     target_rate: 0.05
     temperature: 0.02
     final_temperature: 0.002
     entropy_decay_steps: 800000
     tune_temperature: false
     redraw_steps: auto
+    learns_without_context: true
     latent_size: 16
     tasks_per_batch: 32
     steps_per_task: 12
-    context_size: 64
+    context_size: 40
     kl_weight: 3.0e-5
-    reward_prediction_weight: 1.0
+    reward_prediction_weight: 10.0
 data:
   env: PointRobot
   num_envs: 128

@@ -1,5 +1,5 @@
 # RL² on GridNavi
-total_steps: 4000000
+total_steps: 5000000
 cpu_threads: 1
 model:
   class_path: lightmeta.RL2
@@ -8,7 +8,7 @@ model:
     gae_lambda: 0.8
     activation: relu
     learning_rate: 2.0e-3
-    learning_rate_decay_steps: 4000000
+    learning_rate_decay_steps: 5000000
     max_grad_norm: 0.5
     normalize_observations: true
     normalize_returns: true
@@ -16,7 +16,7 @@ model:
     batch_size: 1920
     discrete_entropy_weight: 0.1
     continuous_entropy_weight: 0.06    # with less, a search settles on part of the goals
-    entropy_decay_steps: 3000000
+    entropy_decay_steps: 3300000
 data:
   env: GridNavi
   num_envs: 128

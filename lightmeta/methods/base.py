@@ -137,6 +137,10 @@ class Method(Saving):
         """Receive this rank's fresh ``trials [trials, time]`` and ``task_ids [trials]``: -1 for a one-off."""
         raise NotImplementedError
 
+    def decay_progress(self, steps: int) -> float:
+        """How far the learning rates are through a decay of so many ``steps``: 0 at their peak, 1 at its end."""
+        return self.env_steps / steps
+
     def update_statistics(self, trials: Steps) -> None:
         """Let the normaliser see fresh ``trials``, before ``take_in`` does."""
         self.normalizer.update(trials, self.sum_over_devices)
@@ -329,7 +333,7 @@ class Method(Saving):
             self._estimation.trials.add(steps)
         self.update_statistics(steps)
         if self.learning_rate_decay_steps:
-            decay_rates(self.trainer.optimizers, self.env_steps / self.learning_rate_decay_steps)
+            decay_rates(self.trainer.optimizers, self.decay_progress(self.learning_rate_decay_steps))
         # As in collection, so that rounding does not set a policy's likelihoods here apart.
         with torch.autocast(self.device.type, enabled=False):
             self.take_in(steps, trials["task_id"][:, 0])

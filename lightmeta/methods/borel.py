@@ -31,6 +31,7 @@ class BOReL(OffPolicyVariBAD):
         vae_steps: The length of stage 1.
         vae_checkpoint: A checkpoint of any method with a VAE. That VAE and its input statistics take the
             place of ``vae`` and ``normalize_observations``, and stage 1 is skipped.
+        decays_by_stage: Whether the learning rates decay in each stage, so that the VAE settles before it is frozen.
         policy: By default greedy for discrete actions, which is double DQN, and otherwise SAC's.
         terminal_reward: A step that earns at least this counts as terminal, as reaching the goal does in the
             authors' code. The critic's values are then not returns.
@@ -42,6 +43,7 @@ class BOReL(OffPolicyVariBAD):
         *,
         vae_steps: int = 1_000_000,
         vae_checkpoint: str | Path | None = None,
+        decays_by_stage: bool = False,
         policy: Policy | None = None,
         terminal_reward: float | None = None,
         **kwargs: Any,
@@ -58,7 +60,7 @@ class BOReL(OffPolicyVariBAD):
         if policy is None and isinstance(spec, Spec) and spec.discrete:
             policy = EpsilonGreedyPolicy()
         super().__init__(spec, policy=policy, warmup_steps=0 if source else vae_steps, **kwargs)
-        self.terminal_reward, self._reused = terminal_reward, reused
+        self.decays_by_stage, self.terminal_reward, self._reused = decays_by_stage, terminal_reward, reused
         if source:
             self._copy_vae(source, vae_checkpoint)
 
@@ -66,6 +68,12 @@ class BOReL(OffPolicyVariBAD):
     def trains_vae(self) -> bool:
         """Whether this is stage 1."""
         return self.env_steps <= self.warmup_steps
+
+    def decay_progress(self, steps: int) -> float:
+        if not self.decays_by_stage:
+            return super().decay_progress(steps)
+        start, end = (0, self.warmup_steps) if self.trains_vae else (self.warmup_steps, steps)
+        return (self.env_steps - start) / max(1, end - start)
 
     def update_statistics(self, trials: Steps) -> None:
         # A frozen VAE needs frozen inputs.

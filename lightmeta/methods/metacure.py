@@ -65,10 +65,8 @@ class MetaCURE(PEARL):
             raise ConfigError(
                 "context must be trial, because the explorer acts on the belief after each step."
             )
-        if self.learns_without_context or self.redraw_steps:
-            raise ConfigError(
-                "Unset learns_without_context and redraw_steps: the explorer gathers all context beforehand."
-            )
+        if self.redraw_steps:
+            raise ConfigError("redraw_steps must be null, because the exploiter's steps add no context.")
         self.explorer_episodes = explorer_episodes or spec.episodes_per_trial - 1
         if not 0 < self.explorer_episodes < spec.episodes_per_trial:
             raise ConfigError(
@@ -114,7 +112,7 @@ class MetaCURE(PEARL):
         beliefs = self.encoder.prefixes(self.context_features(context), explored)
 
         # Every prefix trains the encoder: each of the exploiter's steps draws its z from another.
-        after = spread_over(explored, self.steps_per_task) + 1
+        after = spread_over(pad(explored, (1, 0), value=self.learns_without_context), self.steps_per_task)
         posterior = beliefs.map(lambda sequence: gather_steps(sequence, after))
         (steps, step_z, step_losses), z = self.sample_batch(tasks), posterior.sample()
         seen = self.batch_features(steps)
