@@ -2,24 +2,23 @@
 
     python benchmarks/own_envs.py [motor-pearl] [motor-varibad] [gravity-pearl] [gravity-varibad]
 
-An agent and its control meet the same test tasks and starts, so their last episodes are compared in pairs.
+An agent and its control meet the same test tasks and starts, so their trials are compared in pairs.
 """
 
 import json
 import os
 import re
-import subprocess
 import sys
-import time
 from pathlib import Path
 
 import torch
 import yaml
 
+import learning
 import lightmeta
 from lightmeta.training.evaluation import score
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = learning.ROOT.resolve()
 FOLDER = Path("runs/benchmarks/own-envs")
 PAGE = (ROOT / "docs" / "own-env.md").read_text(encoding="utf-8")
 DATA = {"motor": "--data.env=motor:Motor", "gravity": "--config=gravity.yaml"}
@@ -40,28 +39,23 @@ def write_inputs() -> None:
 
 
 def train(arguments: str, folder: str) -> tuple[torch.Tensor, int]:
-    """The test returns ``[trials, episodes]``, and the seconds that the command took."""
-    start = time.perf_counter()
-    command = [sys.executable, "-m", "lightmeta", "fit", *arguments.split()]
-    subprocess.run([*command, f"--trainer.default_root_dir={folder}"], check=True)
-    seconds = round(time.perf_counter() - start)
+    """The test returns ``[trials, episodes]``, and the CPU seconds that the command took."""
+    _, seconds = learning.train(arguments.split(), 0, Path(folder))
     stored = yaml.safe_load(Path(folder, "config.yaml").read_text(encoding="utf-8"))["data"]["init_args"]
     data = lightmeta.TaskDataModule(**stored | {"test_tasks": 208})
     agent = lightmeta.Method.load_from_checkpoint(Path(folder, "checkpoints/last.ckpt")).eval().agent()
     return torch.cat(
         [score(data.evaluation_trials(agent, "test", batch)).returns for batch in range(13)]
-    ), seconds
+    ), round(seconds)
 
 
 def compare(name: str) -> None:
     example, method = name.split("-")
-    # The motor is held to five minutes, start-up and testing included.
-    rest = DATA[example] + " --trainer.max_time=00:00:04:30" * (example == "motor")
-    returns, seconds = train(f"--config={method}.yaml {rest}", name)
+    returns, seconds = train(f"--config={method}.yaml {DATA[example]}", name)
     found = {"agent": returns.mean(0)}
     if example == "motor":
-        control, _ = train(f"{CONTROLS[method]} {rest}", f"{name}-control")
-        gain = (returns - control)[:, -1]
+        control, _ = train(f"{CONTROLS[method]} {DATA[example]}", f"{name}-control")
+        gain = (returns - control).sum(1)
         found |= {
             "control": control.mean(0),
             "gain": gain.mean(),

@@ -25,14 +25,15 @@ def printed(capsys, *arguments):
 
 
 def test_a_quarter_of_the_budget(capsys):
-    settings = printed(capsys, "--config=pearl.yaml", "--total_steps=9e4")
+    settings = printed(capsys, "--config=pearl.yaml", "--total_steps=25e4")
     expected = {
-        "model.learning_rate_decay_steps": 90_000,
-        "model.warmup_steps": 1000,
-        "planned_steps": 90_000,
+        "model.learning_rate_decay_steps": 250_000,
+        "model.entropy_decay_steps": 200_000,
+        "model.warmup_steps": 25_000,
+        "planned_steps": 250_000,
     }
-    expected |= {"model.updates_per_step": 0.05, "data.num_envs": 32, "data.batches_per_epoch": 25}
-    assert expected.items() <= settings.items() and settings["data.steps_per_batch"] == 9000
+    expected |= {"model.updates_per_step": 0.018, "data.num_envs": 64, "data.batches_per_epoch": 25}
+    assert expected.items() <= settings.items() and settings["data.steps_per_batch"] == 3000
 
 
 def test_a_larger_budget_stretches_only_the_schedules(capsys):
@@ -58,7 +59,7 @@ def test_what_the_user_gave_is_kept(capsys):
     ]
     assert settings["model.learning_rate_decay_steps"] == 30_000
     shutil.copy(shipped_configs()["pearl.yaml"], "pearl.yaml")
-    assert printed(capsys, "--config=pearl.yaml", "--total_steps=9e4")["model.warmup_steps"] == 4000
+    assert printed(capsys, "--config=pearl.yaml", "--total_steps=25e4")["model.warmup_steps"] == 100_000
 
 
 @pytest.mark.parametrize(

@@ -169,6 +169,14 @@ def test_each_stage_trains_only_its_own_part():
     )
 
 
+@pytest.mark.parametrize(("by_stage", "expected"), [(False, [0.1, 0.2, 0.6, 1]), (True, [0.5, 1, 0.5, 1])])
+def test_the_rates_can_decay_in_each_stage(by_stage, expected):
+    model, found = make("borel", vae_steps=200, decays_by_stage=by_stage)[0], []
+    for model.env_steps in (100, 200, 600, 1000):
+        found.append(model.decay_progress(1000))
+    assert found == expected
+
+
 @pytest.mark.parametrize("updates", [1, 3, 9])
 def test_it_resumes_exactly_from_either_stage(updates, monkeypatch):
     monkeypatch.setattr("lightmeta.training.updater.MAX_UPDATES_PER_STEP", 1)
