@@ -3,12 +3,15 @@
     python benchmarks/comparison.py                    rebuild docs/comparison.md
     python benchmarks/comparison.py ROW [FAMILY ...]   train that row's cells again
 
-Each cell's runs, with their curves, are in benchmarks/results/comparison/.
+Each cell's runs, with their curves, are in benchmarks/results/comparison/. The exit status is 1 if a seed
+of a cell that was trained falls below its row's floor.
 """
 
 import argparse
 import json
+import math
 import statistics
+import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,18 +36,14 @@ LONG_TRIALS = dict(zip(FAMILIES, [8, 8, 8, 1, 20], strict=True))
 
 
 class Row(NamedTuple):
-    """``arguments`` of ``lightmeta fit``, on trials of so many ``episodes``."""
+    """``arguments`` of ``lightmeta fit``, on trials of ``episodes``. No seed may score below ``floor``."""
 
     label: str
     arguments: str
     families: tuple[str, ...] = tuple(FAMILIES)
     seeds: int = 1
     episodes: dict[str, int] = EPISODES
-
-
-def budget(steps: str, own: str) -> str:
-    """Only the rate's decay is shortened: all else is as at the config's ``own`` budget."""
-    return f"--total_steps={steps} --planned_steps={own} --model.learning_rate_decay_steps={steps}"
+    floor: float = -math.inf
 
 
 def pearl_with(label: str, arguments: str) -> Row:
@@ -61,16 +60,11 @@ SPARSE, MOVING = ("SparsePointRobot",), ("GoalSequence",)
 
 TABLES = {
     "methods": {
-        "pearl": Row("PEARL", "--config=pearl.yaml", seeds=3, episodes=LONG_TRIALS),
-        "varibad": Row("VariBAD", "--config=varibad.yaml", seeds=3),
-        "rl2": Row("RL²", "--config=rl2.yaml", seeds=3),
-        "default": Row(
-            "`default.yaml`",
-            f"--config=default.yaml {budget('3e6', '8e6')} --model.entropy_decay_steps=3e6",
-            seeds=3,
-        ),
+        "pearl": Row("PEARL", "--config=pearl.yaml", seeds=3, episodes=LONG_TRIALS, floor=0),
+        "varibad": Row("VariBAD", "--config=varibad.yaml", seeds=3, floor=0.7),
+        "rl2": Row("RL²", "--config=rl2.yaml", seeds=3, floor=0.7),
+        "default": Row("`default.yaml`", "--config=default.yaml"),
     },
-    "default": {"default-full": Row("`default.yaml`", "--config=default.yaml")},
     "candidates": {"recurrent-sac": Row("SAC with memory", "--config=recurrent-sac.yaml")},
     "exploration": {
         "metacure": Row("MetaCURE", "--config=metacure.yaml", SPARSE, seeds=3),
@@ -213,12 +207,15 @@ def main() -> None:
     row = ROWS[options.row]
     if set(options.families) - set(row.families):
         parser.error(f"the families of {options.row} are {', '.join(row.families)}")
+    missed = False
     for family in options.families or row.families:
         name = f"{options.row}-{family}"
         runs = [run(row, family, seed, options.runs / name / f"seed-{seed}") for seed in range(row.seeds)]
         RESULTS.mkdir(exist_ok=True)
         (RESULTS / f"{name}.jsonl").write_text("".join(f"{json.dumps(each)}\n" for each in runs))
         print(f"{name}: {cell(scores(runs))}; last episode {cell(scores(runs, 'last_returns'))}", flush=True)
+        missed |= min(scores(runs)) < row.floor
+    sys.exit(missed)
 
 
 if __name__ == "__main__":

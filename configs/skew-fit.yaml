@@ -1,5 +1,5 @@
 # Skew-Fit explores the U-shaped wall from images, starting inside the cup
-total_steps: 300000
+total_steps: 800000
 cpu_threads: 1
 model:
   class_path: lightmeta.SkewFit
@@ -9,19 +9,29 @@ model:
       init_args: {latent_size: 4, variance: 0.3, kl_weight: 0.02}
     skew: -1.0
     wander_steps: 12
-    max_distance: 1.0
+    max_distance: 0.7
+    octaves: 2
+    skewed_share: 0.75
+    future_share: 0.6
+    weighted_frames: 2048
+    encoded_episodes: 512
     hidden_sizes: [128, 128]
-    target_entropy: -0.5
+    critic:
+      class_path: lightmeta.nn.QCritic
+      init_args: {members: 1, layer_norm: true}
+    target_entropy: -1.0
     discount: 0.96
     learning_rate: 2.0e-3
     vae_learning_rate: 2.0e-3
+    learning_rate_decay_steps: 850000
     normalize_observations: true
-    warmup_steps: 9600
+    warmup_steps: 30000
+    warmup_stickiness: 0.9
     updates_per_step: 0.08
-    vae_updates_per_step: 0.04
-    replay_capacity: 50000
-    target_rate: 0.02
-    temperature: 0.05
+    vae_updates_per_step: 0.02
+    replay_capacity: 300000
+    target_rate: 0.05
+    temperature: 0.03
 data:
   env: UWall
   env_kwargs: {image_size: 16, start: origin, hard_test: false}

@@ -6,7 +6,7 @@ from torch import Tensor
 from lightmeta.agents.base import PolicyAgent, RandomAgent, State
 from lightmeta.functional.likelihood import draw_by_weight
 from lightmeta.nn import FrameVAE, Policy
-from lightmeta.nn.inputs.goal_space import state_fields
+from lightmeta.nn.inputs.goal_space import state_fields, waves
 from lightmeta.nn.inputs.normalizer import Normalizer
 from lightmeta.spec import Experience, Spec
 
@@ -18,9 +18,11 @@ class LatentGoalAgent(PolicyAgent):
 
     policy: Policy
 
-    def __init__(self, spec: Spec, vae: FrameVAE, policy: Policy, normalizer: Normalizer) -> None:
+    def __init__(
+        self, spec: Spec, vae: FrameVAE, policy: Policy, normalizer: Normalizer, octaves: int
+    ) -> None:
         super().__init__(policy, normalizer)
-        self.spec, self.vae = spec, vae
+        self.spec, self.vae, self.octaves = spec, vae, octaves
 
     def numbers(self, observation: Tensor) -> Tensor:
         """The normalised parts of a raw observation that are neither a goal nor an image."""
@@ -30,7 +32,8 @@ class LatentGoalAgent(PolicyAgent):
 
     def joined(self, numbers: Tensor, context: Tensor, code: Tensor, goal: Tensor) -> Tensor:
         """What the policy and the critic read."""
-        return torch.cat([numbers, context, code, goal, goal - code], -1)
+        both = torch.cat([code, goal], -1)
+        return torch.cat([numbers, context, both, goal - code, waves(both, self.octaves)], -1)
 
     def initial_state(self, batch_size: int, device: torch.device) -> State:
         sizes = dict.fromkeys(["code", "goal"], self.vae.latent_size)
@@ -73,7 +76,7 @@ class GoalSettingAgent(LatentGoalAgent):
     def __init__(
         self, agent: LatentGoalAgent, proposals: tuple[Tensor, Tensor] | None, wander_steps: int
     ) -> None:
-        super().__init__(agent.spec, agent.vae, agent.policy, agent.normalizer)
+        super().__init__(agent.spec, agent.vae, agent.policy, agent.normalizer, agent.octaves)
         self.proposals, self.noise_size, self.wander_steps = proposals, agent.vae.latent_size, wander_steps
         self.wanderer = RandomAgent(agent.spec, stickiness=WANDER_STICKINESS)
 

@@ -138,7 +138,7 @@ class Method(Saving):
         raise NotImplementedError
 
     def decay_progress(self, steps: int) -> float:
-        """How far the learning rates are through a decay of so many ``steps``: 0 at their peak, 1 at its end."""
+        """How far the learning rates are through a decay of so many ``steps``, from 0 to 1."""
         return self.env_steps / steps
 
     def update_statistics(self, trials: Steps) -> None:

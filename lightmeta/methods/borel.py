@@ -31,7 +31,7 @@ class BOReL(OffPolicyVariBAD):
         vae_steps: The length of stage 1.
         vae_checkpoint: A checkpoint of any method with a VAE. That VAE and its input statistics take the
             place of ``vae`` and ``normalize_observations``, and stage 1 is skipped.
-        decays_by_stage: Whether the learning rates decay in each stage, so that the VAE settles before it is frozen.
+        decays_by_stage: The rates decay in each stage, so that the VAE settles before it is frozen.
         policy: By default greedy for discrete actions, which is double DQN, and otherwise SAC's.
         terminal_reward: A step that earns at least this counts as terminal, as reaching the goal does in the
             authors' code. The critic's values are then not returns.

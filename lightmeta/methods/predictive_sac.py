@@ -13,7 +13,6 @@ from torch.nn.functional import mse_loss
 
 from lightmeta.agents import Agent, RecurrentAgent
 from lightmeta.errors import ConfigError
-from lightmeta.functional.choices import combined
 from lightmeta.functional.sequences import episode_clock, spread_over, steps_around
 from lightmeta.methods.base import Metrics
 from lightmeta.methods.sac import ActorCriticMethod
@@ -91,8 +90,7 @@ class PredictiveSAC(ActorCriticMethod):
             ``auto`` a body's does.
         target_steps: n; the critic's target sums so many rewards before it bootstraps. With ``auto`` it is a
             twelfth of 1/(1 - γ), from 1 to 4.
-        gap_weight: κ; a greedy policy's target is lowered by this share of its action's gap to the best. With
-            ``auto`` it is 0.6 without tasks, and 0 with them.
+        gap_weight: κ of advantage learning. With ``auto`` it is 0.6 without tasks, and 0 with them.
         prediction_weight: The weight of the predictions' losses.
         forecast_weight: Multiplies that for a ``Forecast``, which an env gets if it has no tasks and its
             observations hold a vector. The memory then learns at half the rate.
@@ -166,13 +164,9 @@ class PredictiveSAC(ActorCriticMethod):
             stray_chance=stray_chance,
             recency=recency,
             luck_weight=luck_weight,
+            gap_weight=0.6 * (not spec.has_tasks) if gap_weight == "auto" else gap_weight,
             **kwargs,
         )
-        is_greedy = isinstance(self.policy, EpsilonGreedyPolicy)
-        self.gap_weight = 0.6 * (is_greedy and not spec.has_tasks) if gap_weight == "auto" else gap_weight
-        checks.fraction(gap_weight=self.gap_weight)
-        if self.gap_weight == 1 or (self.gap_weight and not is_greedy):
-            raise ConfigError(f"gap_weight must be 0 or, for a greedy policy, below 1, but is {gap_weight}.")
         self.encoder, self.summary_size = encoder.built(seen), encoder.size
         self.batch_size, self.learned_steps, self.window_steps = batch_size, learned_steps, window_steps
         self.prediction_weight, self.head_steps = prediction_weight, head_steps
@@ -305,20 +299,6 @@ class PredictiveSAC(ActorCriticMethod):
             next_mask=last.next_mask,
             discount=self.discount**count,
         )
-
-    @torch.no_grad()
-    def critic_target(self, batch: Transitions) -> tuple[Tensor, Tensor]:
-        """y - κ·(max_b Q̄(x, b) - Q̄(x, a)): advantage learning (Baird, 1999; Bellemare et al., 2016).
-
-        The best action stays the best, and its lead grows 1/(1 - κ) times, beyond more of the critic's noise.
-        """
-        target, mass = super().critic_target(batch)
-        if not self.gap_weight:
-            return target, mass
-        values, groups = self.target_critic.value(batch.features, None), self.spec.actions.groups
-        taken = (values * combined(batch.action, groups)).sum(-1, keepdim=True)
-        allowed = values if batch.mask is None else values.where(combined(batch.mask, groups) > 0, taken)
-        return target - self.gap_weight * (allowed.amax(-1, keepdim=True) - taken), mass
 
     def scaled_reward(self, batch: Transitions) -> Tensor:
         """The rewards were normalised before they were summed."""

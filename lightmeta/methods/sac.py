@@ -14,11 +14,20 @@ from torch import Tensor, nn
 from lightmeta.agents import Agent, ReactiveAgent
 from lightmeta.errors import ConfigError
 from lightmeta.functional import td_target
-from lightmeta.functional.choices import most_entropy
+from lightmeta.functional.choices import combined, most_entropy
 from lightmeta.methods.base import Metrics
 from lightmeta.methods.cql import cql_penalty
 from lightmeta.methods.off_policy import SearchingMethod
-from lightmeta.nn import CategoricalPolicy, Choices, Critic, ImageEncoder, Policy, QCritic, TanhGaussianPolicy
+from lightmeta.nn import (
+    CategoricalPolicy,
+    Choices,
+    Critic,
+    EpsilonGreedyPolicy,
+    ImageEncoder,
+    Policy,
+    QCritic,
+    TanhGaussianPolicy,
+)
 from lightmeta.nn.inputs.images import Perception
 from lightmeta.nn.layers import frozen, polyak_update
 from lightmeta.nn.policies.head import masking, require_masking
@@ -52,6 +61,19 @@ def soft_target(
     return target, (mass * next_action.weight.unsqueeze(-1)).flatten(-2)
 
 
+@torch.no_grad()
+def action_gap(critic: Critic, spec: Spec, batch: Transitions) -> Tensor:
+    """max_b Q̄(s, b) - Q̄(s, a), ``[..., 1]``, for advantage learning (Baird, 1999; Bellemare et al., 2016).
+
+    With κ times this taken off the target, the best action stays the best, and its lead grows 1/(1 - κ)
+    times, beyond more of the critic's noise.
+    """
+    values, groups = critic.value(batch.features, None), spec.actions.groups
+    taken = (values * combined(batch.action, groups)).sum(-1, keepdim=True)
+    allowed = values if batch.mask is None else values.where(combined(batch.mask, groups) > 0, taken)
+    return allowed.amax(-1, keepdim=True) - taken
+
+
 def soft_actor_loss(critic: Critic, temperature: Tensor, batch: Transitions, choices: Choices) -> Tensor:
     """J_π = mean [α log π(ã|s) - min_j Q_j(s, ã)], for the policy's reparameterised ``choices`` ã."""
     with frozen(critic):
@@ -81,6 +103,8 @@ class ActorCriticMethod(SearchingMethod):
         tune_temperature: Adjust α so that the policy's entropy meets ``target_entropy``.
         target_entropy: In nats. By default -1 for each of an action's numbers, and 0.3·ln n for each choice
             among n. Masks lower it in proportion.
+        gap_weight: κ; a greedy policy's target is lowered by this share of its action's gap to the best.
+            Other policies have none.
         cql_weight: Above 0, the critic is conservative (Kumar et al., 2020): it pushes down the values of
             actions that the data does not hold.
         cql_samples: For continuous actions, CQL draws this many uniformly, and as many from the policy.
@@ -106,6 +130,7 @@ class ActorCriticMethod(SearchingMethod):
         final_temperature: float | None = None,
         tune_temperature: bool = True,
         target_entropy: float | None = None,
+        gap_weight: float = 0.0,
         cql_weight: float = 0.0,
         cql_samples: int = 10,
         **kwargs: Any,
@@ -115,13 +140,16 @@ class ActorCriticMethod(SearchingMethod):
         checks.positive(target_rate=target_rate, reward_scale=reward_scale)
         checks.positive(temperature=temperature, final_temperature=final_temperature, cql_samples=cql_samples)
         checks.non_negative(cql_weight=cql_weight)
-        checks.fraction(target_rate=target_rate)
+        checks.fraction(target_rate=target_rate, gap_weight=gap_weight)
         checks.finite(target_entropy=target_entropy)
         checks.instance_of(Policy, policy=policy)
         checks.instance_of(Critic, critic=critic)
         policy = policy or (TanhGaussianPolicy() if spec.actions.numbers else CategoricalPolicy())
         require_masking(policy, spec, "policy")
+        if gap_weight == 1:
+            raise ConfigError("gap_weight must be below 1, or gaps would grow for ever.")
         self.policy_learning_rate, self.target_rate = policy_learning_rate, target_rate
+        self.gap_weight = gap_weight if isinstance(policy, EpsilonGreedyPolicy) else 0.0
         self.reward_scale, self.cql_weight, self.cql_samples = reward_scale, cql_weight, cql_samples
         self._choice_entropy = sum(map(math.log, spec.actions.groups))
         default_entropy = CHOICE_ENTROPY * self._choice_entropy - spec.actions.numbers
@@ -159,9 +187,17 @@ class ActorCriticMethod(SearchingMethod):
         return losses, metrics
 
     def critic_target(self, batch: Transitions) -> tuple[Tensor, Tensor]:
-        """y, as ``soft_target`` gives it."""
-        reward = self.scaled_reward(batch)
-        return soft_target(self.policy, self.target_critic, self.temperature, batch, reward, self.discount)
+        """y, as ``soft_target`` gives it, less κ times the action's gap."""
+        return self.learner_target(self.policy, self.target_critic, self.temperature, batch)
+
+    def learner_target(
+        self, policy: Policy, critic: Critic, alpha: Tensor, batch: Transitions
+    ) -> tuple[Tensor, Tensor]:
+        """``critic_target`` for these networks, which may be a second learner's."""
+        target, mass = soft_target(policy, critic, alpha, batch, self.scaled_reward(batch), self.discount)
+        if self.gap_weight:
+            target = target - self.gap_weight * action_gap(critic, self.spec, batch)
+        return target, mass
 
     def critic_loss(self, batch: Transitions) -> Tensor:
         """J_Q = Σ_j mean (Q_j(s, a) - y)². Its gradient also reaches whatever computed ``batch.features``."""
@@ -264,9 +300,7 @@ class SecondLearner(nn.Module):
             self.critic,
             self.log_temperature.detach().exp(),
         )
-        target = soft_target(
-            policy, self.target_critic, alpha, batch, method.scaled_reward(batch), method.discount
-        )
+        target = method.learner_target(policy, self.target_critic, alpha, batch)
         losses, metrics = {"critic_loss": critic.loss(batch.features, batch.action, *target)}, {}
         if method.cql_weight:
             losses["cql_loss"] = method.cql_weight * cql_penalty(

@@ -30,11 +30,14 @@ class SkewFit(ActorCriticMethod):
         goals: Draw goals from those weighted frames of ``replay``, or from the VAE's ``prior``.
         wander_steps: The last steps of each training episode are random, and so lead beyond its goal.
         max_distance: Caps the latent distance in the reward, so that a detour costs no more than waiting.
+        octaves: Networks also read sines and cosines of z and z_g, at this many frequencies. That lets
+            values jump across a thin wall.
         estimator: How log p̂(x) is estimated.
         likelihood_samples: The samples of z in that estimate.
         weighted_frames: The frames that a round weighs, summed over the devices.
         future_share: The share of an update's goals that are later states of the episode. The rest are drawn.
         encoded_episodes: The episodes that a round's RL updates draw from, summed over the devices.
+        skewed_share: The share of those that are drawn by the weights too, for the ways to rare frames.
         batch_size: The steps in one RL update, summed over the devices.
         vae_learning_rate: The VAE's own rate.
         vae_batch_size: The frames or windows in one VAE update, summed over the devices.
@@ -53,11 +56,13 @@ class SkewFit(ActorCriticMethod):
         goals: Literal["replay", "prior"] = "replay",
         wander_steps: int = 0,
         max_distance: float | None = None,
+        octaves: int = 0,
         estimator: Estimator = "importance",
         likelihood_samples: int = 10,
         weighted_frames: int = 1024,
         future_share: float = 0.5,
         encoded_episodes: int = 128,
+        skewed_share: float = 0.0,
         batch_size: int = 256,
         vae_learning_rate: float | None = None,
         vae_batch_size: int = 64,
@@ -71,8 +76,10 @@ class SkewFit(ActorCriticMethod):
         checks.positive(likelihood_samples=likelihood_samples, weighted_frames=weighted_frames)
         checks.positive(encoded_episodes=encoded_episodes, batch_size=batch_size, max_distance=max_distance)
         checks.positive(vae_learning_rate=vae_learning_rate, vae_batch_size=vae_batch_size)
-        checks.non_negative(vae_updates_per_step=vae_updates_per_step, wander_steps=wander_steps)
-        checks.fraction(future_share=future_share)
+        checks.non_negative(
+            vae_updates_per_step=vae_updates_per_step, wander_steps=wander_steps, octaves=octaves
+        )
+        checks.fraction(future_share=future_share, skewed_share=skewed_share)
         if not -1 <= skew <= 0:
             raise ConfigError(f"skew must be between -1 and 0, but is {skew}.")
         if wander_steps >= spec.episode_steps:
@@ -80,7 +87,7 @@ class SkewFit(ActorCriticMethod):
                 f"wander_steps must be fewer than an episode's {spec.episode_steps}, but is {wander_steps}."
             )
         vae = vae or FrameVAE()
-        codes = vae.context_size + 3 * vae.latent_size
+        codes = vae.context_size + (3 + 4 * octaves) * vae.latent_size
         super().__init__(
             spec, extra_features=codes, image_encoder=FlatPixels(), normalize_returns=False, **kwargs
         )
@@ -88,15 +95,20 @@ class SkewFit(ActorCriticMethod):
         self.skew, self.goals, self.future_share, self.max_distance = skew, goals, future_share, max_distance
         self.estimator, self.likelihood_samples, self.batch_size = estimator, likelihood_samples, batch_size
         self.weighted_frames, self.encoded_episodes = weighted_frames, encoded_episodes
+        self.skewed_share = skewed_share
         self.vae_learning_rate, self.vae_batch_size = vae_learning_rate, vae_batch_size
-        self.vae_updates_per_step, self.wander_steps = vae_updates_per_step, wander_steps
+        self.vae_updates_per_step, self.wander_steps, self.octaves = (
+            vae_updates_per_step,
+            wander_steps,
+            octaves,
+        )
 
     def perceived_size(self) -> int:
         """Goals and images are read through the VAE alone."""
         return sum(field.size for field in state_fields(self.spec))
 
     def agent(self) -> LatentGoalAgent:
-        return LatentGoalAgent(self.spec, self.vae, self.policy, self.normalizer)
+        return LatentGoalAgent(self.spec, self.vae, self.policy, self.normalizer, self.octaves)
 
     def exploring_agent(self) -> GoalSettingAgent:
         drawn = self.goals == "replay" and "code" in self.weighted
@@ -119,8 +131,8 @@ class SkewFit(ActorCriticMethod):
 
     def weigh_frames(self) -> None:
         """Draw frames from replay, and give each the weight softmax(α log p̂(x))."""
-        count = self.per_device(self.weighted_frames)
-        windows, first = self.replay.sample_episode_windows(count, self.vae.window_steps)
+        places = self.replay.sample_places(self.per_device(self.weighted_frames))
+        windows, first = self.replay.windows_up_to(places, self.vae.window_steps)
         frames = windows.next_observation[..., self.columns]
         first_frame = first.observation[..., self.columns]
         context, last = self.vae.context(first_frame), frames[:, -1]
@@ -129,11 +141,20 @@ class SkewFit(ActorCriticMethod):
         # An untrained density would put all the weight on a few frames.
         weight = skewed_weights(log_density, self.skew if self.env_steps > self.warmup_steps else 0)
         code = self.vae.codes(frames[:, -1:], context)[0][:, 0]
-        self.weighted.fill({"frames": frames, "first_frame": first_frame, "code": code, "weight": weight})
+        seen = {"place": places, "frames": frames, "first_frame": first_frame}
+        self.weighted.fill(seen | {"code": code, "weight": weight})
+
+    def sample_episodes(self) -> Steps:
+        """``[episodes, time]``: ``skewed_share`` by the weight of one of their frames, the rest uniformly."""
+        count = self.per_device(self.encoded_episodes)
+        skewed = round(self.skewed_share * count)
+        rare = draw_by_weight(self.weighted["weight"], torch.rand(skewed, device=self.device))
+        places = torch.cat([self.weighted["place"][rare], self.replay.sample_places(count - skewed)])
+        return self.replay.episodes_around(places)
 
     def encode_episodes(self) -> None:
         """Draw episodes from replay, and put the current VAE's codes in place of their frames."""
-        episodes, agent = self.replay.sample_episodes(self.per_device(self.encoded_episodes)), self.agent()
+        episodes, agent = self.sample_episodes(), self.agent()
         first_frame = episodes.observation[:, :1, self.columns]
         frames = torch.cat([first_frame, episodes.next_observation[..., self.columns]], 1)
         context = self.vae.context(frames[:, 0])

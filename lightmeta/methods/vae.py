@@ -89,7 +89,7 @@ class VAE(WatchingMethod):
 
     def update(self) -> Metrics:
         count, columns = self.per_device(self.batch_size), self.columns
-        windows, first = self.replay.sample_episode_windows(count, self.vae.window_steps)
+        windows, first = self.replay.windows_up_to(self.replay.sample_places(count), self.vae.window_steps)
         losses = self.vae.losses(windows.next_observation[..., columns], first.observation[..., columns])
         self.minimize(losses)
         return losses

@@ -71,7 +71,7 @@ class PrioritizedReplay(Replay):
         slots = torch.arange(count, device=self._bounds.device, dtype=torch.float64)
         return torch.searchsorted(self._bounds, (slots + torch.rand_like(slots)) / count)
 
-    def _draw_places(self, count: int) -> Tensor:
+    def sample_places(self, count: int) -> Tensor:
         trials = self._draw_trials(count)
         first, end = self._steps_before[trials], self._steps_before[trials + 1]
         return first + random_below(end - first, (count,))
@@ -81,7 +81,7 @@ class PrioritizedReplay(Replay):
 
     def sample_runs(self, count: int, length: int) -> tuple[Steps, Tensor]:
         """``[count, length]`` trials, or windows of longer ones, and each step's time in its episode."""
-        places = self._draw_places(count).unsqueeze(1)
+        places = self.sample_places(count).unsqueeze(1)
         trials = self._trial_of(places)
         starts, end = self._window_around(trials, places, length), self._steps_before[trials + 1]
         places = torch.minimum(starts + torch.arange(length, device=starts.device), end - 1)

@@ -154,7 +154,8 @@ class Replay:
     def _draw_trials(self, count: int) -> Tensor:
         return random_below(self._trial_count, (count,))
 
-    def _draw_places(self, count: int) -> Tensor:
+    def sample_places(self, count: int) -> Tensor:
+        """Handles ``[count]`` of stored steps, drawn with replacement. They last until the next ``add``."""
         return random_below(self._step_count, (count,))
 
     def sample_tasks(self, count: int) -> Tensor:
@@ -163,24 +164,23 @@ class Replay:
 
     def sample_steps(self, count: int) -> Steps:
         """``[count]`` steps, uniformly from everything held."""
-        return self._read_places(self._draw_places(count))
+        return self._read_places(self.sample_places(count))
 
     def sample_hindsight(self, count: int, *, within: int | None = None) -> tuple[Steps, Steps]:
         """``[count]`` steps, and for each a step of its episode that is no earlier, ``within`` so many steps.
 
         Where the second led is a goal that the first was on its way to, whatever the agent meant to do.
         """
-        places = self._draw_places(count)
+        places = self.sample_places(count)
         _, last = self._episode_around(places)
         later = places + random_below((last - places + 1).clamp(max=within or self._limits[1]), (count,))
         return self._read_places(places), self._read_places(later)
 
-    def sample_episode_windows(self, count: int, length: int) -> tuple[Steps, Steps]:
-        """``[count, length]`` consecutive steps of one episode each, and ``[count]`` those episodes' first.
+    def windows_up_to(self, places: Tensor, length: int) -> tuple[Steps, Steps]:
+        """``[places, length]`` consecutive steps of one episode each, and ``[places]`` those episodes' first.
 
         A window that would begin before its episode repeats the first step.
         """
-        places = self._draw_places(count)
         first, _ = self._episode_around(places)
         window = places.unsqueeze(1) + torch.arange(1 - length, 1, device=places.device)
         return self._read_places(torch.maximum(window, first.unsqueeze(1))), self._read_places(first)
@@ -199,7 +199,7 @@ class Replay:
 
     def sample_windows(self, count: int, length: int) -> Steps:
         """``[count, length]`` consecutive steps, each within one trial, and padded if that is shorter."""
-        places = self._draw_places(count).unsqueeze(1)
+        places = self.sample_places(count).unsqueeze(1)
         trials = self._trial_of(places)
         return self._read_runs(trials, self._window_around(trials, places, length), length)
 
@@ -221,11 +221,7 @@ class Replay:
     def sample_task_episodes(self, tasks: Tensor) -> Steps:
         """``[tasks, episode_steps]``: one whole episode of each task, padded. Long ones come more often."""
         low, high = (self._steps_before[self._first_of_task[each]] for each in (tasks, tasks + 1))
-        return self._read_episodes(low + random_below(high - low, (len(tasks),)))
-
-    def sample_episodes(self, count: int) -> Steps:
-        """``[count, episode_steps]`` whole episodes, padded. Long ones come more often."""
-        return self._read_episodes(self._draw_places(count))
+        return self.episodes_around(low + random_below(high - low, (len(tasks),)))
 
     def _trial_of(self, places: Tensor) -> Tensor:
         """A place is a step's number in the order of the index."""
@@ -241,7 +237,8 @@ class Replay:
         valid = torch.ones_like(places, dtype=torch.float32) if valid is None else valid
         return self._read(places + self._row_offset[self._trial_of(places)], valid)
 
-    def _read_episodes(self, around: Tensor) -> Steps:
+    def episodes_around(self, around: Tensor) -> Steps:
+        """``[places, episode_steps]``: the whole episodes that hold the places ``around``, padded."""
         first, last = self._episode_around(around.unsqueeze(1))
         places = first + torch.arange(self.episode_steps, device=around.device)
         return self._read_places(torch.minimum(places, last), (places <= last).float())

@@ -206,7 +206,7 @@ class MemoryGauge(lightning.Callback):
 
 
 @pytest.mark.slow
-def test_memory_stays_flat_over_ten_times_the_usual_run():
+def test_memory_stays_flat_over_a_long_run():
     main(
         ["fit", "--config=pearl.yaml", "--total_steps=3.6e6", f"--trainer.callbacks+={__name__}.MemoryGauge"]
     )

@@ -109,13 +109,13 @@ def test_hindsight_is_any_later_step_of_the_same_episode(replay):
 
 
 def test_windows_and_episodes_stay_within_an_episode(replay):
-    windows, first = replay.sample_episode_windows(500, 2)
+    windows, first = replay.windows_up_to(replay.sample_places(500), 2)
     assert pairs(windows[:, 0], windows[:, 1]) == {
         *[(10, 10), (10, 11), (11, 12), (13, 13), (13, 14)],
         *[(20, 20), (20, 21), (21, 22), (22, 23)],
     }
     assert {start for start, step in pairs(first, windows[:, 1]) if step in (13, 14)} == {13}
-    episodes = replay.sample_episodes(500)
+    episodes = replay.episodes_around(replay.sample_places(500))
     shown = (episodes.observation[..., 0] * episodes.valid).unique(dim=0).tolist()
     assert shown == [[10, 11, 12, 0], [13, 14, 0, 0], [20, 21, 22, 23]]
 

@@ -225,6 +225,23 @@ def test_a_batch_pays_minus_the_latent_distance_to_a_later_or_a_drawn_goal():
     assert model.sample_batch().reward.min() == -1
 
 
+def test_octaves_add_the_waves_of_both_codes():
+    agent = SkewFit(small_data("GoalPoint").spec, vae=nn.FrameVAE(latent_size=1), octaves=1).agent()
+    nothing, quarter = torch.zeros(1, 0), math.pi / 4
+    features = agent.joined(nothing, nothing, tensor([[quarter]]), tensor([[0.0]]))
+    assert_close(features, tensor([[quarter, 0, -quarter, 1, 0, 0, 1]]))
+
+
+def test_a_share_of_the_episodes_are_those_of_the_heaviest_frames():
+    data = small_data("GoalPoint")
+    model = SkewFit(data.spec, warmup_steps=10**6, encoded_episodes=400, skewed_share=0.75)
+    fit(model, data, 400)
+    model.weighted["weight"].zero_()[5] = 1
+    frames = model.sample_episodes().next_observation[..., model.columns]
+    holds = (frames == model.weighted["frames"][5, -1]).all(-1).any(-1)
+    assert holds[:300].all() and holds[300:].float().mean() < 0.1
+
+
 def test_training_reads_neither_the_envs_goal_nor_its_reward():
     weights = []
     for goal in ([0.05, 0], [-1, 1]):

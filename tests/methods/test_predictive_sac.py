@@ -231,8 +231,8 @@ def test_gaps_and_bins_are_for_single_tasks_with_few_actions():
     assert [model.gap_weight for model in models] == [0.6, 0.6, 0, 0]
     assert [type(model.critic) for model in models] == [nn.CategoricalCritic, *[nn.QCritic] * 3]
     assert type(PredictiveSAC(models[0].spec).critic) is nn.QCritic
-    with pytest.raises(ConfigError, match="gap_weight must be 0 or, for a greedy policy"):
-        PredictiveSAC(models[2].spec, gap_weight=0.5)
+    with pytest.raises(ConfigError, match="gap_weight must be below 1"):
+        PredictiveSAC(models[0].spec, gap_weight=1)
 
 
 def test_a_categorical_target_is_a_gaussian_whose_mean_is_exact():
