@@ -68,12 +68,8 @@ TABLES = {
     "candidates": {"recurrent-sac": Row("SAC with memory", "--config=recurrent-sac.yaml")},
     "exploration": {
         "metacure": Row("MetaCURE", "--config=metacure.yaml", SPARSE, seeds=3),
-        "pearl-likewise": Row(
-            "PEARL, with the same settings", "--config=metacure.yaml --model=PEARL", SPARSE
-        ),
     },
     "stages": {
-        "ocean": Row("Both", "--config=ocean.yaml", MOVING),
         "ocean-step": Row("z_t alone", "--config=ocean.yaml --model.encoder=NoContext", MOVING, seeds=3),
         "ocean-global": Row(
             "z alone",

@@ -1,26 +1,38 @@
 # BOReL on the logs in --data.path
-total_steps: 5000000
+total_steps: 6000000
 cpu_threads: 1
 model:
   class_path: lightmeta.BOReL
   init_args:
-    vae_steps: 2000000
-    vae_learning_rate: 3.0e-3
-    vae_batch_size: 32
+    vae_steps: 3000000
+    vae_learning_rate: 5.0e-3
+    vae_batch_size: 48
     vae_updates_per_step: 0.004
     vae:
       class_path: lightmeta.nn.BeliefVAE
-      init_args: {latent_size: 32, kl_weight: 0.005}
+      init_args:
+        latent_size: 32
+        kl_weight: 5.0e-4
+        encoder:
+          class_path: lightmeta.nn.GRUEncoder
+          init_args: {state_embedding: 64, action_embedding: 0, joint_embedding: 64}
     belief_reward_samples: 1
     discount: auto
-    learning_rate: 1.0e-3
-    learning_rate_decay_steps: 5000000
+    learning_rate: 2.0e-3
+    learning_rate_decay_steps: 6000000
+    decays_by_stage: true
+    max_grad_norm: 1.0
     hidden_sizes: [128, 128]
+    critic:
+      class_path: lightmeta.nn.QCritic
+      init_args: {members: 1, layer_norm: true, dueling: true}
+    gap_weight: 0.7
     normalize_observations: true
     replay_capacity: 100000
-    encoded_trials: 128
-    updates_per_step: 0.005
-    target_rate: 0.02
+    encoded_trials: 256
+    batch_size: 512
+    updates_per_step: 0.007
+    target_rate: 0.05
     temperature: 0.01
     tune_temperature: false
 data:

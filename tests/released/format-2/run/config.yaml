@@ -53,6 +53,8 @@ model:
     latent: null
     latent_size: 5
     step_latent: null
+    redraw_steps: null
+    learns_without_context: false
     tasks_per_batch: 16
     steps_per_task: 32
     context: trial
@@ -72,10 +74,17 @@ model:
     target_rate: 0.005
     reward_scale: 1.0
     temperature: 1.0
+    final_temperature: null
     tune_temperature: true
     target_entropy: null
+    gap_weight: 0.0
     cql_weight: 0.0
     cql_samples: 10
+    stray_chance: 0.0
+    stray_stickiness: 0.85
+    recency: 0.0
+    luck_weight: 0.0
+    entropy_decay_steps: 1000000
     replay_capacity: 1000000
     warmup_steps: 40
     warmup_stickiness: 0.0
