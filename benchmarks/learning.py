@@ -66,8 +66,8 @@ BENCHMARKS = {
     "varibad-off-policy": Benchmark("--config varibad-off-policy.yaml", 80, 30, seeds=1),
     "varibad-vae": Benchmark("--config varibad-vae.yaml", -math.inf, 5, "elbo", seeds=1),
     "pearl-metaworld": Benchmark("--config pearl-metaworld.yaml", -math.inf, 30, "success", seeds=1),
-    "borel": Benchmark(f"{BOREL}GridNavi", 28, 15, collects=True),
-    "borel-semi-circle": Benchmark(f"{BOREL}SemiCircle", -math.inf, 20, seeds=1, collects=True),
+    "borel": Benchmark(f"{BOREL}GridNavi", 35, 10, collects=True),
+    "borel-semi-circle": Benchmark(f"{BOREL}SemiCircle", 80, 10, seeds=1, collects=True),
     "borel-semi-circle-unmixed": Benchmark(
         f"{BOREL}SemiCircle --data.mixing=none", -math.inf, 20, seeds=1, collects=True
     ),

@@ -1,10 +1,10 @@
 # BOReL on the logs in --data.path
-total_steps: 6000000
+total_steps: 5500000
 cpu_threads: 1
 model:
   class_path: lightmeta.BOReL
   init_args:
-    vae_steps: 3000000
+    vae_steps: 2500000
     vae_learning_rate: 5.0e-3
     vae_batch_size: 48
     vae_updates_per_step: 0.004
@@ -13,13 +13,14 @@ model:
       init_args:
         latent_size: 32
         kl_weight: 5.0e-4
+        belief_samples: 8
         encoder:
           class_path: lightmeta.nn.GRUEncoder
           init_args: {state_embedding: 64, action_embedding: 0, joint_embedding: 64}
     belief_reward_samples: 1
     discount: auto
     learning_rate: 2.0e-3
-    learning_rate_decay_steps: 6000000
+    learning_rate_decay_steps: 5500000
     decays_by_stage: true
     max_grad_norm: 1.0
     hidden_sizes: [128, 128]
@@ -40,5 +41,6 @@ data:
   init_args:
     mixing: auto
     mixed_share: 1.0    # an episode of the task's own agent would give the task away
+    piece_steps: 7    # whole episodes show no search
     num_envs: 128
     batches_per_epoch: 50

@@ -1,7 +1,8 @@
 """Batches of logged trials, with episodes of other tasks' agents spliced in.
 
 If each task's log shows only its own agent, an encoder can tell the task from the behaviour. It then never
-learns from rewards, and the policy never learns to explore: BOReL's "MDP ambiguity".
+learns from rewards, and the policy never learns to explore: BOReL's "MDP ambiguity". Whole episodes still
+show no search, as each agent heads for one goal. Short pieces of many episodes do.
 """
 
 from collections.abc import Callable, Sequence
@@ -26,11 +27,19 @@ class TrialSampler:
         mixed_episodes: How many of a trial's first episodes are replaced.
         relabel: With it they come from any task's log, and get this task's rewards. Without it they come
             from the task's ``replayed`` log.
+        piece_steps: Relabelled episodes are then made of pieces this long, from anywhere in any log.
     """
 
-    def __init__(self, logs: Sequence[Log], spec: Spec, mixed_episodes: int, relabel: Relabel | None) -> None:
+    def __init__(
+        self,
+        logs: Sequence[Log],
+        spec: Spec,
+        mixed_episodes: int,
+        relabel: Relabel | None,
+        piece_steps: int | None,
+    ) -> None:
         self.spec, self.mixed_episodes, self.relabel = spec, mixed_episodes, relabel
-        self.task_count = len(logs)
+        self.task_count, self.piece_steps = len(logs), piece_steps if relabel and mixed_episodes else None
         self.logs = [*logs, *(log.replayed for log in logs if log.replayed)]
         self.vectors = task_vectors([log.task for log in logs], spec.task_size, torch.device("cpu"))
         self.counts = np.array([len(log.episodes) for log in self.logs])
@@ -54,25 +63,40 @@ class TrialSampler:
         mixed = exists & (place < self.mixed_episodes) & (borrowed < self.counts[donors])
         sources = np.where(mixed, donors, tasks)
         episodes = self.episodes[self.offsets[sources] + np.where(mixed, borrowed, own) * exists]
-        episodes[..., 1] *= exists
-        return self._assemble(tasks[:, 0], sources, episodes, least_steps)
+        starts, lengths = episodes[..., 0], episodes[..., 1] * exists
+
+        def by_step(of_episodes: np.ndarray) -> np.ndarray:
+            return np.broadcast_to(of_episodes, lengths.shape).ravel().repeat(lengths.ravel())
+
+        clock = np.arange(lengths.sum()) - by_step(lengths.cumsum().reshape(lengths.shape) - lengths)
+        source, rows, ends = by_step(sources), by_step(starts) + clock, clock == by_step(lengths) - 1
+        if self.piece_steps:
+            # An episode keeps its first and its last step, and so starts and ends as real ones do.
+            inner = np.flatnonzero(by_step(mixed) & (clock > 0) & ~ends)
+            fits, donors, borrowed = self._pieces((clock[inner] - 1) % self.piece_steps, rng)
+            source[inner[fits]], rows[inner[fits]] = donors[fits], borrowed[fits]
+        steps = self._read(source, rows, by_step(tasks))
+        terminated = ends & (steps["terminated"] != 0)
+        steps |= {"terminated": terminated, "truncated": ends & ~terminated, "episode_start": clock == 0}
+        return self._padded(steps, tasks[:, 0], lengths.sum(1), least_steps)
 
     def _some_trial(self, logs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """The first episode of a random trial of each log."""
         per_trial = self.spec.episodes_per_trial
         return rng.integers(-(-self.counts[logs] // per_trial)) * per_trial
 
-    def _assemble(
-        self, tasks: np.ndarray, sources: np.ndarray, episodes: np.ndarray, least_steps: int
-    ) -> TensorDict:
-        """Read ``episodes [trials, episodes, 2]``, each a first row and a length, from logs ``sources``."""
-        starts, lengths = episodes[..., 0], episodes[..., 1]
+    def _pieces(self, places: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
+        """For steps at ``places`` in their pieces: whether a donor was long enough, its log, and the row."""
+        piece = (places == 0).cumsum() - 1
+        logs = rng.integers(self.task_count, size=(places == 0).sum())
+        starts, lengths = self.episodes[self.offsets[logs] + rng.integers(self.counts[logs])].T
+        # No piece holds its episode's last step, which may be terminal.
+        room = lengths - np.bincount(piece, minlength=len(logs))
+        starts = starts + rng.integers(np.maximum(room, 1))
+        return room[piece] > 0, logs[piece], starts[piece] + places
 
-        def by_step(of_episodes: np.ndarray) -> np.ndarray:
-            return np.broadcast_to(of_episodes, lengths.shape).ravel().repeat(lengths.ravel())
-
-        clock = np.arange(lengths.sum()) - by_step(lengths.cumsum().reshape(lengths.shape) - lengths)
-        source, rows, task = by_step(sources), by_step(starts) + clock, by_step(tasks[:, None])
+    def _read(self, source: np.ndarray, rows: np.ndarray, task: np.ndarray) -> Columns:
+        """The steps at ``rows`` of the logs ``source``, each with the reward of its ``task``."""
         steps: Columns = {}
         for index in np.unique(source):
             chosen = np.flatnonzero(source == index)
@@ -83,12 +107,12 @@ class TrialSampler:
                 chosen = np.flatnonzero((task == index) & (source != task))
                 borrowed = {name: each[chosen] for name, each in steps.items()}
                 steps["reward"][chosen] = self.relabel(borrowed, index)
+        return steps
 
-        ends = clock == by_step(lengths) - 1
-        terminated = ends & (steps["terminated"] != 0)
-        steps |= {"terminated": terminated, "truncated": ends & ~terminated, "episode_start": clock == 0}
-        steps |= {"dense_reward": steps["reward"], "success": np.full(len(rows), np.nan, np.float32)}
-        valid = np.arange(max(least_steps, lengths.sum(1).max())) < lengths.sum(1, keepdims=True)
+    def _padded(self, steps: Columns, tasks: np.ndarray, lengths: np.ndarray, least_steps: int) -> TensorDict:
+        """Flat ``steps``, as trials of these ``tasks`` and ``lengths``."""
+        steps |= {"dense_reward": steps["reward"], "success": np.full(lengths.sum(), np.nan, np.float32)}
+        valid = np.arange(max(least_steps, lengths.max())) < lengths[:, None]
         trials = {"valid": torch.from_numpy(valid)}
         for name, column in steps.items():
             padded = np.zeros((*valid.shape, *column.shape[1:]), column.dtype)

@@ -40,6 +40,8 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
             recomputes the rewards, ``replaying`` takes episodes that they played in this task, and ``auto``
             is the first of those that the dataset allows, if any.
         mixed_share: The share of a trial's episodes that is replaced, from the first.
+        piece_steps: With relabelling, those episodes are put together from pieces of so many steps, each from
+            anywhere in any log. Only a method that ``reads_pieces`` can learn from them.
         action_bounds: ``[low, high]``, the env's limits in the units of the logged actions. Commands beyond
             them are clipped. By default they are [-1, 1] or the env's, if only one of those fits.
         episodes_per_trial: How many consecutive episodes form a trial; by default the dataset's or the env's.
@@ -61,6 +63,7 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
         *,
         mixing: Literal["none", "auto", "relabelling", "replaying"] = "none",
         mixed_share: float = 0.5,
+        piece_steps: int | None = None,
         action_bounds: list[Any] | None = None,
         episodes_per_trial: int | None = None,
         episode_steps: int | None = None,
@@ -84,7 +87,7 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
         checks.one_of(["none", "auto", "relabelling", "replaying"], mixing=mixing)
         checks.fraction(mixed_share=mixed_share)
         checks.positive(episodes_per_trial=episodes_per_trial, episode_steps=episode_steps)
-        checks.positive(num_envs=num_envs, batches_per_epoch=batches_per_epoch)
+        checks.positive(num_envs=num_envs, batches_per_epoch=batches_per_epoch, piece_steps=piece_steps)
         check_sizes(num_envs, episode_steps, episodes_per_trial)
         self.num_envs, self.batches_per_epoch = num_envs, batches_per_epoch
         by_id = str(path).startswith(minari_format.PREFIX)
@@ -134,7 +137,7 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
         self.mixing = self._choose(mixing, why_not_relabel(family, self.logs), too_few)
         relabel = relabeller(family, self.logs) if family and self.mixing == "relabelling" else None
         mixed = 0 if self.mixing == "none" else mixed
-        self._sampler = TrialSampler(self.logs, self.spec, mixed, relabel)
+        self._sampler = TrialSampler(self.logs, self.spec, mixed, relabel, piece_steps)
 
     def _choose(self, mixing: str, cannot_relabel: str | None, too_few: str | None) -> str:
         lacking = next((log.name for log in self.logs if not log.replayed), None)
@@ -215,6 +218,11 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
             raise ConfigError(
                 f"{type(method).__name__} learns only from its own trials, not from logs. "
                 "Use BOReL, PEARL, SAC or DQN."
+            )
+        if stage == "fit" and self._sampler.piece_steps and not method.reads_pieces:
+            raise ConfigError(
+                f"piece_steps makes episodes jump between places, which {type(method).__name__} would take "
+                "for the env's doing. Set it to null."
             )
         if stage == "fit" and self.evaluation is None:
             method.trainer.limit_val_batches = 0

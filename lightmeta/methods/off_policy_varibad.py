@@ -41,6 +41,7 @@ class OffPolicyVariBAD(ActorCriticMethod):
     """
 
     encoded: WorkingSet
+    reads_pieces = True
     without_memory: ClassVar = {"vae.encoder": "lightmeta.nn.NoMemory"}
 
     def __init__(
@@ -98,7 +99,7 @@ class OffPolicyVariBAD(ActorCriticMethod):
 
     def belief_transitions(self, trials: Steps, summaries: Tensor) -> Transitions:
         """``trials [trials, time]`` between hyper-states (s, q), given the encoder's ``summaries``."""
-        transitions = self.trunk.transitions(trials, summaries)
+        transitions = self.trunk.with_own_arrivals(self.trunk.transitions(trials, summaries), trials)
         if not self.belief_reward_samples:
             return transitions
         return transitions._replace(reward=self.belief_reward(trials, self.vae.belief(summaries[:, :-1])))

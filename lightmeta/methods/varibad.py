@@ -128,6 +128,8 @@ class VariBADVAE(WatchingMethod):
         updates_per_step: Updates for each environment step, however many envs run in parallel.
     """
 
+    reads_pieces = True
+
     def __init__(
         self,
         spec: Spec,

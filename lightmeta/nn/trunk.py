@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from lightmeta.functional.sequences import clock_features, episode_clock, with_final
 from lightmeta.nn.inference.belief import BeliefVAE
@@ -75,6 +76,15 @@ class Trunk(nn.Module):
         if batch.mask is not None and batch.next_mask is not None:
             batch = batch._replace(next_mask=with_final(batch.mask, batch.next_mask, valid)[:, 1:])
         return batch._replace(terminated=trials.trial_terminated)
+
+    def with_own_arrivals(self, batch: Transitions, trials: Steps) -> Transitions:
+        """Within an episode, s′ is where its own step led, even if the next step starts elsewhere."""
+        resets = pad(trials.episode_start[:, 1:], (0, 1)).bool().unsqueeze(-1)
+        arrival = self.normalizer.observation(trials.next_observation)
+        following, rest = batch.next_features.tensor_split([arrival.shape[-1]], -1)
+        if batch.next_mask is not None and trials.next_action_mask is not None:
+            batch = batch._replace(next_mask=batch.next_mask.where(resets, trials.next_action_mask))
+        return batch._replace(next_features=torch.cat([following.where(resets, arrival), rest], -1))
 
     @torch.no_grad()
     def stored_summaries(self, trials: Steps) -> Tensor:
