@@ -47,6 +47,7 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
         episodes_per_trial: How many consecutive episodes form a trial; by default the dataset's or the env's.
         episode_steps: The time limit; by default the dataset's or the env's.
         num_envs: The trials in a batch, summed over the devices.
+        steps_per_batch: A batch has fewer trials if they would hold more steps than this.
         batches_per_epoch: The training steps in an epoch, and so between validations.
         env: A task family to evaluate on. Without one there is no validation and no test.
         env_kwargs: This and the rest mean what they do for a ``TaskDataModule``.
@@ -68,6 +69,7 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
         episodes_per_trial: int | None = None,
         episode_steps: int | None = None,
         num_envs: int = 64,
+        steps_per_batch: int | None = None,
         batches_per_epoch: int = 50,
         env: str | Callable[..., Any] | None = None,
         env_kwargs: dict[str, Any] | None = None,
@@ -87,7 +89,8 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
         checks.one_of(["none", "auto", "relabelling", "replaying"], mixing=mixing)
         checks.fraction(mixed_share=mixed_share)
         checks.positive(episodes_per_trial=episodes_per_trial, episode_steps=episode_steps)
-        checks.positive(num_envs=num_envs, batches_per_epoch=batches_per_epoch, piece_steps=piece_steps)
+        checks.positive(num_envs=num_envs, batches_per_epoch=batches_per_epoch)
+        checks.positive(steps_per_batch=steps_per_batch, piece_steps=piece_steps)
         check_sizes(num_envs, episode_steps, episodes_per_trial)
         self.num_envs, self.batches_per_epoch = num_envs, batches_per_epoch
         by_id = str(path).startswith(minari_format.PREFIX)
@@ -138,6 +141,8 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
         relabel = relabeller(family, self.logs) if family and self.mixing == "relabelling" else None
         mixed = 0 if self.mixing == "none" else mixed
         self._sampler = TrialSampler(self.logs, self.spec, mixed, relabel, piece_steps)
+        trial_length = self.spec.episodes_per_trial * self._sampler.episodes[:, 1].mean()
+        self._batch_trials = max(1, round(min(num_envs, (steps_per_batch or math.inf) / trial_length)))
 
     def _choose(self, mixing: str, cannot_relabel: str | None, too_few: str | None) -> str:
         lacking = next((log.name for log in self.logs if not log.replayed), None)
@@ -188,7 +193,7 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
         return training_batches(self, self.batches_per_epoch, self._fresh_trials)
 
     def _fresh_trials(self, method: Method) -> TensorDict:
-        rows = method.per_device(self.num_envs)
+        rows = method.per_device(self._batch_trials)
         trials = self._sampler.sample(rows, np.random.default_rng(draw_seed()))
         if (wanted := self.spec.read_as(method.spec)).observation_fields != self.spec.observation_fields:
             # A resumed model that reads the same arrays in another way.

@@ -32,7 +32,7 @@ def test_a_quarter_of_the_budget(capsys):
         "model.warmup_steps": 25_000,
         "planned_steps": 250_000,
     }
-    expected |= {"model.updates_per_step": 0.018, "data.num_envs": 64, "data.batches_per_epoch": 25}
+    expected |= {"model.updates_per_step": 0.036, "data.num_envs": 64, "data.batches_per_epoch": 25}
     assert expected.items() <= settings.items() and settings["data.steps_per_batch"] == 3000
 
 

@@ -215,8 +215,15 @@ def test_float64_and_raw_units():
 
 
 def test_pearl_adapts_in_raw_units_with_the_shipped_config():
-    budget = ["--total_steps=20000", "--model.warmup_steps=1000", "--model.updates_per_step=0.04"]
-    main(["fit", "--config=pearl.yaml", "--data.env=toys:Pump", "--trainer.limit_val_batches=0", *budget])
+    main(
+        [
+            "fit",
+            "--config=pearl.yaml",
+            "--data.env=toys:Pump",
+            "--trainer.limit_val_batches=0",
+            "--total_steps=15000",
+        ]
+    )
     # Without context, the best is a gap of 750 in each of 4 steps.
     assert result(Path("runs/pearl/seed-0"))["returns_by_episode"][1] > -2000
 

@@ -82,6 +82,13 @@ def test_a_step_before_a_jump_bootstraps_from_where_it_led():
         fit(lightmeta.RecurrentSAC(data.spec), data, 16)
 
 
+@pytest.mark.parametrize(("most", "expected"), [(None, 128), (50, 48), (1, 16)])
+def test_a_batch_of_logged_trials_holds_about_as_many_steps_as_allowed(most, expected):
+    data = OfflineDataModule(stored_logs(), num_envs=8, steps_per_batch=most)
+    fit(model := SAC(data.spec), data, 1)
+    assert model.env_steps == expected
+
+
 def test_the_choice_of_mixing():
     assert OfflineDataModule(stored_logs(), mixing="auto").mixing == "relabelling"
     Path("logs/dataset.json").unlink()
@@ -199,9 +206,10 @@ def test_each_stage_trains_only_its_own_part():
 
 
 @pytest.mark.parametrize(("by_stage", "expected"), [(False, [0.1, 0.2, 0.6, 1]), (True, [0.5, 1, 0.5, 1])])
-def test_the_rates_can_decay_in_each_stage(by_stage, expected):
+def test_the_rates_can_decay_in_each_stage(by_stage, expected, monkeypatch):
     model, found = make("borel", vae_steps=200, decays_by_stage=by_stage)[0], []
-    for model.env_steps in (100, 200, 600, 1000):
+    for steps in (100, 200, 600, 1000):
+        monkeypatch.setattr(lightmeta.BOReL, "env_steps", steps)
         found.append(model.decay_progress(1000))
     assert found == expected
 
