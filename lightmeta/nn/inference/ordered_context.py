@@ -41,19 +41,19 @@ class OrderedEncoder(CausalEncoder):
         changes = [change_in_reward(transition[..., -1:], last_reward, begun)] if self.reward_change else []
         return self.embed(torch.cat([transition, *changes], -1))
 
-    def summaries(self, context: Tensor) -> Tensor:
-        """The memory's, before each step of ``context [tasks, n, transition_size]`` and after the last."""
+    def inputs(self, context: Tensor) -> Tensor:
+        """The memory's, for ``context [tasks, n, transition_size]``."""
         reward = context[..., -1:]
         begun = pad(torch.ones_like(reward[:, 1:]), (0, 0, 1, 0))
-        return self.memory.summaries(self.embedded(context, begun, reward.roll(1, 1)))
+        return self.embedded(context, begun, reward.roll(1, 1))
 
     def forward(self, context: Tensor, weight: Tensor) -> Posterior:
-        length, summaries = (weight > 0).sum(1, keepdim=True), self.summaries(context)
+        length, summaries = (weight > 0).sum(1, keepdim=True), self.memory.summaries(self.inputs(context))
         return self.recall({"summary": gather_steps(summaries, length)[:, 0], "context_length": length})
 
     def prefixes(self, context: Tensor, weight: Tensor) -> Posterior:
         length = pad(weight.cumsum(1), (1, 0)).unsqueeze(-1)
-        return self.recall({"summary": self.summaries(context), "context_length": length})
+        return self.recall({"summary": self.memory.summaries(self.inputs(context)), "context_length": length})
 
     def empty_memory(self, batch_size: int, device: torch.device) -> State:
         length = torch.zeros(batch_size, 1, device=device)
