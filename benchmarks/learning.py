@@ -60,11 +60,22 @@ BENCHMARKS = {
     "sac": Benchmark("--config sac.yaml", -200, 3, trials=100),
     "dqn": Benchmark("--config dqn.yaml", 475, 3, trials=100),
     "ppo": Benchmark("--config ppo.yaml", 475, 3, trials=100),
-    "pearl-two-devices": Benchmark("--config pearl.yaml --trainer.devices=2", -9, 10, "last", seeds=1),
+    "pearl": Benchmark("--config pearl.yaml", -9, 3, "last"),
+    "pearl-two-devices": Benchmark(
+        "--config pearl.yaml --trainer.devices=2 --total_steps=5e5 --model.learning_rate_decay_steps=5e5",
+        -9,
+        5,
+        "last",
+        seeds=1,
+    ),
     "pearl-cheetah": Benchmark("--config pearl-cheetah.yaml", 300, 30, "worst", seeds=1, trials=40),
     "pearl-cheetah-vel": Benchmark("--config pearl-cheetah-vel.yaml", -80, 45, "last", seeds=1, trials=100),
+    "varibad": Benchmark("--config varibad.yaml", 35.5, 5),
+    "varibad-wind": Benchmark("--config varibad.yaml --data.env=Wind", 45, 15, seeds=1),
     "varibad-off-policy": Benchmark("--config varibad-off-policy.yaml", 80, 30, seeds=1),
     "varibad-vae": Benchmark("--config varibad-vae.yaml", -math.inf, 5, "elbo", seeds=1),
+    "rl2": Benchmark("--config rl2.yaml", 28, 10, seeds=1),
+    "rl2-point-robot": Benchmark("--config rl2.yaml --data.env=PointRobot", -7, 3, "last", seeds=1),
     "pearl-metaworld": Benchmark("--config pearl-metaworld.yaml", -math.inf, 30, "success", seeds=1),
     "borel": Benchmark(f"{BOREL}GridNavi", 35, 10, collects=True),
     "borel-semi-circle": Benchmark(f"{BOREL}SemiCircle", 80, 10, seeds=1, collects=True),
@@ -115,7 +126,7 @@ BENCHMARKS = {
     "tdm-fetch": Benchmark(f"{ROBOTICS}FetchReach-v4", 0.8, 15, "success", seeds=1),
     "skew-fit": Benchmark("--config skew-fit.yaml", 0.75, 10, "success", measure=coverage),
     "skew-fit-unskewed": Benchmark(
-        "--config skew-fit.yaml --model.skew=0", -math.inf, 10, "success", measure=coverage, seeds=1
+        "--config skew-fit.yaml --model.skew=0", -math.inf, 10, "success", measure=coverage
     ),
     "skew-fit-plane": Benchmark(
         "--config skew-fit.yaml --total_steps=2e5 --data.env=GoalPoint "
