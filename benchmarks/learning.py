@@ -53,6 +53,8 @@ NEAR = ("final_distance", 0, 0.2)
 GOOD_MODEL = (("open_loop_error", 0, 0.25), ("CEM", -400, 0), ("MPPI", -400, 0))
 BOREL = "--config borel.yaml --data.env="
 ARM = "--config dreamer-meta.yaml --data.env=HiddenArm"
+BODY = "--config pearl-cheetah.yaml --data.env="
+DEFAULT = "--config default.yaml --total_steps=1e6 --data.env="
 WALL = "--config tdm-wall.yaml"
 ROBOTICS = "--config tdm.yaml --data.num_envs=8 --data.env=gymnasium_robotics:"
 
@@ -70,6 +72,11 @@ BENCHMARKS = {
     ),
     "pearl-cheetah": Benchmark("--config pearl-cheetah.yaml", 300, 30, "worst", seeds=1, trials=40),
     "pearl-cheetah-vel": Benchmark("--config pearl-cheetah-vel.yaml", -80, 45, "last", seeds=1, trials=100),
+    "pearl-ant": Benchmark(f"{BODY}AntDir", -math.inf, 60, seeds=1, trials=100),
+    "pearl-walker": Benchmark(f"{BODY}WalkerRandParams", -math.inf, 60, seeds=1, trials=100),
+    "default-cheetah": Benchmark(f"{DEFAULT}CheetahDir", 300, 60, "worst", seeds=1, trials=40),
+    "default-ant": Benchmark(f"{DEFAULT}AntDir", -math.inf, 60, seeds=1, trials=100),
+    "default-walker": Benchmark(f"{DEFAULT}WalkerRandParams", -math.inf, 60, seeds=1, trials=100),
     "varibad": Benchmark("--config varibad.yaml", 35.5, 5),
     "varibad-wind": Benchmark("--config varibad.yaml --data.env=Wind", 45, 15, seeds=1),
     "varibad-off-policy": Benchmark("--config varibad-off-policy.yaml", 80, 30, seeds=1),

@@ -1,12 +1,12 @@
 # BOReL on the logs in --data.path
-total_steps: 5500000
+total_steps: 4000000
 cpu_threads: 1
 model:
   class_path: lightmeta.BOReL
   init_args:
-    vae_steps: 2500000
+    vae_steps: 2000000
     vae_learning_rate: 5.0e-3
-    vae_batch_size: 48
+    vae_batch_size: 32
     vae_updates_per_step: 0.004
     vae:
       class_path: lightmeta.nn.BeliefVAE
@@ -20,19 +20,20 @@ model:
     belief_reward_samples: 1
     discount: auto
     learning_rate: 2.0e-3
-    learning_rate_decay_steps: 5500000
+    learning_rate_decay_steps: 4000000
     decays_by_stage: true
     max_grad_norm: 1.0
     hidden_sizes: [128, 128]
     critic:
       class_path: lightmeta.nn.QCritic
       init_args: {members: 1, layer_norm: true, dueling: true}
-    gap_weight: 0.7
+    gap_weight: 0.5
+    stray_chance: 0.05
     normalize_observations: true
     replay_capacity: 100000
     encoded_trials: 256
-    batch_size: 512
-    updates_per_step: 0.007
+    batch_size: 256
+    updates_per_step: 0.008
     target_rate: 0.05
     temperature: 0.01
     tune_temperature: false
@@ -42,5 +43,6 @@ data:
     mixing: auto
     mixed_share: 1.0    # an episode of the task's own agent would give the task away
     piece_steps: 7    # whole episodes show no search
+    stitching: true
     num_envs: 128
-    batches_per_epoch: 50
+    batches_per_epoch: 30

@@ -1,5 +1,5 @@
 # Skew-Fit explores the U-shaped wall from images, starting inside the cup
-total_steps: 800000
+total_steps: 700000
 cpu_threads: 1
 model:
   class_path: lightmeta.SkewFit
@@ -13,17 +13,18 @@ model:
     octaves: 2
     skewed_share: 0.75
     future_share: 0.6
+    imitation_weight: 1.0
     weighted_frames: 2048
     encoded_episodes: 512
     hidden_sizes: [128, 128]
     critic:
       class_path: lightmeta.nn.QCritic
-      init_args: {members: 1, layer_norm: true}
+      init_args: {layer_norm: true}
     target_entropy: -1.0
     discount: 0.96
     learning_rate: 2.0e-3
     vae_learning_rate: 2.0e-3
-    learning_rate_decay_steps: 850000
+    learning_rate_decay_steps: 700000
     normalize_observations: true
     warmup_steps: 30000
     warmup_stickiness: 0.9

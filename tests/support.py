@@ -143,7 +143,12 @@ CASES = {
     "skew-fit": (
         "SkewFit",
         "UWall",
-        {"vae": nn.RecurrentVAE(memory_size=4, window_steps=2, **FRAMES), "wander_steps": 1, **SKEWED},
+        {
+            "vae": nn.RecurrentVAE(memory_size=4, window_steps=2, **FRAMES),
+            "wander_steps": 1,
+            "imitation_weight": 1,
+            **SKEWED,
+        },
     ),
     "clustering": (
         "TrajectoryClustering",

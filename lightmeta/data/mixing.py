@@ -76,9 +76,15 @@ class TrialSampler:
             fits, donors, borrowed = self._pieces((clock[inner] - 1) % self.piece_steps, rng)
             source[inner[fits]], rows[inner[fits]] = donors[fits], borrowed[fits]
         steps = self._read(source, rows, by_step(tasks))
-        terminated = ends & (steps["terminated"] != 0)
-        steps |= {"terminated": terminated, "truncated": ends & ~terminated, "episode_start": clock == 0}
-        return self._padded(steps, tasks[:, 0], lengths.sum(1), least_steps)
+        return self.as_trials(steps, clock == 0, ends, tasks[:, 0], lengths.sum(1), least_steps)
+
+    def some_steps(self, count: int, rng: np.random.Generator, *, first: bool = False) -> Columns:
+        """Steps from any task's log, each as likely as the next; or only the ``first`` of their episodes."""
+        owners = np.arange(self.task_count).repeat(self.counts[: self.task_count])
+        starts, lengths = self.episodes[: len(owners)].T
+        episodes = rng.choice(len(owners), count, p=None if first else lengths / lengths.sum())
+        rows = starts[episodes] + (0 if first else rng.integers(lengths[episodes]))
+        return self._read(owners[episodes], rows, owners[episodes])
 
     def _some_trial(self, logs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """The first episode of a random trial of each log."""
@@ -109,8 +115,18 @@ class TrialSampler:
                 steps["reward"][chosen] = self.relabel(borrowed, index)
         return steps
 
-    def _padded(self, steps: Columns, tasks: np.ndarray, lengths: np.ndarray, least_steps: int) -> TensorDict:
-        """Flat ``steps``, as trials of these ``tasks`` and ``lengths``."""
+    def as_trials(
+        self,
+        steps: Columns,
+        starts: np.ndarray,
+        ends: np.ndarray,
+        tasks: np.ndarray,
+        lengths: np.ndarray,
+        least_steps: int = 0,
+    ) -> TensorDict:
+        """Flat ``steps``, with flags for their episodes, as trials of these ``tasks`` and ``lengths``."""
+        terminated = ends & (steps["terminated"] != 0)
+        steps |= {"terminated": terminated, "truncated": ends & ~terminated, "episode_start": starts}
         steps |= {"dense_reward": steps["reward"], "success": np.full(lengths.sum(), np.nan, np.float32)}
         valid = np.arange(max(least_steps, lengths.max())) < lengths[:, None]
         trials = {"valid": torch.from_numpy(valid)}

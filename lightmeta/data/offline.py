@@ -11,6 +11,7 @@ from lightning.pytorch import LightningDataModule
 from lightning.pytorch.trainer.states import TrainerFn
 from tensordict import TensorDict
 
+from lightmeta.agents.base import RandomAgent
 from lightmeta.data.batches import method_of, training_batches
 from lightmeta.data.formats import logs, minari_format
 from lightmeta.data.formats.finding import Found, find
@@ -19,6 +20,7 @@ from lightmeta.data.formats.logs import DESCRIPTION, MASKS, REPLAYED, Dataset, K
 from lightmeta.data.mixing import TrialSampler
 from lightmeta.data.online import TaskDataModule, check_sizes, with_named_env
 from lightmeta.data.relabelling import origin_family, relabeller, why_not_relabel
+from lightmeta.data.stitching import stitched_trials
 from lightmeta.envs.tasks import task_fields, task_numbers
 from lightmeta.errors import CheckpointError, ConfigError
 from lightmeta.methods import Method
@@ -42,6 +44,8 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
         mixed_share: The share of a trial's episodes that is replaced, from the first.
         piece_steps: With relabelling, those episodes are put together from pieces of so many steps, each from
             anywhere in any log. Only a method that ``reads_pieces`` can learn from them.
+        stitching: With relabelling, the agent leads the way after its warm-up, and each of its moves is
+            answered by the nearest logged step. That too is only for a method that ``reads_pieces``.
         action_bounds: ``[low, high]``, the env's limits in the units of the logged actions. Commands beyond
             them are clipped. By default they are [-1, 1] or the env's, if only one of those fits.
         episodes_per_trial: How many consecutive episodes form a trial; by default the dataset's or the env's.
@@ -65,6 +69,7 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
         mixing: Literal["none", "auto", "relabelling", "replaying"] = "none",
         mixed_share: float = 0.5,
         piece_steps: int | None = None,
+        stitching: bool = False,
         action_bounds: list[Any] | None = None,
         episodes_per_trial: int | None = None,
         episode_steps: int | None = None,
@@ -141,6 +146,7 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
         relabel = relabeller(family, self.logs) if family and self.mixing == "relabelling" else None
         mixed = 0 if self.mixing == "none" else mixed
         self._sampler = TrialSampler(self.logs, self.spec, mixed, relabel, piece_steps)
+        self._stitches = stitching and relabel is not None
         trial_length = self.spec.episodes_per_trial * self._sampler.episodes[:, 1].mean()
         self._batch_trials = max(1, round(min(num_envs, (steps_per_batch or math.inf) / trial_length)))
 
@@ -193,8 +199,11 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
         return training_batches(self, self.batches_per_epoch, self._fresh_trials)
 
     def _fresh_trials(self, method: Method) -> TensorDict:
-        rows = method.per_device(self._batch_trials)
-        trials = self._sampler.sample(rows, np.random.default_rng(draw_seed()))
+        rows, rng = method.per_device(self._batch_trials), np.random.default_rng(draw_seed())
+        if self._stitches and not isinstance(agent := method.collecting_agent(), RandomAgent):
+            trials = stitched_trials(self._sampler, agent, rows, rng, method.device)
+        else:
+            trials = self._sampler.sample(rows, rng)
         if (wanted := self.spec.read_as(method.spec)).observation_fields != self.spec.observation_fields:
             # A resumed model that reads the same arrays in another way.
             for name in ("observation", "next_observation"):
@@ -224,10 +233,11 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
                 f"{type(method).__name__} learns only from its own trials, not from logs. "
                 "Use BOReL, PEARL, SAC or DQN."
             )
-        if stage == "fit" and self._sampler.piece_steps and not method.reads_pieces:
+        if stage == "fit" and (self._sampler.piece_steps or self._stitches) and not method.reads_pieces:
+            name, off = ("stitching", "false") if self._stitches else ("piece_steps", "null")
             raise ConfigError(
-                f"piece_steps makes episodes jump between places, which {type(method).__name__} would take "
-                "for the env's doing. Set it to null."
+                f"{name} makes episodes jump between places, which {type(method).__name__} would take "
+                f"for the env's doing. Set it to {off}."
             )
         if stage == "fit" and self.evaluation is None:
             method.trainer.limit_val_batches = 0

@@ -8,11 +8,13 @@ from torch import Tensor
 
 from lightmeta.agents.latent_goals import GoalSettingAgent, LatentGoalAgent
 from lightmeta.errors import ConfigError
+from lightmeta.functional.choices import combined
 from lightmeta.functional.likelihood import ESTIMATORS, Estimator, draw_by_weight, skewed_weights
 from lightmeta.methods.base import Metrics
 from lightmeta.methods.sac import ActorCriticMethod
 from lightmeta.nn import FlatPixels, FrameVAE
 from lightmeta.nn.inputs.goal_space import state_fields
+from lightmeta.nn.policies.head import masking
 from lightmeta.replay.working_set import WorkingSet
 from lightmeta.settings import checks
 from lightmeta.spec import Spec, Steps, Transitions
@@ -36,6 +38,8 @@ class SkewFit(ActorCriticMethod):
         likelihood_samples: The samples of z in that estimate.
         weighted_frames: The frames that a round weighs, summed over the devices.
         future_share: The share of an update's goals that are later states of the episode. The rest are drawn.
+        imitation_weight: For those goals, the actor is also drawn to the actions that led there, as in GCSL
+            (Ghosh et al., 2021).
         encoded_episodes: The episodes that a round's RL updates draw from, summed over the devices.
         skewed_share: The share of those that are drawn by the weights too, for the ways to rare frames.
         batch_size: The steps in one RL update, summed over the devices.
@@ -61,6 +65,7 @@ class SkewFit(ActorCriticMethod):
         likelihood_samples: int = 10,
         weighted_frames: int = 1024,
         future_share: float = 0.5,
+        imitation_weight: float = 0.0,
         encoded_episodes: int = 128,
         skewed_share: float = 0.0,
         batch_size: int = 256,
@@ -79,6 +84,7 @@ class SkewFit(ActorCriticMethod):
         checks.non_negative(
             vae_updates_per_step=vae_updates_per_step, wander_steps=wander_steps, octaves=octaves
         )
+        checks.non_negative(imitation_weight=imitation_weight)
         checks.fraction(future_share=future_share, skewed_share=skewed_share)
         if not -1 <= skew <= 0:
             raise ConfigError(f"skew must be between -1 and 0, but is {skew}.")
@@ -95,7 +101,7 @@ class SkewFit(ActorCriticMethod):
         self.skew, self.goals, self.future_share, self.max_distance = skew, goals, future_share, max_distance
         self.estimator, self.likelihood_samples, self.batch_size = estimator, likelihood_samples, batch_size
         self.weighted_frames, self.encoded_episodes = weighted_frames, encoded_episodes
-        self.skewed_share = skewed_share
+        self.skewed_share, self.imitation_weight = skewed_share, imitation_weight
         self.vae_learning_rate, self.vae_batch_size = vae_learning_rate, vae_batch_size
         self.vae_updates_per_step, self.wander_steps, self.octaves = (
             vae_updates_per_step,
@@ -173,8 +179,8 @@ class SkewFit(ActorCriticMethod):
         rows = {name: each.flatten(0, 1) for name, each in steps.items()}
         self.encoded.fill(rows, usable=episodes.valid.flatten())
 
-    def sample_batch(self) -> Transitions:
-        """Encoded steps, each with a new goal and its reward. No goal ends an episode."""
+    def sample_batch(self) -> tuple[Transitions, Tensor]:
+        """Encoded steps with new goals and their rewards, and which ``[steps]`` later reached theirs."""
         steps, agent = self.encoded.next_minibatch(self.per_device(self.batch_size)), self.exploring_agent()
         later = steps["row"] + (torch.rand_like(steps["steps_left"]) * steps["steps_left"]).long()
         in_hindsight = torch.rand_like(steps["code"][:, :1]) < self.future_share
@@ -184,14 +190,26 @@ class SkewFit(ActorCriticMethod):
         before = agent.joined(steps["numbers"], steps["context"], steps["code"], goal)
         after = agent.joined(steps["next_numbers"], steps["context"], steps["next_code"], goal)
         masks = steps.get("action_mask"), steps.get("next_action_mask")
-        return Transitions(before, steps["action"], reward, after, torch.zeros_like(reward), *masks)
+        terminated = torch.zeros_like(reward)  # No goal ends an episode.
+        return Transitions(before, steps["action"], reward, after, terminated, *masks), in_hindsight[:, 0]
+
+    def imitation_loss(self, batch: Transitions, reached: Tensor) -> Tensor:
+        """w·mean ‖ã - a‖² for ã ~ π(·|z, z_g), counting only the steps that ``reached`` their goal."""
+        choices = self.policy(batch.features, **masking(batch.mask))
+        if choices.actions is None:
+            gaps = 2 - 2 * combined(batch.action, self.spec.actions.groups)
+        else:
+            gaps = (choices.actions - batch.action.unsqueeze(-2)).square().sum(-1)
+        return self.imitation_weight * (reached * (choices.weight * gaps).sum(-1)).mean()
 
     def plan_updates(self, new_steps: int, new_trials: int) -> dict[str, int]:
         vae_updates = self.updates_due(new_steps, self.vae_updates_per_step)
         return super().plan_updates(new_steps, new_trials) | {"update_vae": vae_updates}
 
     def update(self) -> Metrics:
-        return self.learn(self.sample_batch())
+        batch, reached = self.sample_batch()
+        losses = {"imitation_loss": self.imitation_loss(batch, reached)} if self.imitation_weight else {}
+        return self.learn(batch, **losses)
 
     def update_vae(self) -> Metrics:
         weight = self.weighted["weight"]

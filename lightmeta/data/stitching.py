@@ -1,0 +1,94 @@
+"""Trials that an agent stitches together from logged steps, like Fonteneau et al.'s (2013) artificial ones.
+
+An agent that searches soon holds beliefs that no logged trial leads to, and nothing corrects its values
+there. Here it leads the way itself, and each of its moves is answered by the nearest logged step. That only
+decides which steps it learns from: each is real, so no model's error enters a backup.
+"""
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from lightmeta.agents import Agent
+from lightmeta.agents.stepping import advance
+from lightmeta.data.formats.logs import Columns
+from lightmeta.data.mixing import TrialSampler
+from lightmeta.spec import Experience
+
+# Each batch looks among a fresh draw of this many logged steps, or of as many as hold this many numbers.
+CANDIDATES, MOST_NUMBERS = 2**15, 2**23
+
+
+class NearestSteps:
+    """Finds the logged step that is nearest to an observation and an action.
+
+    Each number of an observation counts in units of its usual change in one step. A miss in the observation
+    and one in the action then shift the outcome about equally.
+    """
+
+    def __init__(self, observation: Tensor, action: Tensor, next_observation: Tensor) -> None:
+        change = (next_observation - observation).square().mean(0).sqrt()
+        unit = torch.maximum(change, 0.01 * observation.std(0, correction=0))
+        self.centre, self.unit = observation.mean(0), unit.where(unit > 0, 1.0)
+        keys = self._key(observation, action)
+        self.keys, self.offsets = keys.T.contiguous(), -0.5 * keys.square().sum(1)
+
+    def _key(self, observation: Tensor, action: Tensor) -> Tensor:
+        return torch.cat([(observation - self.centre) / self.unit, action.clamp(-1, 1)], -1)
+
+    def __call__(self, observation: Tensor, action: Tensor) -> np.ndarray:
+        """Their indices ``[rows]``. Of equally near ones it is the first."""
+        # NumPy's argmax is several times as fast as torch's.
+        return torch.addmm(self.offsets, self._key(observation, action), self.keys).numpy().argmax(1)
+
+
+@torch.no_grad()
+def stitched_trials(
+    sampler: TrialSampler, agent: Agent, count: int, rng: np.random.Generator, device: torch.device
+) -> TensorDict:
+    """``[count, time]``. Episodes start as logged ones do, and last at most as long as the longest."""
+    assert sampler.relabel is not None
+    spec, longest = sampler.spec, sampler.episodes[:, 1].max()
+    size = max(1, min(CANDIDATES, MOST_NUMBERS // (spec.observation_size + min(count, sampler.task_count))))
+    logged = sampler.some_steps(size, rng)
+    firsts = sampler.some_steps(count * spec.episodes_per_trial, rng, first=True)
+    moves = [torch.from_numpy(logged[name]) for name in ("observation", "action", "next_observation")]
+    nearest, tasks = NearestSteps(*moves), rng.integers(sampler.task_count, size=count)
+    present, task_rows = np.unique(tasks, return_inverse=True)
+    rewards = np.stack([sampler.relabel(logged, task) for task in present]).astype(np.float32)
+
+    def seen(name: str) -> Tensor | None:
+        """``name`` after the last step, or in the rows that are between episodes, before a first one."""
+        if name not in logged:
+            return None
+        first = firsts[name][np.arange(count) * spec.episodes_per_trial + episode % spec.episodes_per_trial]
+        return torch.from_numpy(np.where(clock[:, None] == 0, first, logged[f"next_{name}"][chosen]))
+
+    state, last, history = agent.initial_state(count, device), None, []
+    episode, clock, chosen = np.zeros((3, count), int)
+    while (valid := episode < spec.episodes_per_trial).any():
+        observation, mask, starts = seen("observation"), seen("action_mask"), clock == 0
+        assert observation is not None
+        _, state, action = advance(
+            agent,
+            spec,
+            state,
+            observation.to(device),
+            last=last,
+            starts=torch.from_numpy(starts).to(device) if starts.any() else None,
+            mask=None if mask is None else mask.to(device),
+            deterministic=False,
+        )
+        chosen = nearest(observation, action.float().cpu())
+        reward, (before, taken, after) = rewards[task_rows, chosen], (each[chosen] for each in moves)
+        shown = torch.from_numpy(reward * (not spec.hide_reward))
+        last = Experience(*(each.to(device) for each in (before, taken, shown, after)))
+        ends = (logged["terminated"][chosen] != 0) | (clock == longest - 1)
+        history.append((valid, chosen, reward, starts, ends))
+        episode, clock = episode + (ends & valid), (clock + 1) * ~ends
+
+    valid, *columns = (np.stack(each, 1) for each in zip(*history, strict=True))
+    chosen, reward, starts, ends = (each[valid] for each in columns)
+    steps: Columns = {name: each[chosen] for name, each in logged.items()} | {"reward": reward}
+    return sampler.as_trials(steps, starts, ends, tasks, valid.sum(1))
