@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 
-from measures import LAST, coverage, model_quality, other_planners, play, risk_taking, wall_planners
+from measures import LAST, coverage, model_quality, other_planners, play, risk_taking, swing, wall_planners
 
 ROOT = Path(__file__).parents[1]
 
@@ -49,12 +49,14 @@ class Benchmark(NamedTuple):
     clusters: bool = False
 
 
+STEADY = ("swing", 0, 3)
 NEAR = ("final_distance", 0, 0.2)
 GOOD_MODEL = (("open_loop_error", 0, 0.25), ("CEM", -400, 0), ("MPPI", -400, 0))
 BOREL = "--config borel.yaml --data.env="
 ARM = "--config dreamer-meta.yaml --data.env=HiddenArm"
 BODY = "--config pearl-cheetah.yaml --data.env="
 DEFAULT = "--config default.yaml --total_steps=1e6 --data.env="
+NO_PUCK = '--data.hide=["4:18","22:36"]'
 WALL = "--config tdm-wall.yaml"
 ROBOTICS = "--config tdm.yaml --data.num_envs=8 --data.env=gymnasium_robotics:"
 
@@ -83,9 +85,16 @@ BENCHMARKS = {
     "varibad-vae": Benchmark("--config varibad-vae.yaml", -math.inf, 5, "elbo", seeds=1),
     "rl2": Benchmark("--config rl2.yaml", 28, 10, seeds=1),
     "rl2-point-robot": Benchmark("--config rl2.yaml --data.env=PointRobot", -7, 3, "last", seeds=1),
-    "pearl-metaworld": Benchmark("--config pearl-metaworld.yaml", -math.inf, 30, "success", seeds=1),
-    "borel": Benchmark(f"{BOREL}GridNavi", 35, 10, collects=True),
-    "borel-semi-circle": Benchmark(f"{BOREL}SemiCircle", 80, 10, seeds=1, collects=True),
+    "pearl-metaworld": Benchmark(f"--config pearl-metaworld.yaml {NO_PUCK}", 0.8, 60, "success", seeds=1),
+    "pearl-metaworld-puck": Benchmark("--config pearl-metaworld.yaml", -math.inf, 60, "success", seeds=1),
+    "default-metaworld": Benchmark(f"{DEFAULT}MetaWorldML1 {NO_PUCK}", 0.8, 60, "success", seeds=1),
+    "borel": Benchmark(f"{BOREL}GridNavi", 35, 10, measure=swing, bounds=(STEADY,), collects=True),
+    "borel-semi-circle": Benchmark(
+        f"{BOREL}SemiCircle", 80, 10, measure=swing, bounds=(STEADY,), collects=True
+    ),
+    "borel-unstitched": Benchmark(
+        f"{BOREL}GridNavi --data.stitching=false", -math.inf, 10, seeds=1, measure=swing, collects=True
+    ),
     "borel-semi-circle-unmixed": Benchmark(
         f"{BOREL}SemiCircle --data.mixing=none", -math.inf, 20, seeds=1, collects=True
     ),

@@ -62,6 +62,13 @@ def play(folder: Path, trials: int, **overrides: Any) -> Played:
     return Played(returns, task_ids, tasks, np.array(actions), np.array(observations))
 
 
+def swing(folder: Path, _: Played) -> dict[str, float]:
+    """The highest validation return less the lowest, in the last fifth of the run."""
+    with (folder / "metrics.csv").open(newline="") as file:
+        curve = [(int(row["env_steps"]), row["val/return"]) for row in csv.DictReader(file)]
+    return {"swing": np.ptp([float(each) for steps, each in curve if each and steps > 0.8 * curve[-1][0]])}
+
+
 def risk_taking(folder: Path, played: Played) -> dict[str, float]:
     """RiskyPoint's last episode: the share of double moves in its first two steps, and how near it ends."""
     gaps = np.linalg.norm(played.last_observations - [task["goal"] for task in played.tasks], axis=1)

@@ -1,5 +1,5 @@
 # BOReL on the logs in --data.path
-total_steps: 4000000
+total_steps: 4500000
 cpu_threads: 1
 model:
   class_path: lightmeta.BOReL
@@ -7,20 +7,20 @@ model:
     vae_steps: 2000000
     vae_learning_rate: 5.0e-3
     vae_batch_size: 32
-    vae_updates_per_step: 0.004
+    vae_updates_per_step: 0.005
     vae:
       class_path: lightmeta.nn.BeliefVAE
       init_args:
         latent_size: 32
         kl_weight: 5.0e-4
-        belief_samples: 8
+        belief_samples: 12
         encoder:
           class_path: lightmeta.nn.GRUEncoder
           init_args: {state_embedding: 64, action_embedding: 0, joint_embedding: 64}
     belief_reward_samples: 1
-    discount: auto
+    discount: 0.93
     learning_rate: 2.0e-3
-    learning_rate_decay_steps: 4000000
+    learning_rate_decay_steps: 4500000
     decays_by_stage: true
     max_grad_norm: 1.0
     hidden_sizes: [128, 128]
@@ -28,7 +28,7 @@ model:
       class_path: lightmeta.nn.QCritic
       init_args: {members: 1, layer_norm: true, dueling: true}
     gap_weight: 0.5
-    stray_chance: 0.05
+    stray_chance: 0.02
     normalize_observations: true
     replay_capacity: 100000
     encoded_trials: 256
@@ -42,7 +42,6 @@ data:
   init_args:
     mixing: auto
     mixed_share: 1.0    # an episode of the task's own agent would give the task away
-    piece_steps: 7    # whole episodes show no search
-    stitching: true
+    stitching: true    # no log shows a search
     num_envs: 128
     batches_per_epoch: 30

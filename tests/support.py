@@ -221,7 +221,7 @@ def make(case, seed=0, overlap=False, **overrides):
     # From the usual start, four steps seldom reach a goal, and rewards would never vary.
     anywhere = {"env_kwargs": {"start": "random"}} if env == "GridNavi" else {}
     data = (
-        lightmeta.OfflineDataModule(stored_logs(), **offline)
+        lightmeta.OfflineDataModule(stored_logs(), stitching=True, **offline)
         if env == "logs"
         else small_data(env, overlap=overlap, **anywhere)
     )

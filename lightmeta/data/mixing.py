@@ -1,8 +1,7 @@
 """Batches of logged trials, with episodes of other tasks' agents spliced in.
 
 If each task's log shows only its own agent, an encoder can tell the task from the behaviour. It then never
-learns from rewards, and the policy never learns to explore: BOReL's "MDP ambiguity". Whole episodes still
-show no search, as each agent heads for one goal. Short pieces of many episodes do.
+learns from rewards, and the policy never learns to explore: BOReL's "MDP ambiguity".
 """
 
 from collections.abc import Callable, Sequence
@@ -27,19 +26,11 @@ class TrialSampler:
         mixed_episodes: How many of a trial's first episodes are replaced.
         relabel: With it they come from any task's log, and get this task's rewards. Without it they come
             from the task's ``replayed`` log.
-        piece_steps: Relabelled episodes are then made of pieces this long, from anywhere in any log.
     """
 
-    def __init__(
-        self,
-        logs: Sequence[Log],
-        spec: Spec,
-        mixed_episodes: int,
-        relabel: Relabel | None,
-        piece_steps: int | None,
-    ) -> None:
+    def __init__(self, logs: Sequence[Log], spec: Spec, mixed_episodes: int, relabel: Relabel | None) -> None:
         self.spec, self.mixed_episodes, self.relabel = spec, mixed_episodes, relabel
-        self.task_count, self.piece_steps = len(logs), piece_steps if relabel and mixed_episodes else None
+        self.task_count = len(logs)
         self.logs = [*logs, *(log.replayed for log in logs if log.replayed)]
         self.vectors = task_vectors([log.task for log in logs], spec.task_size, torch.device("cpu"))
         self.counts = np.array([len(log.episodes) for log in self.logs])
@@ -70,36 +61,21 @@ class TrialSampler:
 
         clock = np.arange(lengths.sum()) - by_step(lengths.cumsum().reshape(lengths.shape) - lengths)
         source, rows, ends = by_step(sources), by_step(starts) + clock, clock == by_step(lengths) - 1
-        if self.piece_steps:
-            # An episode keeps its first and its last step, and so starts and ends as real ones do.
-            inner = np.flatnonzero(by_step(mixed) & (clock > 0) & ~ends)
-            fits, donors, borrowed = self._pieces((clock[inner] - 1) % self.piece_steps, rng)
-            source[inner[fits]], rows[inner[fits]] = donors[fits], borrowed[fits]
         steps = self._read(source, rows, by_step(tasks))
         return self.as_trials(steps, clock == 0, ends, tasks[:, 0], lengths.sum(1), least_steps)
 
-    def some_steps(self, count: int, rng: np.random.Generator, *, first: bool = False) -> Columns:
-        """Steps from any task's log, each as likely as the next; or only the ``first`` of their episodes."""
+    def some_steps(self, count: int, rng: np.random.Generator) -> Columns:
+        """Steps from any task's log, each as likely as the next."""
         owners = np.arange(self.task_count).repeat(self.counts[: self.task_count])
         starts, lengths = self.episodes[: len(owners)].T
-        episodes = rng.choice(len(owners), count, p=None if first else lengths / lengths.sum())
-        rows = starts[episodes] + (0 if first else rng.integers(lengths[episodes]))
+        episodes = rng.choice(len(owners), count, p=lengths / lengths.sum())
+        rows = starts[episodes] + rng.integers(lengths[episodes])
         return self._read(owners[episodes], rows, owners[episodes])
 
     def _some_trial(self, logs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """The first episode of a random trial of each log."""
         per_trial = self.spec.episodes_per_trial
         return rng.integers(-(-self.counts[logs] // per_trial)) * per_trial
-
-    def _pieces(self, places: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
-        """For steps at ``places`` in their pieces: whether a donor was long enough, its log, and the row."""
-        piece = (places == 0).cumsum() - 1
-        logs = rng.integers(self.task_count, size=(places == 0).sum())
-        starts, lengths = self.episodes[self.offsets[logs] + rng.integers(self.counts[logs])].T
-        # No piece holds its episode's last step, which may be terminal.
-        room = lengths - np.bincount(piece, minlength=len(logs))
-        starts = starts + rng.integers(np.maximum(room, 1))
-        return room[piece] > 0, logs[piece], starts[piece] + places
 
     def _read(self, source: np.ndarray, rows: np.ndarray, task: np.ndarray) -> Columns:
         """The steps at ``rows`` of the logs ``source``, each with the reward of its ``task``."""

@@ -20,7 +20,7 @@ from lightmeta.data.formats.logs import DESCRIPTION, MASKS, REPLAYED, Dataset, K
 from lightmeta.data.mixing import TrialSampler
 from lightmeta.data.online import TaskDataModule, check_sizes, with_named_env
 from lightmeta.data.relabelling import origin_family, relabeller, why_not_relabel
-from lightmeta.data.stitching import stitched_trials
+from lightmeta.data.stitching import first_observations, stitched_trials
 from lightmeta.envs.tasks import task_fields, task_numbers
 from lightmeta.errors import CheckpointError, ConfigError
 from lightmeta.methods import Method
@@ -42,10 +42,8 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
             recomputes the rewards, ``replaying`` takes episodes that they played in this task, and ``auto``
             is the first of those that the dataset allows, if any.
         mixed_share: The share of a trial's episodes that is replaced, from the first.
-        piece_steps: With relabelling, those episodes are put together from pieces of so many steps, each from
-            anywhere in any log. Only a method that ``reads_pieces`` can learn from them.
         stitching: With relabelling, the agent leads the way after its warm-up, and each of its moves is
-            answered by the nearest logged step. That too is only for a method that ``reads_pieces``.
+            answered by the nearest logged step. It is only for a method that ``accepts_jumps``.
         action_bounds: ``[low, high]``, the env's limits in the units of the logged actions. Commands beyond
             them are clipped. By default they are [-1, 1] or the env's, if only one of those fits.
         episodes_per_trial: How many consecutive episodes form a trial; by default the dataset's or the env's.
@@ -68,7 +66,6 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
         *,
         mixing: Literal["none", "auto", "relabelling", "replaying"] = "none",
         mixed_share: float = 0.5,
-        piece_steps: int | None = None,
         stitching: bool = False,
         action_bounds: list[Any] | None = None,
         episodes_per_trial: int | None = None,
@@ -95,7 +92,7 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
         checks.fraction(mixed_share=mixed_share)
         checks.positive(episodes_per_trial=episodes_per_trial, episode_steps=episode_steps)
         checks.positive(num_envs=num_envs, batches_per_epoch=batches_per_epoch)
-        checks.positive(steps_per_batch=steps_per_batch, piece_steps=piece_steps)
+        checks.positive(steps_per_batch=steps_per_batch)
         check_sizes(num_envs, episode_steps, episodes_per_trial)
         self.num_envs, self.batches_per_epoch = num_envs, batches_per_epoch
         by_id = str(path).startswith(minari_format.PREFIX)
@@ -145,8 +142,8 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
         self.mixing = self._choose(mixing, why_not_relabel(family, self.logs), too_few)
         relabel = relabeller(family, self.logs) if family and self.mixing == "relabelling" else None
         mixed = 0 if self.mixing == "none" else mixed
-        self._sampler = TrialSampler(self.logs, self.spec, mixed, relabel, piece_steps)
-        self._stitches = stitching and relabel is not None
+        self._sampler = TrialSampler(self.logs, self.spec, mixed, relabel)
+        self._stitched_family = family if stitching and relabel else None
         trial_length = self.spec.episodes_per_trial * self._sampler.episodes[:, 1].mean()
         self._batch_trials = max(1, round(min(num_envs, (steps_per_batch or math.inf) / trial_length)))
 
@@ -171,7 +168,7 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
         return (
             f"{lengths.sum():,} logged steps of {len(self.logs):,} task(s), in {len(lengths):,} episodes: "
             f"{self.spec.observation_size} observed number(s), {actions}, trials of {trials}. "
-            f"Mixing: {self.mixing}."
+            f"Mixing: {self.mixing}{', with stitching' * bool(self._stitched_family)}."
             + f" Clipped to their bounds: {100 * self._clipped:.2g}% of the actions." * bool(self._clipped)
             + f" Not read: {unread}." * bool(unread)
         )
@@ -200,11 +197,14 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
 
     def _fresh_trials(self, method: Method) -> TensorDict:
         rows, rng = method.per_device(self._batch_trials), np.random.default_rng(draw_seed())
-        if self._stitches and not isinstance(agent := method.collecting_agent(), RandomAgent):
-            trials = stitched_trials(self._sampler, agent, rows, rng, method.device)
+        wanted = self.spec.read_as(method.spec)
+        reads_alike = wanted.observation_fields == self.spec.observation_fields
+        agent = method.collecting_agent() if self._stitched_family and reads_alike else None
+        if agent and not isinstance(agent, RandomAgent):
+            trials = stitched_trials(self._sampler, agent, self._firsts, rows, rng, method.device)
         else:
             trials = self._sampler.sample(rows, rng)
-        if (wanted := self.spec.read_as(method.spec)).observation_fields != self.spec.observation_fields:
+        if not reads_alike:
             # A resumed model that reads the same arrays in another way.
             for name in ("observation", "next_observation"):
                 arrays = self.spec.observations.split(trials[name].flatten(0, 1))
@@ -233,12 +233,13 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
                 f"{type(method).__name__} learns only from its own trials, not from logs. "
                 "Use BOReL, PEARL, SAC or DQN."
             )
-        if stage == "fit" and (self._sampler.piece_steps or self._stitches) and not method.reads_pieces:
-            name, off = ("stitching", "false") if self._stitches else ("piece_steps", "null")
-            raise ConfigError(
-                f"{name} makes episodes jump between places, which {type(method).__name__} would take "
-                f"for the env's doing. Set it to {off}."
-            )
+        if stage == "fit" and self._stitched_family:
+            if not method.accepts_jumps:
+                raise ConfigError(
+                    f"stitching makes episodes jump between places, which {type(method).__name__} would "
+                    "take for the env's doing. Set it to false."
+                )
+            self._firsts = first_observations(self._stitched_family)
         if stage == "fit" and self.evaluation is None:
             method.trainer.limit_val_batches = 0
 

@@ -5,19 +5,24 @@ there. Here it leads the way itself, and each of its moves is answered by the ne
 decides which steps it learns from: each is real, so no model's error enters a backup.
 """
 
+from contextlib import closing
+
 import numpy as np
 import torch
 from tensordict import TensorDict
 from torch import Tensor
+from torch.nn.functional import pad
 
 from lightmeta.agents import Agent
 from lightmeta.agents.stepping import advance
 from lightmeta.data.formats.logs import Columns
 from lightmeta.data.mixing import TrialSampler
+from lightmeta.envs.family import TaskFamily
 from lightmeta.spec import Experience
 
 # Each batch looks among a fresh draw of this many logged steps, or of as many as hold this many numbers.
 CANDIDATES, MOST_NUMBERS = 2**15, 2**23
+STARTS = 64
 
 
 class NearestSteps:
@@ -32,42 +37,67 @@ class NearestSteps:
         unit = torch.maximum(change, 0.01 * observation.std(0, correction=0))
         self.centre, self.unit = observation.mean(0), unit.where(unit > 0, 1.0)
         keys = self._key(observation, action)
-        self.keys, self.offsets = keys.T.contiguous(), -0.5 * keys.square().sum(1)
+        # The nearest key k to q has the largest q·k - ‖k‖²/2.
+        self.keys = torch.cat([keys, -0.5 * keys.square().sum(1, keepdim=True)], 1).T.contiguous()
 
     def _key(self, observation: Tensor, action: Tensor) -> Tensor:
         return torch.cat([(observation - self.centre) / self.unit, action.clamp(-1, 1)], -1)
 
+    def places(self, observation: Tensor) -> np.ndarray:
+        """The indices ``[rows]`` of the steps that begin nearest, whatever their action."""
+        logged = self.keys[: len(self.unit)].T
+        return torch.cdist((observation - self.centre) / self.unit, logged).numpy().argmin(1)
+
     def __call__(self, observation: Tensor, action: Tensor) -> np.ndarray:
         """Their indices ``[rows]``. Of equally near ones it is the first."""
-        # NumPy's argmax is several times as fast as torch's.
-        return torch.addmm(self.offsets, self._key(observation, action), self.keys).numpy().argmax(1)
+        queries = pad(self._key(observation, action), (0, 1), value=1.0)
+        # A few rows at a time stay in the cache, and NumPy's argmax is several times as fast as torch's.
+        return np.concatenate([(rows @ self.keys).numpy().argmax(1) for rows in queries.split(16)])
+
+
+def first_observations(family: TaskFamily) -> np.ndarray:
+    """Some starts of ``family``'s episodes, always the same. Logs may start elsewhere. No step is taken."""
+    rng, size = np.random.default_rng(0), family.simulator_size(1)
+    starts = []
+    with closing(family.simulator(size, torch.device("cpu"))) as simulator:
+        for seed in range(0, STARTS, size):
+            observation = simulator.start([family.sample_task(rng) for _ in range(size)], seed)
+            starts.append(observation.numpy().copy())
+    return np.concatenate(starts)
 
 
 @torch.no_grad()
 def stitched_trials(
-    sampler: TrialSampler, agent: Agent, count: int, rng: np.random.Generator, device: torch.device
+    sampler: TrialSampler,
+    agent: Agent,
+    firsts: np.ndarray,
+    count: int,
+    rng: np.random.Generator,
+    device: torch.device,
 ) -> TensorDict:
-    """``[count, time]``. Episodes start as logged ones do, and last at most as long as the longest."""
+    """``[count, time]``. An episode starts near one of ``firsts``, and lasts at most the longest logged."""
     assert sampler.relabel is not None
     spec, longest = sampler.spec, sampler.episodes[:, 1].max()
     size = max(1, min(CANDIDATES, MOST_NUMBERS // (spec.observation_size + min(count, sampler.task_count))))
     logged = sampler.some_steps(size, rng)
-    firsts = sampler.some_steps(count * spec.episodes_per_trial, rng, first=True)
     moves = [torch.from_numpy(logged[name]) for name in ("observation", "action", "next_observation")]
     nearest, tasks = NearestSteps(*moves), rng.integers(sampler.task_count, size=count)
+    origins = nearest.places(torch.from_numpy(firsts))
     present, task_rows = np.unique(tasks, return_inverse=True)
     rewards = np.stack([sampler.relabel(logged, task) for task in present]).astype(np.float32)
 
     def seen(name: str) -> Tensor | None:
-        """``name`` after the last step, or in the rows that are between episodes, before a first one."""
+        """``name`` after the last step, or at the ``first`` place in the rows that start an episode."""
         if name not in logged:
             return None
-        first = firsts[name][np.arange(count) * spec.episodes_per_trial + episode % spec.episodes_per_trial]
-        return torch.from_numpy(np.where(clock[:, None] == 0, first, logged[f"next_{name}"][chosen]))
+        return torch.from_numpy(
+            np.where(clock[:, None] == 0, logged[name][first], logged[f"next_{name}"][chosen])
+        )
 
     state, last, history = agent.initial_state(count, device), None, []
     episode, clock, chosen = np.zeros((3, count), int)
     while (valid := episode < spec.episodes_per_trial).any():
+        first = rng.choice(origins, count)
         observation, mask, starts = seen("observation"), seen("action_mask"), clock == 0
         assert observation is not None
         _, state, action = advance(

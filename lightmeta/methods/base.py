@@ -68,12 +68,12 @@ class Method(Saving):
         losses: The latest means of ``held_out_losses`` on each of those.
         summary_size: The length of the summaries that ``auxiliary_losses`` gets, if there is a memory.
         needs_own_trials: Whether it learns only from what its current agent collected, and so not from logs.
-        reads_pieces: Whether it can learn from episodes in which a step need not start where the last led.
+        accepts_jumps: Whether it can learn from episodes in which a step need not start where the last led.
         step_budget: The environment steps that the run will take, if a ``StepBudget`` has said so.
         without_memory: The settings that make it its own control, for ``lightmeta compare``.
     """
 
-    acts, needs_own_trials, reads_pieces = True, False, False
+    acts, needs_own_trials, accepts_jumps = True, False, False
     without_memory: ClassVar[Mapping[str, str]] = {}
     summary_size: int
     step_budget: int | None = None

@@ -41,7 +41,7 @@ class OffPolicyVariBAD(ActorCriticMethod):
     """
 
     encoded: WorkingSet
-    reads_pieces = True
+    accepts_jumps = True
     without_memory: ClassVar = {"vae.encoder": "lightmeta.nn.NoMemory"}
 
     def __init__(

@@ -128,7 +128,7 @@ class VariBADVAE(WatchingMethod):
         updates_per_step: Updates for each environment step, however many envs run in parallel.
     """
 
-    reads_pieces = True
+    accepts_jumps = True
 
     def __init__(
         self,

@@ -11,7 +11,7 @@ from lightmeta.agents import Agent
 from lightmeta.data import offline
 from lightmeta.data.formats.logs import Log
 from lightmeta.data.mixing import TrialSampler
-from lightmeta.data.stitching import NearestSteps, stitched_trials
+from lightmeta.data.stitching import NearestSteps, first_observations, stitched_trials
 from lightmeta.spec import Spec
 from support import VAE, fit, stored_logs
 
@@ -30,7 +30,7 @@ def corridor(*, masks=False, **settings):
     log = Log("", [0], np.array([[0, 3], [3, 5]]), lambda rows: {k: v[rows] for k, v in columns.items()}, "")
     spaces = {"observation_fields": (Field(shape=(1,)),), "action_shape": (2,), "action_bounds": None}
     spec = Spec(**spaces, episode_steps=5, episodes_per_trial=2, **settings)
-    return TrialSampler([log, log], spec, 2, lambda steps, i: steps["next_observation"][:, 0] == i + 1, None)
+    return TrialSampler([log, log], spec, 2, lambda steps, i: steps["next_observation"][:, 0] == i + 1)
 
 
 class Turning(Agent):
@@ -50,9 +50,11 @@ class Turning(Agent):
         return {"paid": state["paid"] + experience.reward.unsqueeze(1)}
 
 
-def stitched(sampler, agent):
+def stitched(sampler, agent, first=0):
     """The valid steps of one trial of each task."""
-    trials = stitched_trials(sampler, agent, 16, np.random.default_rng(0), torch.device("cpu"))
+    trials = stitched_trials(
+        sampler, agent, np.float32([[first]]), 16, np.random.default_rng(0), torch.device("cpu")
+    )
     trials = [trials[trials["task_id"][:, 0] == task][0] for task in (0, 1)]
     return [trial[trial["valid"]] for trial in trials]
 
@@ -68,12 +70,19 @@ def test_the_agent_leads_and_is_paid_by_its_own_task():
     assert far["truncated"].nonzero().flatten().tolist() == [4, 9] and not far["terminated"].any()
 
 
-def test_a_terminal_step_ends_its_episode_and_the_next_starts_as_logged_ones_do():
+def test_a_terminal_step_ends_its_episode():
     near, _ = stitched(corridor(), Turning(2))
     assert cells(near) == [1, 2, 3, 1, 0, 0, 0, 0]
     assert near["observation"].flatten().tolist() == [0, 1, 2, 0, 1, 0, 0, 0]
     flags = [near[name].nonzero().flatten().tolist() for name in ("episode_start", "terminated", "truncated")]
     assert flags == [[0, 3], [2], [7]]
+
+
+def test_episodes_start_at_the_logged_place_nearest_to_the_envs_start():
+    assert cells(stitched(corridor(), Turning(0), first=1.8)[1]) == [1, 0, 0, 0, 0] * 2
+    assert first_observations(lightmeta.TaskDataModule("GridNavi").family).tolist() == [[0, 0]] * 64
+    anywhere = lightmeta.TaskDataModule("GridNavi", env_kwargs={"start": "random"}).family
+    assert len(np.unique(first_observations(anywhere), axis=0)) > 15
 
 
 def test_hidden_rewards_are_stored_but_never_shown():

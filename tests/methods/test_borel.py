@@ -53,33 +53,14 @@ def test_mixed_episodes_come_from_other_agents_and_have_this_tasks_rewards(mixin
     assert all(found & logged_episodes(source) for source in sources)
 
 
-def test_pieces_are_logged_steps_with_this_tasks_rewards_between_a_real_start_and_end():
-    whole, pieces = (sampled(mixing="relabelling", piece_steps=steps) for steps in (None, 1))
-    before, after = pieces["observation"], pieces["next_observation"]
-    assert torch.equal(pieces["reward"] == 1, (after == pieces["task"]).all(-1))
-    assert (after - before).abs().sum(-1).max() == 1
-    for kept in (0, 3, 4, 7, slice(8, None)):
-        assert torch.equal(after[:, kept], whole["next_observation"][:, kept])
-    for flag in ("episode_start", "truncated", "valid"):
-        assert torch.equal(pieces[flag], whole[flag])
-
-    def jumps(trials):
-        return (trials["observation"][:, 1:4] != trials["next_observation"][:, :3]).any(-1).any(0).tolist()
-
-    assert jumps(pieces) == [True] * 3 and jumps(whole) == [False] * 3
-    assert jumps(sampled(mixing="relabelling", piece_steps=2)) == [True, False, True]
-    assert jumps(sampled(mixing="replaying", piece_steps=2)) == [False] * 3
-
-
 def test_a_step_before_a_jump_bootstraps_from_where_it_led():
-    data = OfflineDataModule(stored_logs(), mixing="relabelling", piece_steps=1)
+    data = OfflineDataModule(stored_logs())
     trials = Steps.from_trials(data.sample_trials(8, np.random.default_rng(0)))
+    trials.next_observation.add_(0.5)
     model = lightmeta.BOReL(data.spec)
     arrivals = model.belief_transitions(trials, model.trunk.stored_summaries(trials)).next_features[..., :2]
     assert torch.equal(arrivals[:, :3], trials.next_observation[:, :3])
     assert torch.equal(arrivals[:, 3], trials.observation[:, 4])
-    with pytest.raises(ConfigError, match="piece_steps makes episodes jump"):
-        fit(lightmeta.RecurrentSAC(data.spec), data, 16)
 
 
 @pytest.mark.parametrize(("most", "expected"), [(None, 128), (50, 48), (1, 16)])
