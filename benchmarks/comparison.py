@@ -67,7 +67,7 @@ TABLES = {
     },
     "candidates": {"recurrent-sac": Row("SAC with memory", "--config=recurrent-sac.yaml")},
     "exploration": {
-        "metacure": Row("MetaCURE", "--config=metacure.yaml", SPARSE, seeds=3),
+        "metacure": Row("MetaCURE", "--config=metacure.yaml", SPARSE, seeds=3, floor=0.7),
     },
     "stages": {
         "ocean-step": Row("z_t alone", "--config=ocean.yaml --model.encoder=NoContext", MOVING, seeds=3),

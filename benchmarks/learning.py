@@ -65,6 +65,7 @@ BENCHMARKS = {
     "dqn": Benchmark("--config dqn.yaml", 475, 3, trials=100),
     "ppo": Benchmark("--config ppo.yaml", 475, 3, trials=100),
     "pearl": Benchmark("--config pearl.yaml", -9, 3, "last"),
+    "paper-varibad": Benchmark("--config paper/varibad-gridnavi.yaml", -math.inf, 120, seeds=1),
     "pearl-two-devices": Benchmark(
         "--config pearl.yaml --trainer.devices=2 --total_steps=5e5 --model.learning_rate_decay_steps=5e5",
         -9,

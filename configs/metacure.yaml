@@ -4,7 +4,7 @@ cpu_threads: 1
 model:
   class_path: lightmeta.MetaCURE
   init_args:
-    discount: 0.92
+    discount: 0.95
     learning_rate: 2.0e-3
     learning_rate_decay_steps: 1000000
     normalize_observations: true
@@ -16,18 +16,20 @@ model:
     warmup_stickiness: 0.9
     stray_chance: 0.05
     luck_weight: 1.0
+    recency: 1.0
     entropy_decay_steps: 800000
     updates_per_step: 0.02
-    target_rate: 0.02
-    temperature: 0.02
-    target_entropy: 0
+    target_rate: 0.05
+    temperature: 0.03
+    final_temperature: 0.003
+    tune_temperature: false
     latent_size: 8
     tasks_per_batch: 32
     steps_per_task: 8
     explorer_steps: 8
     intrinsic_weight: 0.2
-    kl_weight: 1.0e-4
-    reward_prediction_weight: 1.0
+    kl_weight: 3.0e-5
+    reward_prediction_weight: 10.0
 data:
   env: SparsePointRobot
   num_envs: 64

@@ -37,6 +37,6 @@ data:
   env: UWall
   env_kwargs: {image_size: 16, start: origin, hard_test: false}
   num_envs: 64
-  batches_per_epoch: 50
+  batches_per_epoch: 150
 trainer:
   callbacks: [{class_path: lightmeta.callbacks.StateCoverage}]

@@ -180,7 +180,7 @@ class SkewFit(ActorCriticMethod):
         self.encoded.fill(rows, usable=episodes.valid.flatten())
 
     def sample_batch(self) -> tuple[Transitions, Tensor]:
-        """Encoded steps with new goals and their rewards, and which ``[steps]`` later reached theirs."""
+        """Encoded steps with new goals and their rewards, and which ``[steps]`` were on the way to theirs."""
         steps, agent = self.encoded.next_minibatch(self.per_device(self.batch_size)), self.exploring_agent()
         later = steps["row"] + (torch.rand_like(steps["steps_left"]) * steps["steps_left"]).long()
         in_hindsight = torch.rand_like(steps["code"][:, :1]) < self.future_share
@@ -191,24 +191,26 @@ class SkewFit(ActorCriticMethod):
         after = agent.joined(steps["next_numbers"], steps["context"], steps["next_code"], goal)
         masks = steps.get("action_mask"), steps.get("next_action_mask")
         terminated = torch.zeros_like(reward)  # No goal ends an episode.
-        return Transitions(before, steps["action"], reward, after, terminated, *masks), in_hindsight[:, 0]
+        # A step that changed nothing, as against a wall, was no part of the way.
+        on_the_way = in_hindsight[:, 0] & ((steps["next_code"] - steps["code"]).norm(dim=-1) > 1e-4)
+        return Transitions(before, steps["action"], reward, after, terminated, *masks), on_the_way
 
-    def imitation_loss(self, batch: Transitions, reached: Tensor) -> Tensor:
-        """w·mean ‖ã - a‖² for ã ~ π(·|z, z_g), counting only the steps that ``reached`` their goal."""
+    def imitation_loss(self, batch: Transitions, on_the_way: Tensor) -> Tensor:
+        """w·mean ‖ã - a‖² for ã ~ π(·|z, z_g), counting only the steps ``on_the_way`` to their goal."""
         choices = self.policy(batch.features, **masking(batch.mask))
         if choices.actions is None:
             gaps = 2 - 2 * combined(batch.action, self.spec.actions.groups)
         else:
             gaps = (choices.actions - batch.action.unsqueeze(-2)).square().sum(-1)
-        return self.imitation_weight * (reached * (choices.weight * gaps).sum(-1)).mean()
+        return self.imitation_weight * (on_the_way * (choices.weight * gaps).sum(-1)).mean()
 
     def plan_updates(self, new_steps: int, new_trials: int) -> dict[str, int]:
         vae_updates = self.updates_due(new_steps, self.vae_updates_per_step)
         return super().plan_updates(new_steps, new_trials) | {"update_vae": vae_updates}
 
     def update(self) -> Metrics:
-        batch, reached = self.sample_batch()
-        losses = {"imitation_loss": self.imitation_loss(batch, reached)} if self.imitation_weight else {}
+        batch, on_the_way = self.sample_batch()
+        losses = {"imitation_loss": self.imitation_loss(batch, on_the_way)} if self.imitation_weight else {}
         return self.learn(batch, **losses)
 
     def update_vae(self) -> Metrics:

@@ -224,6 +224,8 @@ def test_a_batch_pays_minus_the_latent_distance_to_a_later_or_a_drawn_goal():
     assert later.float().mean() == pytest.approx(0.3, abs=0.03) and goal[~later].std() == pytest.approx(
         1, abs=0.05
     )
+    model.encoded["next_code"].copy_(model.encoded["code"])
+    assert not model.sample_batch()[1].any(), "Steps that change nothing are not imitated."
     model.max_distance = 1
     assert model.sample_batch()[0].reward.min() == -1
 
