@@ -6,6 +6,7 @@ An agent and its control meet the same test tasks and starts, so their trials ar
 """
 
 import json
+import math
 import os
 import re
 import sys
@@ -21,6 +22,7 @@ from lightmeta.training.evaluation import score
 ROOT = learning.ROOT.resolve()
 FOLDER = Path("runs/benchmarks/own-envs")
 PAGE = (ROOT / "docs" / "own-env.md").read_text(encoding="utf-8")
+TRIALS = 208
 DATA = {"motor": "--data.env=motor:Motor", "gravity": "--config=gravity.yaml"}
 CONTROLS = {
     "pearl": "--config=pearl.yaml --model.encoder=lightmeta.nn.NoContext",
@@ -42,11 +44,11 @@ def train(arguments: str, folder: str) -> tuple[torch.Tensor, int]:
     """The test returns ``[trials, episodes]``, and the CPU seconds that the command took."""
     _, seconds = learning.train(arguments.split(), 0, Path(folder))
     stored = yaml.safe_load(Path(folder, "config.yaml").read_text(encoding="utf-8"))["data"]["init_args"]
-    data = lightmeta.TaskDataModule(**stored | {"test_tasks": 208})
+    data = lightmeta.TaskDataModule(**stored | {"test_tasks": TRIALS, "test_trials": TRIALS})
     agent = lightmeta.Method.load_from_checkpoint(Path(folder, "checkpoints/last.ckpt")).eval().agent()
-    return torch.cat(
-        [score(data.evaluation_trials(agent, "test", batch)).returns for batch in range(13)]
-    ), round(seconds)
+    batches = range(math.ceil(TRIALS / data.family.parallel_envs))
+    returns = [score(data.evaluation_trials(agent, "test", batch)).returns for batch in batches]
+    return torch.cat(returns), round(seconds)
 
 
 def compare(name: str) -> None:

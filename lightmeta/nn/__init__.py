@@ -37,7 +37,7 @@ from lightmeta.nn.inference.task_latents import (
 from lightmeta.nn.inputs.images import ConvEncoder, FlatPixels, ImageEncoder
 from lightmeta.nn.layers import MLP, frozen, polyak_update
 from lightmeta.nn.memory.attention import TransformerMemory
-from lightmeta.nn.memory.base import MeanMemory, Memory, NoMemory
+from lightmeta.nn.memory.base import MaxMemory, MeanMemory, Memory, NoMemory
 from lightmeta.nn.memory.encoders import GRUEncoder, HistoryEncoder, TransformerEncoder
 from lightmeta.nn.memory.filters import FilterMemory
 from lightmeta.nn.memory.gru import GRUMemory
@@ -92,6 +92,7 @@ __all__ = [
     "Latent",
     "LatentBlock",
     "LogitNormalBlock",
+    "MaxMemory",
     "MeanEncoder",
     "MeanMemory",
     "Memory",

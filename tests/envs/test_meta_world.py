@@ -55,6 +55,14 @@ def test_one_solved_goal_in_three_scores_a_third(parallel_envs):
     assert found == [1, 0, 0]
 
 
+@pytest.mark.parametrize(("split", "expected"), [("train", 3), ("val", 6), ("test", 6)])
+def test_only_training_episodes_are_cut_short(split, expected):
+    data = TaskDataModule("MetaWorldML1", env_kwargs={"training_steps": 3}, episode_steps=6)
+    (env := data.family.make()).set_task(data.tasks[split][0])
+    env.reset()
+    assert [env.step(np.zeros(4))[3] for _ in range(expected)] == [False] * (expected - 1) + [True]
+
+
 def test_bad_settings_are_named():
     with pytest.raises(ConfigError, match="such as reach-v3"):
         TaskDataModule("MetaWorldML1", env_kwargs={"name": "reach-v2"})

@@ -10,7 +10,7 @@ from lightmeta import ConfigError, nn
 from support import SaveAt, fit, make, returns_after, same_weights, small_data, trainer
 
 MEMORIES = [nn.GRUMemory(size=6), nn.TransformerMemory(size=4), nn.MeanMemory(size=5), nn.NoMemory()]
-MEMORIES += [documented.Traces(size=6), nn.FilterMemory(size=4, window=3)]
+MEMORIES += [documented.Traces(size=6), nn.FilterMemory(size=4, window=3), nn.MaxMemory(size=5)]
 each_memory = pytest.mark.parametrize("memory", MEMORIES, ids=lambda memory: type(memory).__name__)
 
 
@@ -31,6 +31,13 @@ def test_a_filter_can_be_an_exact_delay():
     memory = nn.FilterMemory(size=1, window=4).built(1, 100)
     memory.embedding, memory.filters.data = torch.nn.Identity(), torch.tensor([[0.0, 0, 0, 2]])
     assert_close(memory(torch.arange(1.0, 8).view(1, -1, 1)).flatten(), torch.tensor([0.0, 0, 0, 2, 4, 6, 8]))
+
+
+def test_the_running_maximum_is_blind_to_repeats_and_resumes():
+    memory = nn.MaxMemory(size=2).built(2, 3)
+    memory.embedding, steps = torch.nn.ReLU(), torch.tensor([[[1.0, -1], [0, 3], [1, -1], [2, 1]]])
+    assert memory.summaries(steps)[0].tolist() == [[0, 0], [1, 0], [1, 3], [1, 3], [2, 3]]
+    assert memory(steps[:, 2:], torch.tensor([[0.0, 3]]))[0].tolist() == [[1, 3], [2, 3]]
 
 
 def test_the_running_mean():

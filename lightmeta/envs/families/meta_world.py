@@ -32,6 +32,7 @@ class MetaWorld(gymnasium.Env):
 
     Args:
         seed: Decides the benchmark's goals.
+        training_steps: Episodes on training goals are cut after so many. Evaluation keeps ``episode_steps``.
         adaptation_episodes: A test trial adapts for this many episodes.
         scored_episodes: It then scores this many.
         reward_function_version: Meta-World's ``v1`` or ``v2``.
@@ -51,17 +52,21 @@ class MetaWorld(gymnasium.Env):
         *,
         seed: int = 0,
         episode_steps: int = 500,
+        training_steps: int | None = None,
         adaptation_episodes: int = 10,
         scored_episodes: int = 3,
         reward_function_version: Literal["v1", "v2"] = "v2",
         render_mode: str | None = None,
     ) -> None:
         checks.non_negative(seed=seed, adaptation_episodes=adaptation_episodes)
-        checks.positive(episode_steps=episode_steps, scored_episodes=scored_episodes)
+        checks.positive(
+            episode_steps=episode_steps, training_steps=training_steps, scored_episodes=scored_episodes
+        )
         checks.one_of(["v1", "v2"], reward_function_version=reward_function_version)
         if episode_steps > 500:
             raise ConfigError(f"episode_steps must be at most Meta-World's 500, but is {episode_steps}.")
         self.goal_seed, self.episode_steps, self.render_mode = seed, episode_steps, render_mode
+        self.training_steps = min(training_steps or episode_steps, episode_steps)
         self.test_protocol = (adaptation_episodes, scored_episodes)
         self._settings = {"render_mode": render_mode, "reward_function_version": reward_function_version}
         self.split_tasks: dict[str, list[Task]] = {}
@@ -102,7 +107,8 @@ class MetaWorld(gymnasium.Env):
 
     def step(self, action: np.ndarray) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         observation, reward, terminated, _, info = self._env.step(action)
-        truncated = self._env.curr_path_length >= self.episode_steps
+        limit = self.training_steps if self.task["split"] == "train" else self.episode_steps
+        truncated = self._env.curr_path_length >= limit
         return observation, float(reward), terminated, truncated, {"success": bool(info["success"])}
 
     def render(self) -> Any:

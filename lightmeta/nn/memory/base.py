@@ -1,4 +1,4 @@
-"""What a memory is, and the two that need no recurrence."""
+"""What a memory is, and those that need no recurrence."""
 
 import math
 from collections.abc import Callable
@@ -118,6 +118,34 @@ class MeanMemory(Memory):
         mean = state["summary"]
         weight = torch.minimum(state["weight"] + 1, self.log_weight.exp() + self.max_steps)
         return {"summary": mean + (self.gain * self.embedding(input) - mean) / weight, "weight": weight}
+
+
+class MaxMemory(Memory):
+    """m_t = max(0, e_1, …, e_t) in each entry: which things have happened, but not when or how often.
+
+    A step that repeats an earlier one changes nothing, so a long rest does not drown the few steps that told
+    something, and what it learns on short episodes holds on long ones. It cannot average out noise.
+
+    Args:
+        size: The length of each step's embedding e_i.
+    """
+
+    can_resume = True
+
+    def __init__(self, *, size: int = 64) -> None:
+        super().__init__()
+        checks.positive(size=size)
+        self.size = self.input_size = size
+
+    def build(self, input_size: int, max_steps: int) -> None:
+        self.embedding = nn.Sequential(nn.ReLU(), nn.Linear(input_size, self.size), nn.ReLU())
+
+    def forward(self, inputs: Tensor, start: Tensor | None = None) -> Tensor:
+        most = self.embedding(inputs).float().cummax(1).values
+        return most if start is None else torch.maximum(most, start.unsqueeze(1))
+
+    def step(self, state: State, input: Tensor) -> State:
+        return {"summary": torch.maximum(state["summary"], self.embedding(input))}
 
 
 class NoMemory(Memory):
