@@ -164,7 +164,7 @@ def draw(rows: dict[str, Row]) -> Figure:
         for index, (name, row) in enumerate(rows.items()):
             for each in stored(name, family):
                 steps, values = zip(*each["curve"], strict=True)
-                label = row.label.strip("`") if each["seed"] == 0 and family == "PointRobot" else None
+                label = row.label.strip("`") if each["seed"] == 0 and family == "GridNavi" else None
                 curve = [normalised(value, each["returns"]) for value in values]
                 axes.plot([count / 1e6 for count in steps], curve, f"C{index}", linewidth=1, label=label)
         axes.set(title=title, xlabel="million env steps", ylim=(-0.75, 1.05))

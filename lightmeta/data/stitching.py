@@ -1,4 +1,4 @@
-"""Trials that an agent stitches together from logged steps, like Fonteneau et al.'s (2013) artificial ones.
+"""Trials that an agent stitches together from logged steps.
 
 An agent that searches soon holds beliefs that no logged trial leads to, and nothing corrects its values
 there. Here it leads the way itself, and each of its moves is answered by the nearest logged step. That only

@@ -38,8 +38,7 @@ class SkewFit(ActorCriticMethod):
         likelihood_samples: The samples of z in that estimate.
         weighted_frames: The frames that a round weighs, summed over the devices.
         future_share: The share of an update's goals that are later states of the episode. The rest are drawn.
-        imitation_weight: For those goals, the actor is also drawn to the actions that led there, as in GCSL
-            (Ghosh et al., 2021).
+        imitation_weight: For those goals, the actor is also drawn to the actions that led there.
         encoded_episodes: The episodes that a round's RL updates draw from, summed over the devices.
         skewed_share: The share of those that are drawn by the weights too, for the ways to rare frames.
         batch_size: The steps in one RL update, summed over the devices.

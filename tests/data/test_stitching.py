@@ -8,6 +8,7 @@ from torch import tensor
 import lightmeta
 from lightmeta import ConfigError, Field, OfflineDataModule
 from lightmeta.agents import Agent
+from lightmeta.agents.base import RandomAgent
 from lightmeta.data import offline
 from lightmeta.data.formats.logs import Log
 from lightmeta.data.mixing import TrialSampler
@@ -83,6 +84,12 @@ def test_episodes_start_at_the_logged_place_nearest_to_the_envs_start():
     assert first_observations(lightmeta.TaskDataModule("GridNavi").family).tolist() == [[0, 0]] * 64
     anywhere = lightmeta.TaskDataModule("GridNavi", env_kwargs={"start": "random"}).family
     assert len(np.unique(first_observations(anywhere), axis=0)) > 15
+
+
+def test_one_copy_of_a_gymnasium_env_gives_many_starts_and_still_evaluates():
+    data = lightmeta.TaskDataModule("Pendulum-v1", num_envs=1, episode_steps=2, val_trials=1)
+    assert np.unique(first_observations(data.family), axis=0).shape == (64, 3)
+    assert data.evaluation_trials(RandomAgent(data.spec), "val").shape == (1, 2)
 
 
 def test_hidden_rewards_are_stored_but_never_shown():
