@@ -35,7 +35,6 @@ TABLES = {
         together.shared_updates,
         together.overlap,
         timings.recurrence,
-        timings.full_runs,
         timings.scaling,
         timings.simulators,
         timings.start_up,
