@@ -7,7 +7,6 @@ results go to benchmarks/results/ and the curves to docs/curves/. The exit statu
 """
 
 import argparse
-import csv
 import json
 import math
 import resource
@@ -22,7 +21,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 
-from measures import LAST, coverage, model_quality, other_planners, play, risk_taking, swing, wall_planners
+from measures import (
+    LAST,
+    coverage,
+    logged,
+    model_quality,
+    other_planners,
+    play,
+    risk_taking,
+    swing,
+    wall_planners,
+)
 
 ROOT = Path(__file__).parents[1]
 
@@ -232,12 +241,7 @@ def measured(benchmark: Benchmark, *evidence: Any) -> dict[str, float]:
 
 
 def read_curve(folder: Path, column: str) -> list[tuple[int, float]]:
-    with (folder / "metrics.csv").open(newline="") as file:
-        return [
-            (int(row["env_steps"]), round(float(row[column]), 2))
-            for row in csv.DictReader(file)
-            if row[column]
-        ]
+    return [(steps, round(value, 2)) for steps, value in logged(folder, column)]
 
 
 def draw(name: str, runs: list[dict[str, Any]]) -> None:

@@ -34,6 +34,12 @@ def data_settings(folder: Path) -> dict[str, Any]:
     return yaml.safe_load((folder / "config.yaml").read_text())["data"]["init_args"]
 
 
+def logged(folder: Path, column: str) -> list[tuple[int, float]]:
+    """The env steps and the value in each row of ``metrics.csv`` that has this ``column``."""
+    with (folder / "metrics.csv").open(newline="") as file:
+        return [(int(row["env_steps"]), float(row[column])) for row in csv.DictReader(file) if row[column]]
+
+
 def play(folder: Path, trials: int, **overrides: Any) -> Played:
     data = data_settings(folder)
     name = f"lightmeta/{data['env']}-v0" if data["env"] in FAMILIES else data["env"]
@@ -64,9 +70,8 @@ def play(folder: Path, trials: int, **overrides: Any) -> Played:
 
 def swing(folder: Path, _: Played) -> dict[str, float]:
     """The highest validation return less the lowest, in the last fifth of the run."""
-    with (folder / "metrics.csv").open(newline="") as file:
-        curve = [(int(row["env_steps"]), row["val/return"]) for row in csv.DictReader(file)]
-    return {"swing": np.ptp([float(each) for steps, each in curve if each and steps > 0.8 * curve[-1][0]])}
+    curve = logged(folder, "val/return")
+    return {"swing": np.ptp([value for steps, value in curve if steps > 0.8 * curve[-1][0]])}
 
 
 def risk_taking(folder: Path, played: Played) -> dict[str, float]:
@@ -133,6 +138,4 @@ def wall_planners(folder: Path) -> dict[str, float]:
 
 
 def coverage(folder: Path) -> dict[str, float]:
-    with (folder / "metrics.csv").open(newline="") as file:
-        logged = [row["train/coverage"] for row in csv.DictReader(file)]
-    return {"coverage": float([value for value in logged if value][-1])}
+    return {"coverage": logged(folder, "train/coverage")[-1][1]}
