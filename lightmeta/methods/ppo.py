@@ -89,6 +89,8 @@ class OnPolicyMethod(Method):
         discrete_entropy_weight: The weight of the entropy bonus, if actions hold only choices.
         continuous_entropy_weight: The same for all others. A number's entropy has no upper bound, so a
             weight that suits discrete actions would drown the policy in noise.
+        entropy_limit: The bonus stops at this many nats for each of an action's numbers; σ = 1 has 1.42.
+            The env clips actions, so a wider spread would earn a bonus for nothing.
         entropy_decay_steps: The environment steps over which the bonus falls linearly to 0, so that the
             policy explores first and then sharpens.
         value_weight: The weight of the value loss.
@@ -114,6 +116,7 @@ class OnPolicyMethod(Method):
         gae_lambda: float = 0.95,
         discrete_entropy_weight: float = 0.01,
         continuous_entropy_weight: float = 0.0,
+        entropy_limit: float | None = None,
         entropy_decay_steps: int | None = None,
         value_weight: float = 0.5,
         **kwargs: Any,
@@ -128,12 +131,14 @@ class OnPolicyMethod(Method):
             discrete_entropy_weight=discrete_entropy_weight,
             continuous_entropy_weight=continuous_entropy_weight,
         )
+        checks.finite(entropy_limit=entropy_limit)
         checks.one_of(["tanh", "relu"], activation=activation)
         checks.instance_of(Actor, actor=actor)
         self.epochs, self.batch_size = epochs, batch_size
         self.clip_range, self.gae_lambda = clip_range, gae_lambda
         self.entropy_weight = continuous_entropy_weight if spec.actions.numbers else discrete_entropy_weight
         self.value_weight, self.entropy_decay_steps = value_weight, entropy_decay_steps
+        self.entropy_limit = entropy_limit
         self.register_buffer("entropy_share", torch.ones(()))
 
         self.perception = Perception(spec, image_encoder)
@@ -220,9 +225,17 @@ class OnPolicyMethod(Method):
         log_prob, entropy = self.actor(batch.features, batch.action, **masking(batch.mask))
         losses = {"actor_loss": self.actor_loss(batch, log_prob), "value_loss": self.value_loss(batch)}
         entropy = masked_mean(entropy, batch.valid)
-        bonus = self.entropy_weight * self.entropy_share * entropy
+        bonus = self.entropy_bonus(entropy)
         self.minimize(sum(other_losses.values(), losses["actor_loss"] + losses["value_loss"] - bonus))
         return losses | other_losses | {"entropy": entropy}
+
+    def entropy_bonus(self, entropy: Tensor) -> Tensor:
+        """c₂·S, with S cut off at its limit."""
+        actions = self.spec.actions
+        if self.entropy_limit is not None and actions.numbers:
+            most = self.entropy_limit * actions.numbers + sum(map(math.log, actions.groups))
+            entropy = entropy.clamp(max=most)
+        return self.entropy_weight * self.entropy_share * entropy
 
     def actor_loss(self, batch: Rollout, log_prob: Tensor) -> Tensor:
         """-L^CLIP = -mean min(ρA, clip(ρ, 1 ± ε)·A), where ρ = π(a|s) / π_old(a|s)."""

@@ -129,3 +129,19 @@ def test_the_entropy_bonus_decays(decay_steps, share):
     fit(model, data, 320)
     assert model.entropy_share == share
     assert (model.actor.log_std.item() - before > 0.06) == (share > 0)
+
+
+@pytest.mark.parametrize(("limit", "std"), [(None, None), (1.42, 1), (1.42 + math.log(1.2), 1.2)])
+def test_the_spread_grows_only_up_to_the_entropy_limit(limit, std):
+    data = small_data("toys:Constant")
+    settings = {"continuous_entropy_weight": 1, "learning_rate": 0.004, "batch_size": 8}
+    fit(model := PPO(data.spec, entropy_limit=limit, **settings), data, 320)
+    found = model.actor.log_std.exp().item()
+    assert found == pytest.approx(std, abs=0.1) if limit else found > 1.5
+
+
+@pytest.mark.parametrize(("env", "bonus"), [("PointRobot", 0.5 * 2 * 0.25), ("GridNavi", 0.1 * 1.5)])
+def test_the_entropy_limit_counts_numbers_and_spares_choices(env, bonus):
+    weights = {"continuous_entropy_weight": 0.5, "discrete_entropy_weight": 0.1}
+    model = PPO(small_data(env).spec, entropy_limit=0.25, **weights)
+    assert model.entropy_bonus(torch.tensor(1.5)).item() == pytest.approx(bonus)
