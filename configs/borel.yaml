@@ -20,6 +20,8 @@ model:
     belief_reward_samples: 1
     discount: 0.93
     learning_rate: 2.0e-3
+    policy_learning_rate: 5.0e-4
+    averaged_share: 0.1    # one search serves all goals, so a small change in it can lose many
     learning_rate_decay_steps: 4500000
     decays_by_stage: true
     max_grad_norm: 1.0

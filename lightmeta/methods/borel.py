@@ -1,11 +1,13 @@
 """BOReL: Bayesian offline reinforcement learning (Dorfman et al., 2021)."""
 
+import copy
 from pathlib import Path
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from lightmeta.agents import Agent, RecurrentAgent
 from lightmeta.errors import ConfigError
 from lightmeta.methods.base import Method
 from lightmeta.methods.off_policy_varibad import OffPolicyVariBAD
@@ -33,9 +35,13 @@ class BOReL(OffPolicyVariBAD):
             place of ``vae`` and ``normalize_observations``, and stage 1 is skipped.
         decays_by_stage: The rates decay in each stage, so that the VAE settles before it is frozen.
         policy: By default greedy for discrete actions, which is double DQN, and otherwise SAC's.
+        averaged_share: Above 0, the trained agent has a running average of the policy's weights, over about
+            this share of its updates so far. A greedy policy has no weights to average.
         terminal_reward: A step that earns at least this counts as terminal, as reaching the goal does in the
             authors' code. The critic's values are then not returns.
     """
+
+    average_rate: Tensor
 
     def __init__(
         self,
@@ -45,10 +51,12 @@ class BOReL(OffPolicyVariBAD):
         vae_checkpoint: str | Path | None = None,
         decays_by_stage: bool = False,
         policy: Policy | None = None,
+        averaged_share: float = 0.0,
         terminal_reward: float | None = None,
         **kwargs: Any,
     ) -> None:
         checks.non_negative(vae_steps=vae_steps)
+        checks.fraction(averaged_share=averaged_share)
         checks.finite(terminal_reward=terminal_reward)
         source = _trained_source(vae_checkpoint, spec) if vae_checkpoint else None
         reused: dict[str, Any] = {}
@@ -61,8 +69,18 @@ class BOReL(OffPolicyVariBAD):
             policy = EpsilonGreedyPolicy()
         super().__init__(spec, policy=policy, warmup_steps=0 if source else vae_steps, **kwargs)
         self.decays_by_stage, self.terminal_reward, self._reused = decays_by_stage, terminal_reward, reused
+        self.averaged_share, averages = averaged_share, averaged_share and self.policy_learns
+        self.average_policy = copy.deepcopy(self.policy).requires_grad_(False) if averages else None
+        self.register_buffer("average_rate", torch.ones(()), persistent=bool(averages))
         if source:
             self._copy_vae(source, vae_checkpoint)
+
+    def agent(self) -> RecurrentAgent:
+        return RecurrentAgent(self.average_policy or self.policy, self.trunk)
+
+    def exploring_agent(self) -> Agent:
+        """π itself, since the critic must learn from the errors of the policy that it guides."""
+        return super().agent() if self.average_policy else self.agent()
 
     @property
     def trains_vae(self) -> bool:
@@ -78,6 +96,18 @@ class BOReL(OffPolicyVariBAD):
     def update_statistics(self, trials: Steps) -> None:
         # A frozen VAE needs frozen inputs.
         self.normalizer.update(trials, self.sum_over_devices, inputs=self.trains_vae)
+
+    def take_in(self, trials: Steps, task_ids: Tensor) -> None:
+        super().take_in(trials, task_ids)
+        updates = (self.env_steps - self.warmup_steps) * self.updates_per_step
+        self.average_rate.fill_(1 / max(1, self.averaged_share * updates))
+
+    @torch.no_grad()
+    def move_targets(self) -> None:
+        super().move_targets()
+        if self.average_policy:
+            for mean, weight in zip(self.average_policy.parameters(), self.policy.parameters(), strict=True):
+                mean.lerp_(weight, self.average_rate)
 
     def plan_updates(self, new_steps: int, new_trials: int) -> dict[str, int]:
         name = "update_vae" if self.trains_vae else "update"

@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
+from torch.nn.utils import parameters_to_vector
 
 import lightmeta
 from lightmeta import SAC, ConfigError, OfflineDataModule, nn
@@ -193,6 +195,41 @@ def test_the_rates_can_decay_in_each_stage(by_stage, expected, monkeypatch):
         monkeypatch.setattr(lightmeta.BOReL, "env_steps", steps)
         found.append(model.decay_progress(1000))
     assert found == expected
+
+
+def averaging(seed=0, **settings):
+    return make("borel", seed=seed, policy=nn.CategoricalPolicy(), averaged_share=0.5, **settings)
+
+
+@pytest.mark.parametrize("capture", [False, True])
+def test_the_trained_agent_has_the_policys_running_average(capture, monkeypatch):
+    monkeypatch.setattr("lightmeta.training.updater.MAX_UPDATES_PER_STEP", 1)
+    (model, data), history = averaging(capture=capture), []
+
+    def note(*_):
+        if not model.trains_vae:
+            updates = (model.env_steps - 64) * model.updates_per_step
+            history.append((updates, parameters_to_vector(model.policy.parameters()).detach()))
+
+    fit(model, data, 320, callbacks=[LambdaCallback(on_train_batch_end=note)])
+    expected = parameters_to_vector(averaging()[0].policy.parameters()).detach()
+    for updates, weights in history:
+        expected = expected.lerp(weights, min(1, 2 / updates))
+    torch.testing.assert_close(parameters_to_vector(model.agent().policy.parameters()), expected)
+    assert not torch.allclose(expected, history[-1][1]) and model.exploring_agent().policy is model.policy
+
+
+def test_the_average_is_resumed_and_loaded(monkeypatch):
+    monkeypatch.setattr("lightmeta.training.updater.MAX_UPDATES_PER_STEP", 1)
+    whole, resumed = averaging(), averaging(seed=1)
+    fit(*whole, 200, callbacks=[SaveAt(13)]).save_checkpoint("last.ckpt")
+    trainer(200, limit_val_batches=0).fit(*resumed, ckpt_path="middle.ckpt")
+    assert same_weights(whole[0], resumed[0])
+    assert same_weights(whole[0], lightmeta.Method.load_from_checkpoint("last.ckpt"))
+
+
+def test_a_greedy_policy_has_no_average():
+    assert make("borel", averaged_share=0.5)[0].state_dict().keys() == make("borel")[0].state_dict().keys()
 
 
 @pytest.mark.parametrize("updates", [1, 3, 9])
