@@ -16,8 +16,8 @@ model:
     epochs: 2
     batch_size: 1920
     discrete_entropy_weight: 0.1
-    continuous_entropy_weight: 0.06    # with less, a search settles on part of the goals
-    entropy_limit: 1.42    # σ = 1; without it σ grows until only full moves are left
+    continuous_entropy_weight: 0.09    # with less, a search settles on part of the goals
+    clipped_gaussian: true    # or the bonus would widen σ until only full moves are left
     entropy_decay_steps: 3800000
     vae:
       class_path: lightmeta.nn.BeliefVAE

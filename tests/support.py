@@ -100,7 +100,11 @@ CASES = {
         "toys:Chain",
         {"encoder": JOINED, "window_steps": 2, **MEMORY, **SMALL, **REPLAY},
     ),
-    "rl2": ("RL2", "toys:Wide", {"encoder": nn.GRUEncoder(size=8), "batch_size": 16, "epochs": 2, **SMALL}),
+    "rl2": (
+        "RL2",
+        "toys:Wide",
+        {"encoder": nn.GRUEncoder(size=8), "clipped_gaussian": True, "batch_size": 16, "epochs": 2, **SMALL},
+    ),
     "varibad": (
         "VariBAD",
         "GridNavi",

@@ -79,6 +79,7 @@ class OnPolicyMethod(Method):
     Args:
         extra_features: How many features a subclass appends to the observation.
         actor: By default a ``GaussianActor``, or a ``CategoricalActor`` for actions that hold only choices.
+        clipped_gaussian: Whether that default ``GaussianActor`` is ``clipped``.
         image_encoder: For each image in the observation; by default a ``ConvEncoder``. Both losses train it.
         hidden_sizes: The layer widths of the actor and the value function.
         activation: Their non-linearity.
@@ -87,10 +88,8 @@ class OnPolicyMethod(Method):
         clip_range: ε; moving an action's probability by a larger share gains nothing.
         gae_lambda: λ of the generalised advantages.
         discrete_entropy_weight: The weight of the entropy bonus, if actions hold only choices.
-        continuous_entropy_weight: The same for all others. A number's entropy has no upper bound, so a
-            weight that suits discrete actions would drown the policy in noise.
-        entropy_limit: The bonus stops at this many nats for each of an action's numbers; σ = 1 has 1.42.
-            The env clips actions, so a wider spread would earn a bonus for nothing.
+        continuous_entropy_weight: The same for all others. Unless it is clipped, a number's entropy has no
+            upper bound, so a weight that suits discrete actions would drown the policy in noise.
         entropy_decay_steps: The environment steps over which the bonus falls linearly to 0, so that the
             policy explores first and then sharpens.
         value_weight: The weight of the value loss.
@@ -107,6 +106,7 @@ class OnPolicyMethod(Method):
         *,
         extra_features: int = 0,
         actor: Actor | None = None,
+        clipped_gaussian: bool = False,
         image_encoder: ImageEncoder | None = None,
         hidden_sizes: Sequence[int] = (64, 64),
         activation: Literal["tanh", "relu"] = "tanh",
@@ -116,7 +116,6 @@ class OnPolicyMethod(Method):
         gae_lambda: float = 0.95,
         discrete_entropy_weight: float = 0.01,
         continuous_entropy_weight: float = 0.0,
-        entropy_limit: float | None = None,
         entropy_decay_steps: int | None = None,
         value_weight: float = 0.5,
         **kwargs: Any,
@@ -131,14 +130,12 @@ class OnPolicyMethod(Method):
             discrete_entropy_weight=discrete_entropy_weight,
             continuous_entropy_weight=continuous_entropy_weight,
         )
-        checks.finite(entropy_limit=entropy_limit)
         checks.one_of(["tanh", "relu"], activation=activation)
         checks.instance_of(Actor, actor=actor)
         self.epochs, self.batch_size = epochs, batch_size
         self.clip_range, self.gae_lambda = clip_range, gae_lambda
         self.entropy_weight = continuous_entropy_weight if spec.actions.numbers else discrete_entropy_weight
         self.value_weight, self.entropy_decay_steps = value_weight, entropy_decay_steps
-        self.entropy_limit = entropy_limit
         self.register_buffer("entropy_share", torch.ones(()))
 
         self.perception = Perception(spec, image_encoder)
@@ -148,7 +145,8 @@ class OnPolicyMethod(Method):
             layer = nn.Tanh if activation == "tanh" else nn.ReLU
             return orthogonal(MLP(feature_size, hidden_sizes, outputs, activation=layer), output_gain=0.01)
 
-        actor = actor or (GaussianActor() if spec.actions.numbers else CategoricalActor())
+        gaussian = GaussianActor(clipped=clipped_gaussian)
+        actor = actor or (gaussian if spec.actions.numbers else CategoricalActor())
         require_masking(actor, spec, "actor")
         self.actor = actor.built(spec, new_network)
         # Both start near 0. Until a sparse reward is found, the policy would follow random values.
@@ -225,17 +223,9 @@ class OnPolicyMethod(Method):
         log_prob, entropy = self.actor(batch.features, batch.action, **masking(batch.mask))
         losses = {"actor_loss": self.actor_loss(batch, log_prob), "value_loss": self.value_loss(batch)}
         entropy = masked_mean(entropy, batch.valid)
-        bonus = self.entropy_bonus(entropy)
+        bonus = self.entropy_weight * self.entropy_share * entropy
         self.minimize(sum(other_losses.values(), losses["actor_loss"] + losses["value_loss"] - bonus))
         return losses | other_losses | {"entropy": entropy}
-
-    def entropy_bonus(self, entropy: Tensor) -> Tensor:
-        """c₂·S, with S cut off at its limit."""
-        actions = self.spec.actions
-        if self.entropy_limit is not None and actions.numbers:
-            most = self.entropy_limit * actions.numbers + sum(map(math.log, actions.groups))
-            entropy = entropy.clamp(max=most)
-        return self.entropy_weight * self.entropy_share * entropy
 
     def actor_loss(self, batch: Rollout, log_prob: Tensor) -> Tensor:
         """-L^CLIP = -mean min(ρA, clip(ρ, 1 ± ε)·A), where ρ = π(a|s) / π_old(a|s)."""

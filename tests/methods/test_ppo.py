@@ -4,14 +4,17 @@ import math
 
 import pytest
 import torch
+from scipy import integrate, special, stats
 from torch import tensor
 from torch.testing import assert_close
 
 import lightmeta
 from lightmeta import PPO, RL2, nn
 from lightmeta.agents import Experience
+from lightmeta.functional import Gaussian
 from lightmeta.methods.ppo import Rollout
 from lightmeta.nn.inputs.normalizer import StepFeatures
+from lightmeta.nn.policies.head import ClippedNormal
 from lightmeta.replay import Replay
 from support import fit, make, returns_after, small_data, some_trials, started, steps_of
 
@@ -131,17 +134,35 @@ def test_the_entropy_bonus_decays(decay_steps, share):
     assert (model.actor.log_std.item() - before > 0.06) == (share > 0)
 
 
-@pytest.mark.parametrize(("limit", "std"), [(None, None), (1.42, 1), (1.42 + math.log(1.2), 1.2)])
-def test_the_spread_grows_only_up_to_the_entropy_limit(limit, std):
+def clipped_normal(mean, std):
+    return ClippedNormal(Gaussian(torch.as_tensor(mean), torch.as_tensor(std) ** 2))
+
+
+def test_a_clipped_number_has_its_tails_mass_at_a_bound():
+    normal, actions = stats.norm(0.5, 2), torch.tensor([[-3], [-1], [0.2], [1], [7]])
+    expected = [normal.logcdf(-1)] * 2 + [normal.logpdf(0.2)] + [normal.logsf(1)] * 2
+    assert clipped_normal([[0.5]], [2.0]).log_prob(actions).tolist() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("mean", "std"), [(0.0, 0.05), (0.5, 2.0), (-1.2, 0.3), (9.0, 1.0)])
+def test_a_clipped_numbers_entropy_is_the_integral(mean, std):
+    normal = stats.norm(mean, std)
+    between, _ = integrate.quad(lambda a: -normal.pdf(a) * normal.logpdf(a), -1, 1)
+    expected = between + special.entr([normal.cdf(-1), normal.sf(1)]).sum()
+    assert clipped_normal([mean] * 2, [std] * 2).entropy().item() == pytest.approx(2 * expected, abs=1e-5)
+
+
+def test_a_mean_far_beyond_a_bound_moves_no_likelihood_ratio():
+    mean = torch.tensor([[3.0], [500], [1e6]], requires_grad=True)
+    numbers = clipped_normal(mean, [0.1])
+    (numbers.log_prob(mean.detach() + 0.2) + numbers.entropy()).sum().backward()
+    assert mean.grad.abs().max() < 1e-6
+
+
+@pytest.mark.parametrize("clipped", [True, False])
+def test_the_bonus_widens_only_an_unclipped_gaussian_for_ever(clipped):
     data = small_data("toys:Constant")
-    settings = {"continuous_entropy_weight": 1, "learning_rate": 0.004, "batch_size": 8}
-    fit(model := PPO(data.spec, entropy_limit=limit, **settings), data, 320)
-    found = model.actor.log_std.exp().item()
-    assert found == pytest.approx(std, abs=0.1) if limit else found > 1.5
-
-
-@pytest.mark.parametrize(("env", "bonus"), [("PointRobot", 0.5 * 2 * 0.25), ("GridNavi", 0.1 * 1.5)])
-def test_the_entropy_limit_counts_numbers_and_spares_choices(env, bonus):
-    weights = {"continuous_entropy_weight": 0.5, "discrete_entropy_weight": 0.1}
-    model = PPO(small_data(env).spec, entropy_limit=0.25, **weights)
-    assert model.entropy_bonus(torch.tensor(1.5)).item() == pytest.approx(bonus)
+    settings = {"continuous_entropy_weight": 10, "learning_rate": 0.01, "batch_size": 8}
+    fit(model := PPO(data.spec, clipped_gaussian=clipped, **settings), data, 320)
+    std = model.actor.log_std.exp().item()
+    assert 1.2 < std < 1.8 if clipped else std > 3

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lightmeta.errors import ConfigError
 from lightmeta.functional import Gaussian
 from lightmeta.nn.part import Part
-from lightmeta.nn.policies.head import LOG_STD_RANGE, Head, Normal, Softmaxes, require_actions
+from lightmeta.nn.policies.head import LOG_STD_RANGE, ClippedNormal, Head, Normal, Softmaxes, require_actions
 from lightmeta.settings import checks
 from lightmeta.spec import Spec
 
@@ -53,12 +53,13 @@ class GaussianActor(_HeadActor):
 
     Args:
         std: The initial σ.
+        clipped: Likelihood and entropy are those of the action as the env clips it.
     """
 
-    def __init__(self, *, std: float = 1.0) -> None:
+    def __init__(self, *, std: float = 1.0, clipped: bool = False) -> None:
         super().__init__()
         checks.positive(std=std)
-        self.std = std
+        self.std, self.clipped = std, clipped
 
     def build(self, spec: Spec, new_network: Callable[[int], nn.Module]) -> None:
         require_actions(self, spec, discrete=False, setting="actor")
@@ -77,7 +78,8 @@ class GaussianActor(_HeadActor):
 
     def head(self, features: Tensor, mask: Tensor | None = None) -> Head:
         choices = [Softmaxes(self.choice_network(features), self.groups, mask)] if self.groups else []
-        return Head(Normal(self.distribution(features)), *choices)
+        numbers = ClippedNormal if self.clipped else Normal
+        return Head(numbers(self.distribution(features)), *choices)
 
 
 class BoundedGaussianActor(GaussianActor):

@@ -1,6 +1,7 @@
 """What every policy's network ends in: a distribution over actions, as a product of independent factors."""
 
 import inspect
+import math
 import operator
 from collections.abc import Iterable, Sequence
 from functools import partial, reduce
@@ -81,6 +82,30 @@ class Normal(Factor):
 
     def entropy(self) -> Tensor:
         return self.gaussian.entropy().expand(self.gaussian.mean.shape[:-1])
+
+
+class ClippedNormal(Normal):
+    """The numbers as the env gets them: each bound has the mass of its tail (Fujita and Maeda, 2018)."""
+
+    def __init__(self, gaussian: Gaussian) -> None:
+        super().__init__(gaussian)
+        self.log_scale = 0.5 * (2 * math.pi * gaussian.variance).log()
+        # How many σ the mean lies beyond -1 and beyond 1, [2, ..., size]. Further out, gradients overflow.
+        self.beyond = ((torch.stack([-gaussian.mean, gaussian.mean]) - 1) * gaussian.variance.rsqrt()).clamp(
+            -30, 30
+        )
+        self.log_tails = torch.special.log_ndtr(self.beyond)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        (mean, variance), (low, high) = self.gaussian, self.log_tails.unbind()
+        between = -0.5 * (action - mean).square() / variance - self.log_scale
+        return between.where(action > -1, low).where(action < 1, high).sum(-1)
+
+    def entropy(self) -> Tensor:
+        """That of the two masses and the density between them; at most ln 4 for each number."""
+        tails, density = self.log_tails.exp(), (-0.5 * self.beyond.square()).exp() / math.sqrt(2 * math.pi)
+        between = (1 - tails.sum(0)) * (self.log_scale + 0.5) + 0.5 * (self.beyond * density).sum(0)
+        return (between - (tails * self.log_tails).sum(0)).sum(-1)
 
 
 class TanhNormal(Factor):
