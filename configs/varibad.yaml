@@ -9,6 +9,7 @@ model:
     activation: relu
     learning_rate: 2.0e-3
     vae_learning_rate: 3.0e-3
+    vae_steps: 3500000    # a slowing policy could not follow beliefs that still drift
     learning_rate_decay_steps: 5000000
     max_grad_norm: 0.5
     normalize_observations: true

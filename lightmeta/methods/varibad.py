@@ -56,6 +56,7 @@ class VariBAD(OnPolicyMethod):
         vae_learning_rate: The VAE's own rate.
         vae_batch_size: The trials in one VAE update, summed over the devices.
         vae_updates: The VAE updates after each batch of trials.
+        vae_steps: The VAE learns only for so many steps. Then the policy can settle on beliefs that stay put.
         replay_capacity: How many of the latest steps the VAE learns from, summed over the devices.
         warmup_steps: For these first steps only the VAE learns.
     """
@@ -71,6 +72,7 @@ class VariBAD(OnPolicyMethod):
         vae_learning_rate: float | None = None,
         vae_batch_size: int = 32,
         vae_updates: int = 4,
+        vae_steps: int | None = None,
         replay_capacity: int = 500_000,
         warmup_steps: int = 0,
         **kwargs: Any,
@@ -79,6 +81,7 @@ class VariBAD(OnPolicyMethod):
         checks.positive(
             vae_learning_rate=vae_learning_rate,
             vae_batch_size=vae_batch_size,
+            vae_steps=vae_steps,
             replay_capacity=replay_capacity,
         )
         checks.non_negative(vae_updates=vae_updates, warmup_steps=warmup_steps)
@@ -87,6 +90,7 @@ class VariBAD(OnPolicyMethod):
         self.vae = vae.seeing(kwargs.get("image_encoder")).built(spec)
         self.summary_size = self.vae.encoder.size
         self.vae_learning_rate, self.vae_batch_size = vae_learning_rate, vae_batch_size
+        self.vae_steps = vae_steps
         self.vae_updates, self.replay_capacity, self.warmup_steps = vae_updates, replay_capacity, warmup_steps
 
     @property
@@ -112,7 +116,8 @@ class VariBAD(OnPolicyMethod):
     def plan_updates(self, new_steps: int, new_trials: int) -> dict[str, int]:
         """PPO's own ``update`` on the hyper-states, and then the VAE's."""
         policy = super().plan_updates(new_steps, new_trials) if self.env_steps > self.warmup_steps else {}
-        return policy | {"update_vae": self.vae_updates}
+        frozen = self.vae_steps and self.env_steps > self.vae_steps
+        return policy | {"update_vae": 0 if frozen else self.vae_updates}
 
     def update_vae(self) -> Metrics:
         return vae_update(self, self.vae, self.replay.sample_trials(self.per_device(self.vae_batch_size)))

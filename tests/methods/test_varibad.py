@@ -39,6 +39,15 @@ def test_no_rl_gradient_reaches_the_vae(case, frozen):
     assert same_weights(model.vae.encoder, before.encoder) and same_weights(model.vae.head, before.head)
 
 
+def test_the_vae_stops_after_its_steps_and_the_policy_goes_on():
+    early, late, unlimited = (make("varibad", vae_steps=steps) for steps in (100, 100, None))
+    for (model, data), steps in [(early, 150), (late, 300), (unlimited, 300)]:
+        fit(model, data, steps)
+    assert same_weights(early[0].vae.encoder, late[0].vae.encoder)
+    assert not same_weights(early[0].vae.encoder, unlimited[0].vae.encoder)
+    assert not same_weights(early[0].actor, late[0].actor)
+
+
 def test_replay_never_serves_beliefs_of_an_older_encoder(monkeypatch):
     model, data = make("varibad-sac", vae_learning_rate=0.05)
     learn, checked = model.learn, []
