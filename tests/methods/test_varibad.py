@@ -40,12 +40,15 @@ def test_no_rl_gradient_reaches_the_vae(case, frozen):
 
 
 def test_the_vae_stops_after_its_steps_and_the_policy_goes_on():
-    early, late, unlimited = (make("varibad", vae_steps=steps) for steps in (100, 100, None))
-    for (model, data), steps in [(early, 150), (late, 300), (unlimited, 300)]:
+    def trained(vae_steps, steps):
+        model, data = make("varibad", vae_steps=vae_steps)
         fit(model, data, steps)
-    assert same_weights(early[0].vae.encoder, late[0].vae.encoder)
-    assert not same_weights(early[0].vae.encoder, unlimited[0].vae.encoder)
-    assert not same_weights(early[0].actor, late[0].actor)
+        return model
+
+    early, late, unlimited = trained(100, 150), trained(100, 300), trained(None, 300)
+    assert same_weights(early.vae.encoder, late.vae.encoder)
+    assert not same_weights(early.vae.encoder, unlimited.vae.encoder)
+    assert not same_weights(early.actor, late.actor)
 
 
 def test_replay_never_serves_beliefs_of_an_older_encoder(monkeypatch):
