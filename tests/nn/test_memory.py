@@ -46,10 +46,19 @@ def test_the_running_mean():
     memory.prior.data.fill_(4)
     memory.log_weight.data.fill_(torch.tensor(2).log())
     assert_close(memory.summaries(torch.tensor([[[2.0], [10.0]]])).flatten(), torch.tensor([2.0, 2, 4]))
-    # Past the three steps of a trial, each step has the last one's share, a fifth.
-    longer, expected = torch.tensor([2.0, 10, 4, 9, 0]).view(1, 5, 1), torch.tensor([2.0, 4, 4, 5, 4])
+    # Past the three steps of a trial, their sum loses a third in each step: 3, 6, 12, then 17 and 34/3.
+    longer, sums = torch.tensor([3.0, 3, 6, 9, 0]).view(1, 5, 1), torch.tensor([3, 6, 12, 17, 34 / 3])
+    expected = (4 + sums) / torch.tensor([3, 4, 5, 5, 5])
     assert_close(memory(longer).flatten(), expected)
     assert_close(nn.Memory.forward(memory, longer).flatten(), expected)
+
+
+def test_a_mean_that_runs_on_stays_where_a_trial_would_have_left_it():
+    memory, steady = nn.MeanMemory(size=4).built(2, 8), torch.ones(1, 100, 2)
+    memory.prior.data.normal_()
+    memory.log_weight.data.fill_(4)
+    for summaries in (memory(steady), nn.Memory.forward(memory, steady)):
+        assert_close(summaries[0, -1], summaries[0, 7])
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,7 @@ class MeanMemory(Memory):
 
     That suffices where the task is fixed and observations show the whole state. w starts at a quarter of a
     trial, so that early on the mean also counts. Past a training trial's length t stands still, and old steps
-    fade, so an agent that runs on stays among the summaries that it knows.
+    fade as fast as new ones come. So an agent that runs on stays among the summaries that it knows.
 
     Args:
         size: The length of each step's embedding e_i.
@@ -110,14 +110,17 @@ class MeanMemory(Memory):
         means = (self.prior + early.cumsum(1)) * (self.gain / weight.unsqueeze(1))
         if not late.shape[1]:
             return means
-        added = torch.cat([means[:, -1:], late * (self.gain / weight[-1])], 1).mT.flip(-1)
-        faded = discounted_sums(added, (1 - 1 / weight[-1]).expand(added.shape[-1]))
+        added = (late + self.prior / self.max_steps) * (self.gain / weight[-1])  # e_0 does not fade.
+        added = torch.cat([means[:, -1:], added], 1).mT.flip(-1)
+        faded = discounted_sums(added, added.new_full(added.shape[-1:], 1 - 1 / self.max_steps))
         return torch.cat([means[:, :-1], faded.flip(-1).mT], 1)
 
     def step(self, state: State, input: Tensor) -> State:
-        mean = state["summary"]
-        weight = torch.minimum(state["weight"] + 1, self.log_weight.exp() + self.max_steps)
-        return {"summary": mean + (self.gain * self.embedding(input) - mean) / weight, "weight": weight}
+        mean, most = state["summary"], self.log_weight.exp() + self.max_steps
+        weight = torch.minimum(state["weight"] + 1, most)
+        steps_sum = mean * weight - self.gain * self.prior
+        lost = torch.where(state["weight"] > most - 0.5, steps_sum / self.max_steps, mean)
+        return {"summary": mean + (self.gain * self.embedding(input) - lost) / weight, "weight": weight}
 
 
 class MaxMemory(Memory):
