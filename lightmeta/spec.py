@@ -295,6 +295,17 @@ class Steps:
         """``terminated [trials, time]``, but only where the whole trial ends."""
         return self.terminated * (1 - pad(self.valid[:, 1:], (0, 1)))
 
+    def ending(self, clock: Tensor, discount: float, longest: int | Tensor | None = None) -> Tensor:
+        """d ``[trials, time]``, the share of the trial's further value that each step gives up.
+
+        An episode that terminates n steps short of the ``longest``, by default of these trials, sits those
+        steps out, so d is 1 - γⁿ. Otherwise a fall would cost nothing before the trial's last episode.
+        ``clock`` is each step's time within its episode.
+        """
+        lengths = (clock + 1) * self.valid
+        idle = ((lengths.max() if longest is None else longest) - lengths).clamp(min=0)
+        return torch.maximum(self.terminated * (1 - discount**idle), self.trial_terminated)
+
     @property
     def task_start(self) -> Tensor:
         """``[trials, time]``; 1 on a trial's first step, and on the first of each later ``task``."""

@@ -114,6 +114,15 @@ class TwoArms(TwoSides):
         return float(2 * action - 1 == self.task["sign"]), False, {}
 
 
+class Ledge(TwoSides):
+    """Each step pays 1, or 1.5 for the jump that ends the episode. The best return is 4.5."""
+
+    action_space = spaces.Discrete(2)
+
+    def apply(self, action):
+        return 1 + action / 2, bool(action), {}
+
+
 class Signpost(TwoSides):
     """One step. In a task's first episode, action 2 costs 0.5 and shows the sign. Later, an arm pays ±1."""
 

@@ -125,7 +125,7 @@ class Dreamer(ModelBasedMethod):
 
     def _choose_starts(self, states: Tensor, arrivals: Arrivals) -> tuple[Tensor, Tensor]:
         """Posterior states ``[starts, size]``, and whether anything can follow each."""
-        states, alive = states.flatten(0, 1), (arrivals.valid * (1 - arrivals.terminated)).flatten()
+        states, alive = states.flatten(0, 1), (arrivals.valid * (arrivals.terminated < 1)).flatten()
         count = self.per_device(self.imagined_starts) if self.imagined_starts else len(states)
         rows = (alive + torch.rand_like(alive)).topk(min(count, len(states))).indices
         return states[rows], alive[rows]

@@ -68,8 +68,9 @@ class ModelBasedMethod(OffPolicyMethod):
     def sample_arrivals(self) -> Arrivals:
         count, spec = self.per_device(self.batch_size), self.spec
         if spec.has_tasks or spec.episodes_per_trial > 1 or self.replay.trial_steps <= self.window_steps:
-            return Arrivals.along(self.replay.sample_trials(count))
+            return Arrivals.along(self.replay.sample_trials(count), self.discount, self.replay.episode_steps)
         return Arrivals.along(self.replay.sample_windows(count, self.window_steps))
 
     def held_out_losses(self, trials: Steps) -> Metrics:
-        return {} if self.acts else self.world_model.losses(Arrivals.along(trials), self.normalizer)[0]
+        arrivals = Arrivals.along(trials, self.discount)
+        return {} if self.acts else self.world_model.losses(arrivals, self.normalizer)[0]

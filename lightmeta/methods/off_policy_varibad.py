@@ -99,7 +99,8 @@ class OffPolicyVariBAD(ActorCriticMethod):
 
     def belief_transitions(self, trials: Steps, summaries: Tensor) -> Transitions:
         """``trials [trials, time]`` between hyper-states (s, q), given the encoder's ``summaries``."""
-        transitions = self.trunk.with_own_arrivals(self.trunk.transitions(trials, summaries), trials)
+        transitions = self.trunk.transitions(trials, summaries, discount=self.discount)
+        transitions = self.trunk.with_own_arrivals(transitions, trials)
         if not self.belief_reward_samples:
             return transitions
         return transitions._replace(reward=self.belief_reward(trials, self.vae.belief(summaries[:, :-1])))

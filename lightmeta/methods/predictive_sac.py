@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor
 from torch.nn import Parameter
-from torch.nn.functional import mse_loss
+from torch.nn.functional import mse_loss, pad
 
 from lightmeta.agents import Agent, RecurrentAgent
 from lightmeta.errors import ConfigError
@@ -247,7 +247,9 @@ class PredictiveSAC(ActorCriticMethod):
         summaries = self.encoder(seen)  # m_0 to m_T
         steps = spread_over(trials.valid.flatten(), self.per_device(self.learned_steps))
         # Without a summary, these hold the observation and the clock.
-        plain = self.trunk.transitions(trials, summaries.detach()[..., :0], clock)
+        plain = self.trunk.transitions(
+            trials, summaries.detach()[..., :0], clock, discount=self.discount, longest=self.longest_episode
+        )
         batch = self.n_step_transitions(plain, trials.valid, summaries, steps)
         losses = {**self.auxiliary_losses(trials, summaries)}
         if self.prediction_weight:
@@ -287,15 +289,18 @@ class PredictiveSAC(ActorCriticMethod):
         count = (valid.sum(1).long()[trial] - time).clamp(max=self.target_steps)
         times = time.unsqueeze(1) + torch.minimum(ahead, count.unsqueeze(1) - 1)
         rewards = self.normalizer.reward(plain.reward[trial.unsqueeze(1), times])
+        counted = ahead < count.unsqueeze(1)
+        goes_on = (1 - counted * plain.terminated[trial.unsqueeze(1), times]).cumprod(1)
+        weights = counted * self.discount**ahead * pad(goes_on[:, :-1], (1, 0), value=1.0)
         first, last = (plain.map(itemgetter((trial, at))) for at in (time, times[:, -1]))
         batch = self.perception.encode_transitions(first._replace(next_features=last.next_features))
         # Each trial has one more summary than steps.
         summary = summaries.flatten(0, 1).index_select(0, steps + trial)
         return batch._replace(
             features=torch.cat([batch.features, summary], -1),
-            reward=(rewards * self.discount**ahead * (ahead < count.unsqueeze(1))).sum(1),
+            reward=(weights * rewards).sum(1),
             next_features=torch.cat([batch.next_features, summaries.detach()[trial, time + count]], -1),
-            terminated=last.terminated,
+            terminated=1 - goes_on[:, -1],
             next_mask=last.next_mask,
             discount=self.discount**count,
         )

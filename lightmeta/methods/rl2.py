@@ -60,7 +60,8 @@ class RL2(OnPolicyMethod):
 
     def take_in(self, trials: Steps, task_ids: Tensor) -> None:
         summaries = self.trunk.stored_summaries(trials)
-        rollout = self.compute_advantages(self.trunk.transitions(trials, summaries), trials.valid)
+        transitions = self.trunk.transitions(trials, summaries, discount=self.discount)
+        rollout = self.compute_advantages(transitions, trials.valid)
         columns = trials.columns() | {
             name: getattr(rollout, name) for name in ("log_prob", "advantage", "target")
         }

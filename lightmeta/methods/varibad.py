@@ -111,7 +111,8 @@ class VariBAD(OnPolicyMethod):
         self.replay.add(trials, task_ids)
         # The policy acts on the hyper-state (s_t, q_t), which carries no gradient to the VAE.
         summaries = self.trunk.tracked_summaries(trials, self.sum_over_devices)
-        self.store_rollout(self.compute_advantages(self.trunk.transitions(trials, summaries), trials.valid))
+        transitions = self.trunk.transitions(trials, summaries, discount=self.discount)
+        self.store_rollout(self.compute_advantages(transitions, trials.valid))
 
     def plan_updates(self, new_steps: int, new_trials: int) -> dict[str, int]:
         """PPO's own ``update`` on the hyper-states, and then the VAE's."""

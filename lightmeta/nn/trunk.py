@@ -60,10 +60,19 @@ class Trunk(nn.Module):
         """The summary before each step of ``trials`` and after the last, ``[trials, time + 1, size]``."""
         return self.encoder(self.encoder_perception.step_features(trials, self.normalizer), *start)
 
-    def transitions(self, trials: Steps, summaries: Tensor, clock: Tensor | None = None) -> Transitions:
+    def transitions(
+        self,
+        trials: Steps,
+        summaries: Tensor,
+        clock: Tensor | None = None,
+        *,
+        discount: float = 1.0,
+        longest: int | Tensor | None = None,
+    ) -> Transitions:
         """``trials [trials, time]`` as an agent lives them: one long episode, across the inner resets.
 
         Pixels stay in the features, for ``Perception.encode``. A window of a trial needs its ``clock``.
+        ``terminated`` is ``Steps.ending``, for the method's ``discount``.
         """
         clock = (episode_clock(trials.episode_start) if clock is None else clock).float().unsqueeze(-1)
         valid = trials.valid
@@ -75,7 +84,7 @@ class Trunk(nn.Module):
         batch = Transitions.of(trials, features[:, :-1], features[:, 1:])
         if batch.mask is not None and batch.next_mask is not None:
             batch = batch._replace(next_mask=with_final(batch.mask, batch.next_mask, valid)[:, 1:])
-        return batch._replace(terminated=trials.trial_terminated)
+        return batch._replace(terminated=trials.ending(clock.squeeze(-1), discount, longest))
 
     def with_own_arrivals(self, batch: Transitions, trials: Steps) -> Transitions:
         """Within an episode, s′ is where its own step led, even if the next step starts elsewhere."""

@@ -33,7 +33,8 @@ def with_value(model, value):
 def targets(method, **flags):
     """The λ-returns of a trial of two episodes, in which only the last step pays, and V is 4 everywhere."""
     model = with_value(method(SPEC, discount=0.5, gae_lambda=1.0), 4)
-    model.take_in(steps_of((1, 4), reward=[[0, 0, 0, 8]], episode_start=[[1, 0, 1, 0]], **flags), tensor([0]))
+    columns = {"reward": [[0, 0, 0, 8]], "episode_start": [[1, 0, 1, 0]]} | flags
+    model.take_in(steps_of((1, 4), **columns), tensor([0]))
     return model.rollout.state_dict()["columns"]["target"].flatten().tolist()
 
 
@@ -50,6 +51,9 @@ def test_with_memory_credit_crosses_the_inner_boundaries(method, monkeypatch):
     method = getattr(lightmeta, method)
     assert targets(method, truncated=[[0, 1, 0, 1]]) == [1.25, 2.5, 5, 10]
     assert targets(method, terminated=[[0, 1, 0, 1]]) == [1, 2, 4, 8]
+    # An episode of one step, beside one of three, sits out two.
+    assert targets(method, terminated=[[1, 0, 0, 1]], episode_start=[[1, 1, 0, 0]]) == [0.25, 2, 4, 8]
+    assert targets(method, truncated=[[1, 0, 0, 1]], episode_start=[[1, 1, 0, 0]]) == [1.25, 2.5, 5, 10]
 
 
 def test_advantages_are_standardised_without_the_padding():

@@ -59,6 +59,16 @@ def test_a_target_sums_n_rewards_and_stops_at_the_trials_end(terminated):
     assert_close((target * weight).sum(-1), tensor([5.0, 6, 8, 8] if terminated else [5.0, 8, 12, 16]))
 
 
+def test_a_target_waits_out_the_steps_that_an_early_end_gives_up():
+    model, trials, _, _ = three_steps("toys:TwoArms", 0)
+    trials.terminated[0, 1], trials.episode_start[0, 2] = 1, 1
+    summaries = torch.zeros(1, 6, 1)
+    plain = model.trunk.transitions(trials, summaries[..., :0], discount=0.5, longest=4)
+    batch = model.n_step_transitions(plain, trials.valid, summaries, torch.arange(4))
+    assert batch.reward.tolist() == [1 + 1 + 1 / 4, 2 + (2 + 2) / 4, 8, 8]
+    assert batch.terminated.tolist() == [0.75, 0.75, 0, 0]
+
+
 def test_dueling_values_are_the_states_plus_centred_advantages():
     critic = nn.QCritic(members=1, dueling=True).built(1, small_data("toys:TwoArms").spec, [])
     critic.network.layers[-1].bias.data.copy_(tensor([10.0, 1, 3]))

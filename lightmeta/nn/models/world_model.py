@@ -30,7 +30,7 @@ class Arrivals(NamedTuple):
         clock: ``[...]``, the steps since the episode began.
         action: ``[..., action_size]``.
         reward: ``[...]``.
-        terminated: ``[...]``; the trial ended here, by termination.
+        terminated: ``[...]``; 1 where the trial terminated, and less where an episode did (``Steps.ending``).
         valid: ``[...]``.
         mask: ``[..., action_size]``, the choices that are allowed here; ``None`` without masks.
     """
@@ -44,7 +44,7 @@ class Arrivals(NamedTuple):
     mask: Tensor | None = None
 
     @classmethod
-    def along(cls, steps: Steps) -> "Arrivals":
+    def along(cls, steps: Steps, discount: float = 1.0, longest: int | None = None) -> "Arrivals":
         """The ``[batch, time + 1]`` arrivals of consecutive ``steps [batch, time]``."""
         clock = episode_clock(steps.episode_start).float().unsqueeze(-1)
         mask, next_mask = steps.action_mask, steps.next_action_mask
@@ -53,7 +53,7 @@ class Arrivals(NamedTuple):
             clock=with_final(clock, clock + 1, steps.valid).squeeze(-1),
             action=pad(steps.action.clamp(-1, 1), (0, 0, 1, 0)),
             reward=pad(steps.reward, (1, 0)),
-            terminated=pad(steps.trial_terminated, (1, 0)),
+            terminated=pad(steps.ending(clock.squeeze(-1), discount, longest), (1, 0)),
             valid=pad(steps.valid, (1, 0), value=1.0),
             mask=None if mask is None or next_mask is None else with_final(mask, next_mask, steps.valid),
         )
