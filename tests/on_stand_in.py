@@ -23,7 +23,7 @@ def fit_resume_and_test(case):
     (first := on_device(max_steps=2)).fit(model, data)
     first.save_checkpoint("first.ckpt")
     # Far enough for fresh trials, and for every kind of update.
-    steps = max(model.env_steps + 1, getattr(model, "vae_steps", 0) + 1)
+    steps = max(model.env_steps + 1, (getattr(model, "vae_steps", 0) or 0) + 1)
     model, data = make(case, seed=1, **fewer)
     (second := on_device(steps=steps)).fit(model, data, ckpt_path="first.ckpt")
     scores = second.test(model, data, verbose=False)[0]
