@@ -63,7 +63,7 @@ NEAR = ("final_distance", 0, 0.2)
 GOOD_MODEL = (("open_loop_error", 0, 0.25), ("CEM", -400, 0), ("MPPI", -400, 0))
 BOREL = "--config borel.yaml --data.env="
 ARM = "--config dreamer-meta.yaml --data.env=HiddenArm"
-BODY = "--config pearl-cheetah.yaml --total_steps=5e5 --data.env="
+BODY = "--config pearl-cheetah.yaml --data.env="
 DEFAULT = "--config default.yaml --total_steps=1e6 --data.env="
 NO_PUCK = '--data.hide=["4:18","22:36"]'
 WALL = "--config tdm-wall.yaml"
