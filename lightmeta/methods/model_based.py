@@ -72,5 +72,6 @@ class ModelBasedMethod(OffPolicyMethod):
         return Arrivals.along(self.replay.sample_windows(count, self.window_steps))
 
     def held_out_losses(self, trials: Steps) -> Metrics:
-        arrivals = Arrivals.along(trials, self.discount)
-        return {} if self.acts else self.world_model.losses(arrivals, self.normalizer)[0]
+        if self.acts:
+            return {}
+        return self.world_model.losses(Arrivals.along(trials, self.discount), self.normalizer)[0]

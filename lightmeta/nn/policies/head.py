@@ -89,23 +89,29 @@ class ClippedNormal(Normal):
 
     def __init__(self, gaussian: Gaussian) -> None:
         super().__init__(gaussian)
-        self.log_scale = 0.5 * (2 * math.pi * gaussian.variance).log()
-        # How many σ the mean lies beyond -1 and beyond 1, [2, ..., size]. Further out, gradients overflow.
-        self.beyond = ((torch.stack([-gaussian.mean, gaussian.mean]) - 1) * gaussian.variance.rsqrt()).clamp(
-            -30, 30
-        )
-        self.log_tails = torch.special.log_ndtr(self.beyond)
+        self._terms: tuple[Tensor, Tensor, Tensor] | None = None
+
+    def terms(self) -> tuple[Tensor, Tensor, Tensor]:
+        """log σ√2π; how many σ the mean lies beyond -1 and 1, ``[2, ..., size]``; and log Φ of those."""
+        if self._terms is None:  # Acting needs none of them.
+            mean, variance = self.gaussian
+            # Further out, gradients overflow.
+            beyond = ((torch.stack([-mean, mean]) - 1) * variance.rsqrt()).clamp(-30, 30)
+            self._terms = 0.5 * (2 * math.pi * variance).log(), beyond, torch.special.log_ndtr(beyond)
+        return self._terms
 
     def log_prob(self, action: Tensor) -> Tensor:
-        (mean, variance), (low, high) = self.gaussian, self.log_tails.unbind()
-        between = -0.5 * (action - mean).square() / variance - self.log_scale
+        (mean, variance), (log_scale, _, log_tails) = self.gaussian, self.terms()
+        low, high = log_tails.unbind()
+        between = -0.5 * (action - mean).square() / variance - log_scale
         return between.where(action > -1, low).where(action < 1, high).sum(-1)
 
     def entropy(self) -> Tensor:
         """That of the two masses and the density between them; at most ln 4 for each number."""
-        tails, density = self.log_tails.exp(), (-0.5 * self.beyond.square()).exp() / math.sqrt(2 * math.pi)
-        between = (1 - tails.sum(0)) * (self.log_scale + 0.5) + 0.5 * (self.beyond * density).sum(0)
-        return (between - (tails * self.log_tails).sum(0)).sum(-1)
+        log_scale, beyond, log_tails = self.terms()
+        tails, density = log_tails.exp(), (-0.5 * beyond.square()).exp() / math.sqrt(2 * math.pi)
+        between = (1 - tails.sum(0)) * (log_scale + 0.5) + 0.5 * (beyond * density).sum(0)
+        return (between - (tails * log_tails).sum(0)).sum(-1)
 
 
 class TanhNormal(Factor):
