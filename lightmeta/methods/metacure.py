@@ -149,7 +149,8 @@ class MetaCURE(PEARL):
         steps = context.map(lambda sequence: gather_steps(sequence, time))
         intrinsic, losses = self.information(steps, before, after)
         # Values cross the resets within the exploration, and stop at its end.
-        ended = 1 - gather_steps(pad(explored, (0, 1)), time + 1)
+        ending = context.ending(clock, self.discount)
+        ended = gather_steps(ending.maximum(1 - pad(explored[:, 1:], (0, 1))), time)
         batch = Transitions.of(steps, features, next_features)._replace(
             reward=steps.reward + self.intrinsic_weight * intrinsic, terminated=ended
         )

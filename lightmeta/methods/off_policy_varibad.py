@@ -76,7 +76,7 @@ class OffPolicyVariBAD(ActorCriticMethod):
 
     @property
     def trunk(self) -> BeliefTrunk:
-        return BeliefTrunk(self.spec, self.normalizer, self.perception, self.vae)
+        return BeliefTrunk(self.spec, self.normalizer, self.perception, self.vae, self.discount)
 
     def agent(self) -> RecurrentAgent:
         return RecurrentAgent(self.policy, self.trunk)
@@ -99,7 +99,7 @@ class OffPolicyVariBAD(ActorCriticMethod):
 
     def belief_transitions(self, trials: Steps, summaries: Tensor) -> Transitions:
         """``trials [trials, time]`` between hyper-states (s, q), given the encoder's ``summaries``."""
-        transitions = self.trunk.transitions(trials, summaries, discount=self.discount)
+        transitions = self.trunk.transitions(trials, summaries)
         transitions = self.trunk.with_own_arrivals(transitions, trials)
         if not self.belief_reward_samples:
             return transitions

@@ -201,7 +201,7 @@ class PredictiveSAC(ActorCriticMethod):
 
     @property
     def trunk(self) -> Trunk:
-        return Trunk(self.spec, self.normalizer, self.perception, self.encoder)
+        return Trunk(self.spec, self.normalizer, self.perception, self.encoder, self.discount)
 
     def agent(self) -> Agent:
         return RecurrentAgent(self.policy, self.trunk)
@@ -248,7 +248,7 @@ class PredictiveSAC(ActorCriticMethod):
         steps = spread_over(trials.valid.flatten(), self.per_device(self.learned_steps))
         # Without a summary, these hold the observation and the clock.
         plain = self.trunk.transitions(
-            trials, summaries.detach()[..., :0], clock, discount=self.discount, longest=self.longest_episode
+            trials, summaries.detach()[..., :0], clock, longest=self.longest_episode
         )
         batch = self.n_step_transitions(plain, trials.valid, summaries, steps)
         losses = {**self.auxiliary_losses(trials, summaries)}

@@ -62,7 +62,7 @@ class RecurrentSAC(ActorCriticMethod):
 
     @property
     def trunk(self) -> Trunk:
-        return Trunk(self.spec, self.normalizer, self.perception, self.actor_encoder)
+        return Trunk(self.spec, self.normalizer, self.perception, self.actor_encoder, self.discount)
 
     def agent(self) -> RecurrentAgent:
         return RecurrentAgent(self.policy, self.trunk)
@@ -86,7 +86,7 @@ class RecurrentSAC(ActorCriticMethod):
         """The ``steps [n]`` of the flattened ``trials``, with each encoder's summary of their past."""
         actor, critic, target = (each.flatten(0, 1) for each in summaries)
         # Without a summary, these hold the observation and the clock.
-        plain = self.trunk.transitions(trials, summaries[0].detach()[..., :0], discount=self.discount)
+        plain = self.trunk.transitions(trials, summaries[0].detach()[..., :0])
         plain = plain.map(lambda column: column.flatten(0, 1).index_select(0, steps))
         plain = self.perception.encode_transitions(plain)
         # Each trial has one more summary than steps.

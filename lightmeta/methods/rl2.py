@@ -49,7 +49,7 @@ class RL2(OnPolicyMethod):
 
     @property
     def trunk(self) -> Trunk:
-        return Trunk(self.spec, self.normalizer, self.perception, self.encoder)
+        return Trunk(self.spec, self.normalizer, self.perception, self.encoder, self.discount)
 
     def agent(self) -> RecurrentAgent:
         return RecurrentAgent(self.actor, self.trunk)
@@ -60,7 +60,7 @@ class RL2(OnPolicyMethod):
 
     def take_in(self, trials: Steps, task_ids: Tensor) -> None:
         summaries = self.trunk.stored_summaries(trials)
-        transitions = self.trunk.transitions(trials, summaries, discount=self.discount)
+        transitions = self.trunk.transitions(trials, summaries)
         rollout = self.compute_advantages(transitions, trials.valid)
         columns = trials.columns() | {
             name: getattr(rollout, name) for name in ("log_prob", "advantage", "target")

@@ -95,7 +95,7 @@ class VariBAD(OnPolicyMethod):
 
     @property
     def trunk(self) -> BeliefTrunk:
-        return BeliefTrunk(self.spec, self.normalizer, self.perception, self.vae)
+        return BeliefTrunk(self.spec, self.normalizer, self.perception, self.vae, self.discount)
 
     def agent(self) -> RecurrentAgent:
         return RecurrentAgent(self.actor, self.trunk)
@@ -111,7 +111,7 @@ class VariBAD(OnPolicyMethod):
         self.replay.add(trials, task_ids)
         # The policy acts on the hyper-state (s_t, q_t), which carries no gradient to the VAE.
         summaries = self.trunk.tracked_summaries(trials, self.sum_over_devices)
-        transitions = self.trunk.transitions(trials, summaries, discount=self.discount)
+        transitions = self.trunk.transitions(trials, summaries)
         self.store_rollout(self.compute_advantages(transitions, trials.valid))
 
     def plan_updates(self, new_steps: int, new_trials: int) -> dict[str, int]:

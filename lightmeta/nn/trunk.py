@@ -23,13 +23,21 @@ class Trunk(nn.Module):
 
     It does so for whole trials and for single steps alike, with weights that its method owns. It has no clock
     for the trial, so it keeps working past the episodes that it trained with.
+
+    Args:
+        discount: The method's γ, at which an episode that terminates early gives up its remaining steps.
     """
 
     def __init__(
-        self, spec: Spec, normalizer: Normalizer, perception: Perception, encoder: HistoryEncoder
+        self,
+        spec: Spec,
+        normalizer: Normalizer,
+        perception: Perception,
+        encoder: HistoryEncoder,
+        discount: float = 0.99,
     ) -> None:
         super().__init__()
-        self.spec, self.normalizer, self.encoder = spec, normalizer, encoder
+        self.spec, self.normalizer, self.encoder, self.discount = spec, normalizer, encoder, discount
         self.perception = self.encoder_perception = perception
 
     @staticmethod
@@ -66,13 +74,12 @@ class Trunk(nn.Module):
         summaries: Tensor,
         clock: Tensor | None = None,
         *,
-        discount: float = 1.0,
         longest: int | Tensor | None = None,
     ) -> Transitions:
         """``trials [trials, time]`` as an agent lives them: one long episode, across the inner resets.
 
         Pixels stay in the features, for ``Perception.encode``. A window of a trial needs its ``clock``.
-        ``terminated`` is ``Steps.ending``, for the method's ``discount``.
+        ``terminated`` is ``Steps.ending``.
         """
         clock = (episode_clock(trials.episode_start) if clock is None else clock).float().unsqueeze(-1)
         valid = trials.valid
@@ -84,7 +91,7 @@ class Trunk(nn.Module):
         batch = Transitions.of(trials, features[:, :-1], features[:, 1:])
         if batch.mask is not None and batch.next_mask is not None:
             batch = batch._replace(next_mask=with_final(batch.mask, batch.next_mask, valid)[:, 1:])
-        return batch._replace(terminated=trials.ending(clock.squeeze(-1), discount, longest))
+        return batch._replace(terminated=trials.ending(clock.squeeze(-1), self.discount, longest))
 
     def with_own_arrivals(self, batch: Transitions, trials: Steps) -> Transitions:
         """Within an episode, s′ is where its own step led, even if the next step starts elsewhere."""
@@ -106,8 +113,10 @@ class Trunk(nn.Module):
 class BeliefTrunk(Trunk):
     """VariBAD's. Of the past it gives the belief's mean and log-variance, standardised."""
 
-    def __init__(self, spec: Spec, normalizer: Normalizer, perception: Perception, vae: BeliefVAE) -> None:
-        super().__init__(spec, normalizer, perception, vae.encoder)
+    def __init__(
+        self, spec: Spec, normalizer: Normalizer, perception: Perception, vae: BeliefVAE, discount: float
+    ) -> None:
+        super().__init__(spec, normalizer, perception, vae.encoder, discount)
         self.vae, self.encoder_perception = vae, vae.perception
 
     def _statistics(self, summary: Tensor) -> Tensor:

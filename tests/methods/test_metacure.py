@@ -47,7 +47,7 @@ def test_the_explorer_learns_from_the_features_that_it_acted_on(monkeypatch):
         distance, time = (batch.features[row, :, None] - features).abs().amax(-1).min(1)
         assert distance.max() < 1e-4 and time.unique().tolist() == list(range(length))
         last = time == length - 1
-        assert torch.equal(batch.terminated[row].bool(), last)
+        assert torch.equal(batch.terminated[row] == 1, last)
         assert_close(batch.next_features[row][~last], features[time[~last] + 1], atol=1e-4, rtol=1e-4)
         assert_close(batch.reward[row], trials.reward[row, time])
 

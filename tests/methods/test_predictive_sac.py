@@ -63,7 +63,7 @@ def test_a_target_waits_out_the_steps_that_an_early_end_gives_up():
     model, trials, _, _ = three_steps("toys:TwoArms", 0)
     trials.terminated[0, 1], trials.episode_start[0, 2] = 1, 1
     summaries = torch.zeros(1, 6, 1)
-    plain = model.trunk.transitions(trials, summaries[..., :0], discount=0.5, longest=4)
+    plain = model.trunk.transitions(trials, summaries[..., :0], longest=4)
     batch = model.n_step_transitions(plain, trials.valid, summaries, torch.arange(4))
     assert batch.reward.tolist() == [1 + 1 + 1 / 4, 2 + (2 + 2) / 4, 8, 8]
     assert batch.terminated.tolist() == [0.75, 0.75, 0, 0]

@@ -1,11 +1,12 @@
 """An early end costs as much in a trial's first episode as in its last."""
 
 import pytest
+import torch
 
 import lightmeta
 from lightmeta import nn
 from lightmeta.nn.models.world_model import Arrivals
-from support import VAE, returns_after, steps_of
+from support import VAE, returns_after, small_data, steps_of
 
 COMMON = {"discount": 0.7, "learning_rate": 0.01, "hidden_sizes": [32], "normalize_observations": True}
 REPLAY = {"warmup_steps": 300, "updates_per_step": 0.25, "target_rate": 0.1}
@@ -42,3 +43,25 @@ def test_it_jumps_at_once_if_the_next_episode_follows_for_free(monkeypatch):
 def test_a_world_model_learns_the_same_endings(longest, first):
     trials = steps_of((1, 4), terminated=[[1, 0, 1, 0]], episode_start=[[1, 1, 0, 0]], valid=[[1, 1, 1, 0]])
     assert Arrivals.along(trials, 0.5, longest).terminated.tolist() == [[0, first, 0, 1, 0]]
+
+
+def early_ends(spec):
+    """A trial whose episodes terminate after 1, 3 and 1 steps."""
+    flags = {"terminated": [[1, 0, 0, 1, 1]], "episode_start": [[1, 1, 0, 0, 1]], "valid": [[1] * 5]}
+    return steps_of((1, 5), spec.observation_size, spec.action_size, spec.task_size, **flags)
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_a_methods_trunk_charges_at_its_discount(name):
+    spec = small_data("toys:Ledge", episodes_per_trial=3).spec
+    trunk, trials = getattr(lightmeta, name)(spec, discount=0.5).trunk, early_ends(spec)
+    assert trunk.transitions(trials, trunk.summaries(trials)).terminated.tolist() == [[0.75, 0, 0, 0, 1]]
+
+
+def test_an_explorer_pays_for_an_early_end_too(monkeypatch):
+    spec = small_data("toys:Ledge", episodes_per_trial=3).spec
+    model, batches = lightmeta.MetaCURE(spec, discount=0.5, explorer_steps=4), []
+    monkeypatch.setattr(model.explorer, "soft_losses", lambda batch: batches.append(batch) or ({}, {}))
+    trials, explored = early_ends(spec), torch.tensor([[1.0, 1, 1, 1, 0]])
+    model.explorer_losses(trials, explored, model.encoder.prefixes(model.context_features(trials), explored))
+    assert batches[0].terminated.tolist() == [[0.75, 0, 0, 1]]
