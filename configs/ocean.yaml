@@ -12,7 +12,7 @@ model:
     normalize_returns: true
     critic:
       class_path: lightmeta.nn.QCritic
-      init_args: {members: 1, layer_norm: true, dueling: true}
+      init_args: {members: 1, layer_norm: true}
     warmup_steps: 30000
     warmup_stickiness: 0.9
     stray_chance: 0.05

@@ -20,7 +20,7 @@ from lightmeta.data.formats.logs import DESCRIPTION, MASKS, REPLAYED, Dataset, K
 from lightmeta.data.mixing import TrialSampler
 from lightmeta.data.online import TaskDataModule, check_sizes, with_named_env
 from lightmeta.data.relabelling import origin_family, relabeller, why_not_relabel
-from lightmeta.data.stitching import first_observations, stitched_trials
+from lightmeta.data.stitching import first_observations, stitched_trials, why_not_stitch
 from lightmeta.envs.tasks import task_fields, task_numbers
 from lightmeta.errors import CheckpointError, ConfigError
 from lightmeta.methods import Method
@@ -42,8 +42,9 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
             recomputes the rewards, ``replaying`` takes episodes that they played in this task, and ``auto``
             is the first of those that the dataset allows, if any.
         mixed_share: The share of a trial's episodes that is replaced, from the first.
-        stitching: With relabelling, the agent leads the way after its warm-up, and each of its moves is
-            answered by the nearest logged step. It is only for a method that ``accepts_jumps``.
+        stitching: With relabelling, and if no logged episode terminates, the agent leads the way after its
+            warm-up, and each of its moves is answered by the nearest logged step. It is only for a method
+            that ``accepts_jumps``.
         action_bounds: ``[low, high]``, the env's limits in the units of the logged actions. Commands beyond
             them are clipped. By default they are [-1, 1] or the env's, if only one of those fits.
         episodes_per_trial: How many consecutive episodes form a trial; by default the dataset's or the env's.
@@ -143,7 +144,8 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
         relabel = relabeller(family, self.logs) if family and self.mixing == "relabelling" else None
         mixed = 0 if self.mixing == "none" else mixed
         self._sampler = TrialSampler(self.logs, self.spec, mixed, relabel)
-        self._stitched_family = family if stitching and relabel else None
+        self._unstitched = stitching and why_not_stitch(self._sampler)
+        self._stitched_family = family if stitching and not self._unstitched else None
         trial_length = self.spec.episodes_per_trial * self._sampler.episodes[:, 1].mean()
         self._batch_trials = max(1, round(min(num_envs, (steps_per_batch or math.inf) / trial_length)))
 
@@ -169,6 +171,7 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
             f"{lengths.sum():,} logged steps of {len(self.logs):,} task(s), in {len(lengths):,} episodes: "
             f"{self.spec.observation_size} observed number(s), {actions}, trials of {trials}. "
             f"Mixing: {self.mixing}{', with stitching' * bool(self._stitched_family)}."
+            + f" No stitching: {self._unstitched}." * bool(self._unstitched)
             + f" Clipped to their bounds: {100 * self._clipped:.2g}% of the actions." * bool(self._clipped)
             + f" Not read: {unread}." * bool(unread)
         )

@@ -55,6 +55,16 @@ class NearestSteps:
         return np.concatenate([(rows @ self.keys).numpy().argmax(1) for rows in queries.split(16)])
 
 
+def why_not_stitch(sampler: TrialSampler) -> str | None:
+    if sampler.relabel is None:
+        return "it needs relabelling"
+    # Whether a step would end another task's episode, or one at another time, is in no log.
+    for log in sampler.logs:
+        if log.read(log.episodes.sum(1) - 1)["terminated"].any():
+            return f"episodes of {log.name} terminate"
+    return None
+
+
 def first_observations(family: TaskFamily) -> np.ndarray:
     """Some starts of ``family``'s episodes, always the same. Logs may start elsewhere. No step is taken."""
     rng, size = np.random.default_rng(0), family.simulator_size(1)
@@ -75,7 +85,7 @@ def stitched_trials(
     rng: np.random.Generator,
     device: torch.device,
 ) -> TensorDict:
-    """``[count, time]``. An episode starts near one of ``firsts``, and lasts at most the longest logged."""
+    """``[count, time]``. An episode starts near one of ``firsts``, and is as long as the longest logged."""
     assert sampler.relabel is not None
     spec, longest = sampler.spec, sampler.episodes[:, 1].max()
     size = max(1, min(CANDIDATES, MOST_NUMBERS // (spec.observation_size + min(count, sampler.task_count))))
@@ -87,18 +97,16 @@ def stitched_trials(
     rewards = np.stack([sampler.relabel(logged, task) for task in present]).astype(np.float32)
 
     def seen(name: str) -> Tensor | None:
-        """``name`` after the last step, or at the ``first`` place in the rows that start an episode."""
+        """``name`` after the last step, or at the ``first`` places if an episode starts."""
         if name not in logged:
             return None
-        return torch.from_numpy(
-            np.where(clock[:, None] == 0, logged[name][first], logged[f"next_{name}"][chosen])
-        )
+        return torch.from_numpy(logged[f"next_{name}"][chosen] if clock else logged[name][first])
 
     state, last, history = agent.initial_state(count, device), None, []
-    episode, clock, chosen = np.zeros((3, count), int)
-    while (valid := episode < spec.episodes_per_trial).any():
+    clocks, chosen = np.tile(np.arange(longest), spec.episodes_per_trial), np.zeros(count, int)
+    for clock in clocks:
         first = rng.choice(origins, count)
-        observation, mask, starts = seen("observation"), seen("action_mask"), clock == 0
+        observation, mask = seen("observation"), seen("action_mask")
         assert observation is not None
         _, state, action = advance(
             agent,
@@ -106,7 +114,7 @@ def stitched_trials(
             state,
             observation.to(device),
             last=last,
-            starts=torch.from_numpy(starts).to(device) if starts.any() else None,
+            starts=None if clock else torch.ones(count, dtype=torch.bool, device=device),
             mask=None if mask is None else mask.to(device),
             deterministic=False,
         )
@@ -114,11 +122,9 @@ def stitched_trials(
         reward, (before, taken, after) = rewards[task_rows, chosen], (each[chosen] for each in moves)
         shown = torch.from_numpy(reward * (not spec.hide_reward))
         last = Experience(*(each.to(device) for each in (before, taken, shown, after)))
-        ends = (logged["terminated"][chosen] != 0) | (clock == longest - 1)
-        history.append((valid, chosen, reward, starts, ends))
-        episode, clock = episode + (ends & valid), (clock + 1) * ~ends
+        history.append((chosen, reward))
 
-    valid, *columns = (np.stack(each, 1) for each in zip(*history, strict=True))
-    chosen, reward, starts, ends = (each[valid] for each in columns)
+    chosen, reward = (np.stack(each, 1).ravel() for each in zip(*history, strict=True))
     steps: Columns = {name: each[chosen] for name, each in logged.items()} | {"reward": reward}
-    return sampler.as_trials(steps, starts, ends, tasks, valid.sum(1))
+    starts, ends = (np.tile(clocks == at, count) for at in (0, longest - 1))
+    return sampler.as_trials(steps, starts, ends, tasks, np.full(count, len(clocks)))

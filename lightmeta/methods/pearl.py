@@ -101,7 +101,9 @@ class PEARL(ActorCriticMethod):
         if critic_reward == "dense" and not spec.has_dense_reward:
             raise ConfigError("critic_reward is dense, but this env has no dense reward. Set it to observed.")
         if step_latent and not critic_trains_encoder:
-            raise ConfigError("critic_trains_encoder must be on, because nothing else trains a step_latent.")
+            raise ConfigError(
+                "critic_trains_encoder must be on, because a step_latent learns through the critic."
+            )
         if not (critic_trains_encoder or reward_prediction_weight):
             raise ConfigError(
                 "Nothing would train the encoder: turn on critic_trains_encoder or reward_prediction_weight."
@@ -111,6 +113,7 @@ class PEARL(ActorCriticMethod):
         checks.positive(redraw_steps=redraw_steps)
         self.redraw_steps, self.learns_without_context = redraw_steps, learns_without_context
         self.tasks_per_batch, self.steps_per_task = tasks_per_batch, steps_per_task
+        self.window_steps = spec.trial_steps  # A task whose episodes end early is drawn no less often.
         self.context, self.context_size, self.context_trials = context, context_size, context_trials
         self.next_observation_in_context = next_observation_in_context
         self.kl_weight, self.reward_prediction_weight = kl_weight, reward_prediction_weight

@@ -79,7 +79,7 @@ class OnPolicyMethod(Method):
     Args:
         extra_features: How many features a subclass appends to the observation.
         actor: By default a ``GaussianActor``, or a ``CategoricalActor`` for actions that hold only choices.
-        clipped_gaussian: Whether that default ``GaussianActor`` is ``clipped``.
+        clipped_gaussian: Makes any ``GaussianActor`` ``clipped``.
         image_encoder: For each image in the observation; by default a ``ConvEncoder``. Both losses train it.
         hidden_sizes: The layer widths of the actor and the value function.
         activation: Their non-linearity.
@@ -145,10 +145,11 @@ class OnPolicyMethod(Method):
             layer = nn.Tanh if activation == "tanh" else nn.ReLU
             return orthogonal(MLP(feature_size, hidden_sizes, outputs, activation=layer), output_gain=0.01)
 
-        gaussian = GaussianActor(clipped=clipped_gaussian)
-        actor = actor or (gaussian if spec.actions.numbers else CategoricalActor())
+        actor = actor or (GaussianActor() if spec.actions.numbers else CategoricalActor())
         require_masking(actor, spec, "actor")
         self.actor = actor.built(spec, new_network)
+        if isinstance(self.actor, GaussianActor):
+            self.actor.clipped |= clipped_gaussian
         # Both start near 0. Until a sparse reward is found, the policy would follow random values.
         self.value_function = new_network(1)
 

@@ -178,24 +178,28 @@ class SkewFit(ActorCriticMethod):
         rows = {name: each.flatten(0, 1) for name, each in steps.items()}
         self.encoded.fill(rows, usable=episodes.valid.flatten())
 
-    def sample_batch(self) -> tuple[Transitions, Tensor]:
-        """Encoded steps with new goals and their rewards, and which ``[steps]`` were on the way to theirs."""
+    def sample_batch(self) -> Transitions:
+        """Encoded steps with new goals and their rewards. Those ``in_hindsight`` come first."""
         steps, agent = self.encoded.next_minibatch(self.per_device(self.batch_size)), self.exploring_agent()
         later = steps["row"] + (torch.rand_like(steps["steps_left"]) * steps["steps_left"]).long()
-        in_hindsight = torch.rand_like(steps["code"][:, :1]) < self.future_share
         proposed = agent.propose(torch.randn_like(steps["code"]))
-        goal = self.encoded["next_code"][later].where(in_hindsight, proposed)
+        goal = self.encoded["next_code"][later].where(self.in_hindsight(later).unsqueeze(1), proposed)
         reward = -(steps["next_code"] - goal).norm(dim=-1).clamp(max=self.max_distance or math.inf)
         before = agent.joined(steps["numbers"], steps["context"], steps["code"], goal)
         after = agent.joined(steps["next_numbers"], steps["context"], steps["next_code"], goal)
         masks = steps.get("action_mask"), steps.get("next_action_mask")
         terminated = torch.zeros_like(reward)  # No goal ends an episode.
-        # A step that changed nothing, as against a wall, was no part of the way.
-        on_the_way = in_hindsight[:, 0] & ((steps["next_code"] - steps["code"]).norm(dim=-1) > 1e-4)
-        return Transitions(before, steps["action"], reward, after, terminated, *masks), on_the_way
+        return Transitions(before, steps["action"], reward, after, terminated, *masks)
 
-    def imitation_loss(self, batch: Transitions, on_the_way: Tensor) -> Tensor:
-        """w·mean ‖ã - a‖² for ã ~ π(·|z, z_g), counting only the steps ``on_the_way`` to their goal."""
+    def in_hindsight(self, rows: Tensor) -> Tensor:
+        """Which of a batch's ``rows [steps]`` have a later state of their episode as their goal."""
+        return torch.arange(len(rows), device=rows.device) < round(self.future_share * len(rows))
+
+    def imitation_loss(self, batch: Transitions) -> Tensor:
+        """w·mean ‖ã - a‖² for ã ~ π(·|z, z_g), counting only the steps on the way to their goal."""
+        # A step that changed nothing, as against a wall, was no part of the way.
+        moved = (batch.next_features - batch.features).norm(dim=-1) > 1e-4
+        on_the_way = self.in_hindsight(moved) & moved
         choices = self.policy(batch.features, **masking(batch.mask))
         if choices.actions is None:
             gaps = 2 - 2 * combined(batch.action, self.spec.actions.groups)
@@ -208,8 +212,8 @@ class SkewFit(ActorCriticMethod):
         return super().plan_updates(new_steps, new_trials) | {"update_vae": vae_updates}
 
     def update(self) -> Metrics:
-        batch, on_the_way = self.sample_batch()
-        losses = {"imitation_loss": self.imitation_loss(batch, on_the_way)} if self.imitation_weight else {}
+        batch = self.sample_batch()
+        losses = {"imitation_loss": self.imitation_loss(batch)} if self.imitation_weight else {}
         return self.learn(batch, **losses)
 
     def update_vae(self) -> Metrics:

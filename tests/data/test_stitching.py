@@ -12,19 +12,19 @@ from lightmeta.agents.base import RandomAgent
 from lightmeta.data import offline
 from lightmeta.data.formats.logs import Log
 from lightmeta.data.mixing import TrialSampler
-from lightmeta.data.stitching import NearestSteps, first_observations, stitched_trials
+from lightmeta.data.stitching import NearestSteps, first_observations, stitched_trials, why_not_stitch
 from lightmeta.spec import Spec
 from support import VAE, fit, stored_logs
 
 LEFT, RIGHT = torch.eye(2)
 
 
-def corridor(*, masks=False, **settings):
-    """One log of every move in cells 0 to 3, where reaching 3 is terminal. Task i pays 1 in cell i + 1."""
+def corridor(*, masks=False, goal=None, **settings):
+    """One log of every move in cells 0 to 3, ending at any ``goal``. Task i pays 1 in cell i + 1."""
     cells, right = np.float32([[0, 0, 1, 0, 1, 2, 1, 2], [0, 1, 0, 1, 1, 0, 1, 1]])
     after = np.maximum(cells + 2 * right - 1, 0)
     columns = {"observation": cells[:, None], "next_observation": after[:, None], "reward": 0 * cells}
-    columns |= {"action": np.stack([1 - right, right], 1), "terminated": np.float32(after == 3)}
+    columns |= {"action": np.stack([1 - right, right], 1), "terminated": np.float32(after == goal)}
     if masks:
         names = {"action_mask": cells, "next_action_mask": after}
         columns |= {name: np.float32(np.stack([at >= 0, at < 2], 1)) for name, at in names.items()}
@@ -71,12 +71,13 @@ def test_the_agent_leads_and_is_paid_by_its_own_task():
     assert far["truncated"].nonzero().flatten().tolist() == [4, 9] and not far["terminated"].any()
 
 
-def test_a_terminal_step_ends_its_episode():
-    near, _ = stitched(corridor(), Turning(2))
-    assert cells(near) == [1, 2, 3, 1, 0, 0, 0, 0]
-    assert near["observation"].flatten().tolist() == [0, 1, 2, 0, 1, 0, 0, 0]
-    flags = [near[name].nonzero().flatten().tolist() for name in ("episode_start", "terminated", "truncated")]
-    assert flags == [[0, 3], [2], [7]]
+def test_no_task_is_given_the_endings_of_another():
+    assert why_not_stitch(corridor()) is None and "terminate" in why_not_stitch(corridor(goal=3))
+
+
+def test_a_run_says_why_it_does_not_stitch():
+    data = OfflineDataModule(stored_logs(), stitching=True)
+    assert "Mixing: none. No stitching: it needs relabelling." in str(data)
 
 
 def test_episodes_start_at_the_logged_place_nearest_to_the_envs_start():
@@ -94,7 +95,7 @@ def test_one_copy_of_a_gymnasium_env_gives_many_starts_and_still_evaluates():
 
 def test_hidden_rewards_are_stored_but_never_shown():
     near, _ = stitched(corridor(hide_reward=True), Turning(1))
-    assert cells(near) == [1, 2, 3] * 2 and near["reward"].tolist() == [1, 0, 0] * 2
+    assert cells(near) == [1, 2, 3, 3, 3] * 2 and near["reward"].tolist() == [1, 0, 0, 0, 0] * 2
 
 
 def test_the_logged_masks_bind_the_agent():

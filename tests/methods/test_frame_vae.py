@@ -215,19 +215,17 @@ def test_a_batch_pays_minus_the_latent_distance_to_a_later_or_a_drawn_goal():
         data.spec, warmup_steps=0, updates_per_step=0.1, batch_size=4000, future_share=0.3, goals="prior"
     )
     fit(model, data, 16)
-    batch, reached = model.sample_batch()
+    batch = model.sample_batch()
     _, code, goal, offset = batch.next_features.split([2, 4, 4, 4], -1)
     assert_close(batch.reward, -(code - goal).norm(dim=-1))
     assert torch.equal(batch.features[:, 6:10], goal) and torch.equal(offset, goal - code)
     later = (goal.unsqueeze(1) == model.encoded["next_code"].unique(dim=0)).all(-1).any(-1)
-    assert torch.equal(reached, later)
+    assert torch.equal(model.in_hindsight(later), later)
     assert later.float().mean() == pytest.approx(0.3, abs=0.03) and goal[~later].std() == pytest.approx(
         1, abs=0.05
     )
-    model.encoded["next_code"].copy_(model.encoded["code"])
-    assert not model.sample_batch()[1].any(), "Steps that change nothing are not imitated."
     model.max_distance = 1
-    assert model.sample_batch()[0].reward.min() == -1
+    assert model.sample_batch().reward.min() == -1
 
 
 @pytest.mark.parametrize(
@@ -240,10 +238,11 @@ def test_a_batch_pays_minus_the_latent_distance_to_a_later_or_a_drawn_goal():
 def test_only_the_steps_that_reached_their_goal_are_imitated(actions, choices, expected):
     spec = small_data("GoalPoint").spec
     spec = dataclasses.replace(spec, action_bounds=None) if actions == "choices" else spec
-    model = SkewFit(spec, imitation_weight=3)
+    model = SkewFit(spec, imitation_weight=3, future_share=0.5)
     model.policy.forward = lambda _: Choices(*choices, log_prob=None)
-    batch = Transitions(None, tensor([[1.0, 0], [0, 1]]), None, None, None)
-    assert model.imitation_loss(batch, tensor([True, False])).item() == pytest.approx(3 * expected / 2)
+    batch = Transitions(torch.zeros(2, 1), tensor([[1.0, 0], [0, 1]]), None, torch.ones(2, 1), None)
+    assert model.imitation_loss(batch).item() == pytest.approx(3 * expected / 2)
+    assert model.imitation_loss(batch._replace(next_features=batch.features)) == 0, "It was blocked."
 
 
 def test_octaves_add_the_waves_of_both_codes():

@@ -208,3 +208,13 @@ def test_it_adapts_to_dynamics_from_a_single_transition():
         moves = model.policy.act(features, deterministic=True) * trials.task[:, 0]
         first_moves[sees] = moves.mean().item()
     assert first_moves[True] > 0.8 > 0.4 > first_moves[False]
+
+
+def test_a_task_whose_episodes_end_early_is_drawn_as_often_as_any():
+    data = small_data("toys:Ledge", episode_steps=10)
+    fit(model := PEARL(data.spec, recency=1e-9, warmup_steps=10**6), data, 1)
+    model.create_stores()
+    valid = torch.arange(10) < torch.tensor([[1], [10]])
+    trials = steps_of((2, 10), data.spec.observation_size, 2, data.spec.task_size, valid=valid.float())
+    model.take_in(trials, torch.arange(2))
+    assert model.replay.sample_tasks(1000).bincount().tolist() == pytest.approx([500, 500], abs=1)

@@ -170,3 +170,9 @@ def test_the_bonus_widens_only_an_unclipped_gaussian_for_ever(clipped):
     fit(model := PPO(data.spec, clipped_gaussian=clipped, **settings), data, 320)
     std = model.actor.log_std.exp().item()
     assert 1.2 < std < 1.8 if clipped else std > 3
+
+
+def test_a_gaussian_actor_of_ones_own_is_clipped_too():
+    spec, actor = small_data("toys:Constant").spec, nn.GaussianActor(std=0.5)
+    assert PPO(spec, actor=actor, clipped_gaussian=True).actor.clipped
+    assert not PPO(spec, actor=actor).actor.clipped
