@@ -141,7 +141,11 @@ def pages() -> dict[Path, str]:
         ours, theirs = cells(name, "default"), cells(name, "peer")
         seconds = [max((run["cpu_seconds"] for run in runs), default="") for runs in (ours, theirs)]
         if ours:
-            about = {"Env": row.label + " †" * row.held_out, "Env steps": row.steps, "Seeds": len(ours)}
+            about = {
+                "Env": row.label + " (held out)" * row.held_out,
+                "Env steps": row.steps,
+                "Seeds": len(ours),
+            }
             results = {"Default": shown(ours), "CPU seconds": seconds[0], "RecurrentPPO": shown(theirs)}
             main.append(
                 about

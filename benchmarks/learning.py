@@ -40,7 +40,7 @@ class Benchmark(NamedTuple):
     """``arguments`` of ``lightmeta fit``, and the mean over ``seeds`` that it must reach within ``minutes``.
 
     The score is the return of the ``trial``, of its ``last`` episode, or of that in the ``worst`` task.
-    On the run's own test trials it is the ``success`` rate, or the ``elbo`` of a model that does not act.
+    On the run's own test trials it is the ``success`` rate.
     ``measure`` adds figures; those in ``bounds`` must lie between the two numbers there, in every seed.
     If it ``collects``, it first writes a dataset of its env, and that time counts too. If it ``clusters``,
     it first makes its tasks by clustering, and is scored on the last episode of its own test trials.
@@ -92,10 +92,12 @@ BENCHMARKS = {
     "varibad": Benchmark("--config varibad.yaml", 35.5, 5),
     "varibad-wind": Benchmark("--config varibad.yaml --data.env=Wind", 45, 15, seeds=1),
     "varibad-off-policy": Benchmark("--config varibad-off-policy.yaml", 80, 30, seeds=1),
-    "varibad-vae": Benchmark("--config varibad-vae.yaml", -math.inf, 5, "elbo", seeds=1),
     "rl2": Benchmark("--config rl2.yaml", 28, 10, seeds=1),
     "rl2-point-robot": Benchmark("--config rl2.yaml --data.env=PointRobot", -7, 3, "last", seeds=1),
     "pearl-metaworld": Benchmark(f"--config pearl-metaworld.yaml {NO_PUCK}", 0.8, 60, "success", seeds=1),
+    "pearl-metaworld-long": Benchmark(
+        f"--config pearl-metaworld.yaml {NO_PUCK} --total_steps=1e6", 0.8, 60, "success", seeds=1
+    ),
     "pearl-metaworld-puck": Benchmark("--config pearl-metaworld.yaml", -math.inf, 60, "success", seeds=1),
     "default-metaworld": Benchmark(f"{DEFAULT}MetaWorldML1 {NO_PUCK}", 0.8, 60, "success", seeds=1),
     "borel": Benchmark(f"{BOREL}GridNavi", 35, 10, measure=swing, bounds=(STEADY,), collects=True),
@@ -152,7 +154,7 @@ BENCHMARKS = {
     "tdm-fetch": Benchmark(f"{ROBOTICS}FetchReach-v4", 0.8, 15, "success", seeds=1),
     "skew-fit": Benchmark("--config skew-fit.yaml", 0.75, 10, "success", measure=coverage),
     "skew-fit-unskewed": Benchmark(
-        "--config skew-fit.yaml --model.skew=0", -math.inf, 10, "success", measure=coverage
+        "--config skew-fit.yaml --model.skew=0", -math.inf, 10, "success", seeds=1, measure=coverage
     ),
     "skew-fit-plane": Benchmark(
         "--config skew-fit.yaml --total_steps=2e5 --data.env=GoalPoint "
@@ -163,7 +165,6 @@ BENCHMARKS = {
         measure=coverage,
         seeds=1,
     ),
-    "vae": Benchmark("--config vae.yaml", -math.inf, 15, "elbo", seeds=1),
     "pearl-clusters": Benchmark("--config pearl.yaml", -math.inf, 15, "last", seeds=1, clusters=True),
     "pearl-clusters-blind": Benchmark(
         "--config pearl.yaml --model.encoder=NoContext", -math.inf, 15, "last", seeds=1, clusters=True
@@ -210,9 +211,6 @@ def run(benchmark: Benchmark, seed: int, folder: Path) -> dict[str, Any]:
             "references": {},
             "curve": curve,
         }
-    if benchmark.score == "elbo":
-        curve = [(steps, -loss) for steps, loss in read_curve(folder, "val/loss")]
-        return summary | {"score": round(-result["losses"]["loss"], 2), "references": {}, "curve": curve}
     if benchmark.score == "success":
         curve, returns = (
             read_curve(folder, "val/success_rate"),
@@ -251,9 +249,7 @@ def draw(name: str, runs: list[dict[str, Any]]) -> None:
         axes.plot(*np.transpose(each["curve"]), label=f"seed {each['seed']}")
     for (label, level), style in zip(runs[0]["references"].items(), ["--", "-.", ":"], strict=False):
         axes.axhline(level, color="grey", linestyle=style, linewidth=1, label=label)
-    what = {"trial": "return", "elbo": "ELBO", "success": "success rate"}.get(
-        benchmark.score, "return, last episode"
-    )
+    what = {"trial": "return", "success": "success rate"}.get(benchmark.score, "return, last episode")
     axes.set(xlabel="environment steps", ylabel=f"validation {what}")
     axes.locator_params(axis="x", nbins=6)
     axes.set_title(benchmark.arguments.removeprefix("--config "), fontsize="medium", wrap=True)
