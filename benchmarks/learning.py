@@ -29,6 +29,7 @@ from measures import (
     other_planners,
     play,
     risk_taking,
+    settled_success,
     swing,
     wall_planners,
 )
@@ -94,9 +95,8 @@ BENCHMARKS = {
     "varibad-off-policy": Benchmark("--config varibad-off-policy.yaml", 80, 30, seeds=1),
     "rl2": Benchmark("--config rl2.yaml", 28, 10, seeds=1),
     "rl2-point-robot": Benchmark("--config rl2.yaml --data.env=PointRobot", -7, 3, "last", seeds=1),
-    "pearl-metaworld": Benchmark(f"--config pearl-metaworld.yaml {NO_PUCK}", 0.8, 60, "success", seeds=1),
-    "pearl-metaworld-long": Benchmark(
-        f"--config pearl-metaworld.yaml {NO_PUCK} --total_steps=1e6", 0.8, 60, "success", seeds=1
+    "pearl-metaworld": Benchmark(
+        f"--config pearl-metaworld.yaml {NO_PUCK}", 0.8, 60, "success", seeds=1, measure=settled_success
     ),
     "pearl-metaworld-puck": Benchmark("--config pearl-metaworld.yaml", -math.inf, 60, "success", seeds=1),
     "default-metaworld": Benchmark(f"{DEFAULT}MetaWorldML1 {NO_PUCK}", 0.8, 60, "success", seeds=1),

@@ -1,6 +1,7 @@
 """What is measured of a finished run: through ``lightmeta.load``, on Gymnasium envs, with fresh tasks."""
 
 import csv
+import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +12,8 @@ import yaml
 
 import lightmeta
 from lightmeta import planners
-from lightmeta.agents.base import RandomAgent
+from lightmeta.agents.base import Agent, Experience, RandomAgent, State
+from lightmeta.agents.stepping import select_rows
 from lightmeta.catalog import FAMILIES
 from lightmeta.nn.models.world_model import Arrivals
 from lightmeta.planners import CEM, MPPI
@@ -66,6 +68,36 @@ def play(folder: Path, trials: int, **overrides: Any) -> Played:
             agent.observe(rewards, observations, np.zeros(trials), ended)
             episode += rewards
     return Played(returns, task_ids, tasks, np.array(actions), np.array(observations))
+
+
+class Settled(Agent):
+    """An ``agent`` whose memory takes in nothing after so many ``episodes``."""
+
+    def __init__(self, agent: Agent, episodes: int) -> None:
+        super().__init__()
+        self.agent, self.episodes, self.noise_size = agent, episodes, agent.noise_size
+
+    def initial_state(self, batch_size: int, device: torch.device) -> State:
+        return self.agent.initial_state(batch_size, device) | {"begun": torch.zeros(batch_size)}
+
+    def start_episode(self, state: State, noise: torch.Tensor) -> State:
+        return self.agent.start_episode(state, noise) | {"begun": state["begun"] + 1}
+
+    def act(self, state: State, observation: torch.Tensor, *, deterministic: bool) -> torch.Tensor:
+        return self.agent.act(state, observation, deterministic=deterministic)
+
+    def observe(self, state: State, experience: Experience) -> State:
+        return select_rows(state["begun"] <= self.episodes, self.agent.observe(state, experience), state)
+
+
+def settled_success(folder: Path) -> dict[str, float]:
+    """PEARL's success if, as in Meta-World's own evaluator, scored episodes show it no reward."""
+    data = lightmeta.TaskDataModule(**data_settings(folder))
+    model = lightmeta.Method.load_from_checkpoint(folder / LAST).eval()
+    agent = Settled(model.agent(), data.family.test_protocol[0])
+    batches = range(math.ceil(len(data.tasks["test"]) / data.family.parallel_envs))
+    success = [score(data.evaluation_trials(agent, "test", batch)).success for batch in batches]
+    return {"settled": torch.cat(success).mean()}
 
 
 def swing(folder: Path, _: Played) -> dict[str, float]:

@@ -16,6 +16,7 @@ model:
       init_args: {members: 1, layer_norm: true}
     warmup_steps: 50000
     warmup_stickiness: 0.9
+    stray_chance: 0.03
     updates_per_step: 0.04
     target_rate: 0.05
     temperature: 0.02
@@ -23,6 +24,8 @@ model:
     entropy_decay_steps: 320000
     tune_temperature: false
     encoder: lightmeta.nn.MaxMemory    # the arm rests for most of a test, and a product would count it all
+    redraw_steps: 4    # a straight reach cannot tell a goal on its left from one on its right
+    learns_without_context: true
     latent_size: 8
     tasks_per_batch: 24
     steps_per_task: 16
