@@ -35,6 +35,7 @@ TABLES = {
         together.shared_updates,
         together.overlap,
         timings.recurrence,
+        timings.full_runs,
         timings.scaling,
         timings.simulators,
         timings.start_up,

@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -22,6 +23,7 @@ import torch
 
 import lightmeta
 from lightmeta import cli
+from lightmeta.catalog import shipped_configs
 from lightmeta.cli.layers import read_layers
 from lightmeta.data.collection import TrialCollector
 from lightmeta.nn import GRUMemory
@@ -215,6 +217,27 @@ def papers() -> Rows:
         name.replace("_", " ").capitalize(): result[name] for name in ("env_steps", "updates", "seconds")
     }
     return [counts | {name: by_episode[-1] for name, by_episode in returns.items()}]
+
+
+def full_runs() -> Rows:
+    """What each paper's run would take without evaluation, at the pace of its start."""
+    rows = []
+    for name in sorted(each for each in shipped_configs() if re.match("paper/(pearl|varibad)", each)):
+        (config,) = read_layers([f"--config={name}"])
+        steps, model = config.content["total_steps"], config.content["model"]["init_args"]
+        ratio = model.get("updates_per_step")
+        # PEARL's updates are so large that capturing saves nothing, and a few suffice.
+        end = "--trainer.max_steps=24 --model.capture=false" if ratio else "--total_steps=40000"
+        fit(f"--config={name} --model.warmup_steps=0 {end} {UNSCORED}")
+        last = Laps.laps[-1]
+        updates = (
+            ratio * (steps - model["warmup_steps"]) if ratio else steps * last["updates"] / last["steps"]
+        )
+        pace = 1000 * last["updating"] / last["updates"] if ratio else Laps.milliseconds_per_update()
+        hours = (steps * last["collecting"] / last["steps"] + updates * pace / 1000) / 3600
+        cost = {"Updates": int(float(f"{updates:.2g}")), "ms per update": pace, "Hours": hours}
+        rows.append({"Config": f"`{name}`", "Env steps": steps, **cost})
+    return rows
 
 
 def scaling() -> Rows:
