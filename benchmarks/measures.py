@@ -125,7 +125,7 @@ def model_quality(folder: Path, played: Played) -> dict[str, float]:
     arrivals, model = Arrivals.along(lightmeta.Steps.from_trials(torch.cat(steps))), method.world_model
     errors = torch.zeros(2)
     for seen in (5, 50, 150):
-        part = Arrivals(*(column[:, : seen + 15] for column in arrivals))
+        part = Arrivals(*(None if column is None else column[:, : seen + 15] for column in arrivals))
         predicted = model.observation(
             model.open_loop(part, method.normalizer, seen)[:, -1], method.normalizer
         )

@@ -146,7 +146,7 @@ def beside_peer() -> Rows:
 
 def phases() -> Rows:
     rows = []
-    for config, steps in {"sac": 4000, "pearl": 60_000, "varibad": 500_000, "rssm": 4000}.items():
+    for config, steps in {"sac": 4000, "pearl": 300_000, "varibad": 500_000, "rssm": 4000}.items():
         result = fit(f"--config={config}.yaml --total_steps={steps} --trainer.limit_test_batches=0")
         shares = {
             name.title(): f"{part / result['seconds']:.0%}"
