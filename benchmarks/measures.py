@@ -70,6 +70,12 @@ def play(folder: Path, trials: int, **overrides: Any) -> Played:
     return Played(returns, task_ids, tasks, np.array(actions), np.array(observations))
 
 
+def on_test_tasks(data: lightmeta.TaskDataModule, agent: Agent, name: str) -> torch.Tensor:
+    """The score of this ``name`` in one trial of each test task, ``[tasks, ...]``."""
+    batches = range(math.ceil(len(data.tasks["test"]) / data.family.parallel_envs))
+    return torch.cat([getattr(score(data.evaluation_trials(agent, "test", each)), name) for each in batches])
+
+
 class Settled(Agent):
     """An ``agent`` whose memory takes in nothing after so many ``episodes``."""
 
@@ -95,9 +101,7 @@ def settled_success(folder: Path) -> dict[str, float]:
     data = lightmeta.TaskDataModule(**data_settings(folder))
     model = lightmeta.Method.load_from_checkpoint(folder / LAST).eval()
     agent = Settled(model.agent(), data.family.test_protocol[0])
-    batches = range(math.ceil(len(data.tasks["test"]) / data.family.parallel_envs))
-    success = [score(data.evaluation_trials(agent, "test", batch)).success for batch in batches]
-    return {"settled": torch.cat(success).mean()}
+    return {"settled": on_test_tasks(data, agent, "success").mean()}
 
 
 def swing(folder: Path, _: Played) -> dict[str, float]:

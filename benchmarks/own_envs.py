@@ -6,7 +6,6 @@ An agent and its control meet the same test tasks and starts, so their trials ar
 """
 
 import json
-import math
 import os
 import re
 import sys
@@ -17,7 +16,7 @@ import yaml
 
 import learning
 import lightmeta
-from lightmeta.training.evaluation import score
+from measures import on_test_tasks
 
 ROOT = learning.ROOT.resolve()
 FOLDER = Path("runs/benchmarks/own-envs")
@@ -46,9 +45,7 @@ def train(arguments: str, folder: str) -> tuple[torch.Tensor, int]:
     stored = yaml.safe_load(Path(folder, "config.yaml").read_text(encoding="utf-8"))["data"]["init_args"]
     data = lightmeta.TaskDataModule(**stored | {"test_tasks": TRIALS, "test_trials": TRIALS})
     agent = lightmeta.Method.load_from_checkpoint(Path(folder, "checkpoints/last.ckpt")).eval().agent()
-    batches = range(math.ceil(TRIALS / data.family.parallel_envs))
-    returns = [score(data.evaluation_trials(agent, "test", batch)).returns for batch in batches]
-    return torch.cat(returns), round(seconds)
+    return on_test_tasks(data, agent, "returns"), round(seconds)
 
 
 def compare(name: str) -> None:
