@@ -24,6 +24,9 @@ OCTAVES = 3
 class GraphPlanner(WaypointPlanner):
     """Its waypoints are the model's landmarks, and an edge is the chance β of getting from one to another.
 
+    An agent that is stuck on its way to a landmark goes back to where its plan before began. For the rest of
+    the episode it does not head for that landmark: the model would believe in the same false edge for ever.
+
     Args:
         margin: An edge must hold from this many goal radii to every side of its start. Reaching a landmark
             means only being near it, and that could be on the wrong side of a thin wall.
@@ -50,7 +53,8 @@ class GraphPlanner(WaypointPlanner):
     def blank(self, model: GoalModel, envs: int) -> Plan:
         zeros, (count, size) = model.landmarks.new_zeros, model.landmarks.shape
         last = {"goal": zeros(envs, size), "last_edges": zeros(envs, count), "has_edges": zeros(envs)}
-        return super().blank(model, envs) | last
+        trail = {"start": zeros(envs, size), "start_before": zeros(envs, size), "barred": zeros(envs, count)}
+        return super().blank(model, envs) | last | trail
 
     def towards(self, model: GoalModel, plan: Plan, goal: Tensor) -> Plan:
         """``last_edges [envs, landmarks]``, to the goal. They are most of a plan's cost, so they are kept."""
@@ -60,10 +64,29 @@ class GraphPlanner(WaypointPlanner):
             edges = edges.index_put((stale,), self.edges(model, goal[stale]))
         return {"goal": goal, "last_edges": edges, "has_edges": torch.ones_like(plan["has_edges"])}
 
-    def first_edges(self, model: GoalModel, state: Tensor, goal: Tensor) -> tuple[Tensor, Tensor]:
-        """Each env's nodes, the landmarks and then its goal, and log β ``[envs, nodes]`` of going to them."""
+    def route(self, model: GoalModel, survey: Plan, nodes: Tensor, first: Tensor, last: Tensor) -> Plan:
+        """``waypoints`` among the ``nodes [envs, landmarks + 1, goal_size]``, of which the last is the goal.
+
+        ``first`` is log β from the agent to each node, and ``last`` from each landmark to the goal.
+        """
+        raise NotImplementedError
+
+    def replan(self, model: GoalModel, survey: Plan, plan: Plan, state: Tensor, goal: Tensor) -> Plan:
+        here, aim, begun = model.achieved(state), plan["waypoints"][:, 0], plan["has_edges"][:, None] > 0
+        moved, short = ((here - point).norm(dim=-1, keepdim=True) for point in (plan["start"], aim))
+        stuck = begun & (moved < model.radius) & (short > 2 * model.radius)
+        missed = stuck & (model.landmarks == aim.unsqueeze(1)).all(-1)
+        barred = plan["barred"].masked_fill(missed, 1)
+
         nodes = torch.cat([model.landmarks.expand(len(goal), -1, -1), goal.unsqueeze(1)], 1)
-        return nodes, model.log_reach(state.unsqueeze(1), nodes, self.steps_between(model) - 1)
+        first = model.log_reach(state.unsqueeze(1), nodes, self.steps_between(model) - 1)
+        first = first.masked_fill(pad(barred, (0, 1)) > 0, -math.inf)
+        last = self.towards(model, plan, goal)
+        route = self.route(model, survey, nodes, first, last["last_edges"])
+        back = missed.any(-1)[:, None, None]
+        route["waypoints"] = torch.where(back, plan["start_before"].unsqueeze(1), route["waypoints"])
+        trail = {"start": here, "start_before": plan["start"].where(begun, here), "barred": barred}
+        return last | route | trail
 
 
 class Subgoals(GraphPlanner):
@@ -88,13 +111,12 @@ class Subgoals(GraphPlanner):
     def blank(self, model: GoalModel, envs: int) -> Plan:
         return super().blank(model, envs) | {"cost": model.landmarks.new_zeros(envs)}
 
-    def replan(self, model: GoalModel, survey: Plan, plan: Plan, state: Tensor, goal: Tensor) -> Plan:
-        (nodes, first), last = self.first_edges(model, state, goal), self.towards(model, plan, goal)
+    def route(self, model: GoalModel, survey: Plan, nodes: Tensor, first: Tensor, last: Tensor) -> Plan:
         # [envs, from, to]. From the goal, the only edge is to stay there.
         edges = first.new_full((*first.shape, first.shape[1]), -math.inf)
-        edges[:, :-1, :-1], edges[:, :-1, -1], edges[:, -1, -1] = survey["edges"], last["last_edges"], 0
+        edges[:, :-1, :-1], edges[:, :-1, -1], edges[:, -1, -1] = survey["edges"], last, 0
         failure = self.failure_cost or model.cost_weights.max().item() * model.radius**2
-        cost = model.cost(nodes, goal.unsqueeze(1)).clamp(max=failure)
+        cost = model.cost(nodes, nodes[:, -1:]).clamp(max=failure)
 
         # What a plan saves against failing: W_t(p) = C - c(p) + max_q β(p, q)·W_{t+1}(q), kept as logarithms.
         log_saving = log_worth = (failure - cost).log()
@@ -111,7 +133,7 @@ class Subgoals(GraphPlanner):
             links.append(gather_steps(edges, path[-2]).squeeze(1).gather(1, path[-1]))
         visited = torch.cat(path, 1)
         expected = feasibility_cost(torch.cat(links, 1), cost.gather(1, visited), failure)
-        return last | {"waypoints": gather_steps(nodes, visited), "cost": expected}
+        return {"waypoints": gather_steps(nodes, visited), "cost": expected}
 
 
 class GraphSearch(GraphPlanner):
@@ -137,10 +159,9 @@ class GraphSearch(GraphPlanner):
         distance, next_hop = shortest_paths(self.edge_cost(self.edges(model, model.landmarks).T))
         return {"distance": distance, "next_hop": next_hop}
 
-    def replan(self, model: GoalModel, survey: Plan, plan: Plan, state: Tensor, goal: Tensor) -> Plan:
-        (nodes, first), last = self.first_edges(model, state, goal), self.towards(model, plan, goal)
+    def route(self, model: GoalModel, survey: Plan, nodes: Tensor, first: Tensor, last: Tensor) -> Plan:
         # For each landmark i, the best j of D_ij + cost(j, g).
-        onward, exits = (survey["distance"] + self.edge_cost(last["last_edges"]).unsqueeze(1)).min(-1)
+        onward, exits = (survey["distance"] + self.edge_cost(last).unsqueeze(1)).min(-1)
         total = self.edge_cost(first) + pad(onward, (0, 1))
         through_graph, entry = total[:, :-1].min(1)
         at_goal, exit_ = through_graph >= total[:, -1], exits.gather(1, entry.unsqueeze(1)).squeeze(1)
@@ -148,7 +169,7 @@ class GraphSearch(GraphPlanner):
         for _ in range(self.horizon):
             path.append(node.masked_fill(at_goal, -1))
             at_goal, node = at_goal | (node == exit_), survey["next_hop"][node, exit_]
-        return last | {"waypoints": gather_steps(nodes, torch.stack(path, 1))}
+        return {"waypoints": gather_steps(nodes, torch.stack(path, 1))}
 
 
 class DistilledSearch(GoalPlanner):

@@ -229,6 +229,27 @@ def test_a_landmark_just_outside_a_corner_is_no_way_through_it(planner):
     assert success_rate(planner, model) == 1
 
 
+@pytest.mark.parametrize("planner", [GraphSearch(margin=0), Subgoals(margin=0)])
+def test_a_stuck_agent_goes_back_and_heads_for_another_landmark(planner):
+    model, goal = Plane(max_steps_left=1, side=11), tensor([[0.95]])
+    survey, plan, aims = planner.survey(model), planner.blank(model, 1), []
+    # It gets to -0.2, is held there, and then gets back to -0.4.
+    for place in (-0.42, -0.2, -0.2, -0.4, -0.2):
+        plan = plan | planner.replan(model, survey, plan, tensor([[place]]), goal)
+        aims.append(plan["waypoints"][0, 0, 0].item())
+    assert aims[:4] == pytest.approx([-0.2, 0, -0.42, -0.2], abs=1e-6) and abs(aims[4]) > 0.1
+    assert plan["barred"].nonzero().tolist() == [[0, 5]]
+
+
+@pytest.mark.parametrize("planner", [GraphSearch(), Subgoals()])
+def test_slow_progress_without_a_path_is_not_being_stuck(planner):
+    model, goal = Plane(side=2), tensor([[0.5]])
+    survey, plan = planner.survey(model), planner.blank(model, 1)
+    for place in (0.0, 0.01, 0.02):
+        plan = planner(model, survey, plan, tensor([[place]]), goal)
+        assert plan["waypoints"][0, 0] == 0.5
+
+
 @pytest.mark.parametrize("scale", [0.001, 1000])
 def test_subgoals_do_not_depend_on_the_scale_of_the_cost_weights(scale):
     plain, scaled = Maze(), Maze()
