@@ -133,12 +133,11 @@ def test_a_model_that_does_not_act_reports_its_losses(capsys):
 
 
 # These three have tests of their own, which supply a dataset or an extra.
+SELF_CONTAINED = sorted(shipped_configs().keys() - {"borel.yaml", "collect.yaml", "pearl-metaworld.yaml"})
+
+
 @pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=[pytest.mark.slow] * ("/" in name))
-        for name in sorted(shipped_configs().keys() - {"borel.yaml", "collect.yaml", "pearl-metaworld.yaml"})
-    ],
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * ("/" in name)) for name in SELF_CONTAINED]
 )
 def test_every_shipped_config_trains(name):
     settings = yaml.safe_load(shipped_configs()[name].read_text(encoding="utf-8"))
@@ -149,6 +148,17 @@ def test_every_shipped_config_trains(name):
     # These three need images or single episodes of their family. Naming another env drops that.
     if name not in ("skew-fit.yaml", "vae.yaml", "clustering.yaml") and "/" not in name:
         assert not settings["data"].keys() & {"env_kwargs", "episodes_per_trial", "train_tasks"}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [name for name in SELF_CONTAINED if "/" not in name])
+def test_every_shipped_config_trains_and_is_tested_on_a_gpu(name):
+    settings = yaml.safe_load(shipped_configs()[name].read_text(encoding="utf-8"))
+    flags = ["--trainer.max_steps=12", "--data.test_trials=8", "--trainer.default_root_dir=run"]
+    flags += ["--model.warmup_steps=0"] * ("warmup_steps" in settings["model"]["init_args"])
+    fit(*flags, "--trainer.accelerator=cuda", config=name)
+    assert torch.tensor(result(Path("run"))["returns_by_episode"]).isfinite().all()
+    assert all(weight.isfinite().all() for weight in model_in("run").parameters())
 
 
 @pytest.mark.parametrize(
