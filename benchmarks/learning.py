@@ -99,7 +99,9 @@ BENCHMARKS = {
         f"--config pearl-metaworld.yaml {NO_PUCK}", 0.8, 60, "success", seeds=1, measure=settled_success
     ),
     "pearl-metaworld-puck": Benchmark("--config pearl-metaworld.yaml", -math.inf, 60, "success", seeds=1),
-    "default-metaworld": Benchmark(f"{DEFAULT}MetaWorldML1 {NO_PUCK}", 0.8, 60, "success", seeds=1),
+    "default-metaworld": Benchmark(
+        f"{DEFAULT}MetaWorldML1 {NO_PUCK}", 0.8, 60, "success", seeds=1, measure=settled_success
+    ),
     "borel": Benchmark(f"{BOREL}GridNavi", 35, 10, measure=swing, bounds=(STEADY,), collects=True),
     "borel-semi-circle": Benchmark(
         f"{BOREL}SemiCircle", 80, 10, measure=swing, bounds=(STEADY,), collects=True

@@ -97,7 +97,7 @@ class Settled(Agent):
 
 
 def settled_success(folder: Path) -> dict[str, float]:
-    """PEARL's success if, as in Meta-World's own evaluator, scored episodes show it no reward."""
+    """The success if, as in Meta-World's own evaluator, scored episodes show the agent no reward."""
     data = lightmeta.TaskDataModule(**data_settings(folder))
     model = lightmeta.Method.load_from_checkpoint(folder / LAST).eval()
     agent = Settled(model.agent(), data.family.test_protocol[0])

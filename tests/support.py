@@ -87,6 +87,7 @@ CASES = {
         {
             "encoder": JOINED,
             "head_steps": 1,
+            "window_steps": 4,
             "final_temperature": 0.1,
             "tune_temperature": False,
             "entropy_decay_steps": 300,

@@ -12,6 +12,7 @@ from torch.nn import Parameter
 from torch.nn.functional import mse_loss, pad
 
 from lightmeta.agents import Agent, RecurrentAgent
+from lightmeta.agents.windowed import WindowedAgent
 from lightmeta.errors import ConfigError
 from lightmeta.functional.sequences import episode_clock, spread_over, steps_around
 from lightmeta.methods.base import Metrics
@@ -84,6 +85,8 @@ class PredictiveSAC(ActorCriticMethod):
         learned_steps: How many of those the losses are taken on, summed over the devices.
         window_steps: Longer trials are learned in windows of this length, each from an empty memory. With
             ``auto`` it is 512, or 64 for a body: an env whose actions hold more than two numbers.
+        acts_in_windows: Whether the agent of such trials also remembers at most a window. With ``auto`` a
+            body's does: its windows end before the memory settles, and the heads misread an older one.
         head_steps: More gradient steps in each update, for the critic and the policy alone, on other steps of
             the same trials. With ``auto`` a body gets 4.
         informed_critic: Whether the critic also reads the true task, which the agent never does. With
@@ -115,6 +118,7 @@ class PredictiveSAC(ActorCriticMethod):
         batch_size: int = 2048,
         learned_steps: int = 384,
         window_steps: int | Literal["auto"] = "auto",
+        acts_in_windows: bool | Literal["auto"] = "auto",
         head_steps: int | Literal["auto"] = "auto",
         informed_critic: bool | Literal["auto"] = "auto",
         target_steps: int | Literal["auto"] = "auto",
@@ -148,7 +152,9 @@ class PredictiveSAC(ActorCriticMethod):
         encoder = JoinedEncoder(memories=[encoder]) if isinstance(encoder, Memory) else encoder
         checks.instance_of(HistoryEncoder, encoder=encoder)
         seen = seen_spec(spec, kwargs.get("image_encoder"))
-        if seen.memory_steps > window_steps:
+        has_windows = seen.memory_steps > window_steps
+        self.acts_in_windows = has_windows and (is_body if acts_in_windows == "auto" else acts_in_windows)
+        if has_windows:
             seen = replace(seen, episode_steps=window_steps, episodes_per_trial=1, open_ended=False)
         checks.instance_of(Critic, critic=critic)
         normalised = bool(kwargs.get("normalize_returns")) and kwargs.get("reward_scale", 1) == 1
@@ -204,6 +210,8 @@ class PredictiveSAC(ActorCriticMethod):
         return Trunk(self.spec, self.normalizer, self.perception, self.encoder, self.discount)
 
     def agent(self) -> Agent:
+        if self.acts_in_windows:
+            return WindowedAgent(self.policy, self.trunk, self.window_steps)
         return RecurrentAgent(self.policy, self.trunk)
 
     def create_stores(self) -> None:

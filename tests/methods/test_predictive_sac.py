@@ -21,7 +21,7 @@ from lightmeta.functional.sequences import episode_clock
 from lightmeta.nn.models.forecast import Forecast
 from lightmeta.replay.priorities import PrioritizedReplay
 from lightmeta.spaces import Field
-from lightmeta.spec import Transitions
+from lightmeta.spec import Experience, Transitions
 from support import fit, make, model_in, result, small_data, steps_of
 
 
@@ -170,6 +170,30 @@ def test_a_bodys_critic_reads_the_task_and_its_heads_take_more_steps():
     assert torch.equal(informed.features[:, -1:], trials.task[:, 0])
     assert all(map(torch.equal, informed.for_actor(), (batch.features, batch.next_features)))
     assert PredictiveSAC(small_data("toys:TwoSides").spec).shares_features
+
+
+@pytest.mark.parametrize("encoder", [None, nn.TransformerMemory(size=8), nn.FilterMemory()])
+@pytest.mark.parametrize(
+    ("settings", "firsts"),
+    [
+        ({"window_steps": 4}, [0, 0, 0, 2, 2, 4, 4, 6]),
+        ({"window_steps": 4, "acts_in_windows": False}, [0] * 8),
+        ({"window_steps": 8}, [0] * 8),
+    ],
+    ids=["windows", "off", "whole-trials"],
+)
+def test_a_body_remembers_no_more_than_the_windows_that_it_learns_from(encoder, settings, firsts):
+    spec = small_data(toys.Body, vary={"gain": {"uniform": [1, 3]}}).spec
+    agent = PredictiveSAC(spec, encoder=encoder, **settings).agent()
+    sizes = [(spec.observation_size,), (spec.action_size,), (), (spec.observation_size,)]
+    steps = [Experience(*(torch.randn(2, *size) for size in sizes)) for _ in firsts]
+    state = agent.initial_state(2, "cpu")
+    for time, first in enumerate(firsts):
+        state, window = agent.observe(state, steps[time]), agent.trunk.encoder.empty_memory(2, "cpu")
+        for step in steps[first : time + 1]:
+            window = agent.trunk.step(window, step)
+        assert_close(state["summary"], window["summary"])
+        assert state["clock"].tolist() == [[time + 1]] * 2
 
 
 def test_the_temperature_falls_geometrically():
