@@ -16,6 +16,8 @@ from lightmeta.spec import Experience, Steps
 MOMENTS, MOST_STEPS = 32, 2048
 # With fewer tasks than this, a held-out one would lie far from all others. Trials are then held out.
 LEAST_TASKS = 10
+# What an agent has chosen to act on: a draw from its belief, or a plan for a goal that it sees.
+CHOICES = ("latent", "waypoints")
 
 
 def relive(agent: Agent, trials: Steps) -> Iterator[State]:
@@ -36,8 +38,8 @@ def relive(agent: Agent, trials: Steps) -> Iterator[State]:
 
 
 def knowledge(agent: Agent, state: State) -> Tensor | None:
-    """What a probe reads, ``[batch, size]``: the agent's belief, without its draw from that."""
-    parts = [value.flatten(1).float() for name, value in agent.belief(state).items() if name != "latent"]
+    """What a probe reads, ``[batch, size]``: the agent's belief, without what it chose from that."""
+    parts = [value.flatten(1).float() for name, value in agent.belief(state).items() if name not in CHOICES]
     return torch.cat(parts, 1) if parts else None
 
 

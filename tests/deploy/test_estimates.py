@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import lightmeta
-from lightmeta import ConfigError, nn
+from lightmeta import ConfigError, nn, planners
 from lightmeta.agents.probing import knowledge, relive
 from lightmeta.nn.inference.probe import Ridge, TaskProbe
 from lightmeta.replay import recent
@@ -154,6 +154,12 @@ def test_each_method_with_a_memory_estimates_its_task_and_can_do_without_rewards
     else:
         with pytest.raises(ConfigError, match="hide_reward"):
             agent.observe(None, [0, 0], False, False)
+
+
+def test_an_agent_that_only_plans_for_a_goal_in_view_estimates_nothing():
+    fit(*make("tdm", planner=planners.Subgoals()), 600).save_checkpoint("agent.ckpt", weights_only=True)
+    agent = lightmeta.load("agent.ckpt")
+    assert "waypoints" in agent.belief and agent.task_estimate == {}
 
 
 def test_a_hidden_reward_is_still_what_a_decoder_learns():
