@@ -84,16 +84,18 @@ class Settled(Agent):
         self.agent, self.episodes, self.noise_size = agent, episodes, agent.noise_size
 
     def initial_state(self, batch_size: int, device: torch.device) -> State:
-        return self.agent.initial_state(batch_size, device) | {"begun": torch.zeros(batch_size)}
+        return self.agent.initial_state(batch_size, device) | {"episodes_begun": torch.zeros(batch_size)}
 
     def start_episode(self, state: State, noise: torch.Tensor) -> State:
-        return self.agent.start_episode(state, noise) | {"begun": state["begun"] + 1}
+        return self.agent.start_episode(state, noise) | {"episodes_begun": state["episodes_begun"] + 1}
 
     def act(self, state: State, observation: torch.Tensor, *, deterministic: bool) -> torch.Tensor:
         return self.agent.act(state, observation, deterministic=deterministic)
 
     def observe(self, state: State, experience: Experience) -> State:
-        return select_rows(state["begun"] <= self.episodes, self.agent.observe(state, experience), state)
+        return select_rows(
+            state["episodes_begun"] <= self.episodes, self.agent.observe(state, experience), state
+        )
 
 
 def settled_success(folder: Path) -> dict[str, float]:
