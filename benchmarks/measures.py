@@ -93,9 +93,8 @@ class Settled(Agent):
         return self.agent.act(state, observation, deterministic=deterministic)
 
     def observe(self, state: State, experience: Experience) -> State:
-        return select_rows(
-            state["episodes_begun"] <= self.episodes, self.agent.observe(state, experience), state
-        )
+        informed = state | self.agent.observe(state, experience)
+        return select_rows(state["episodes_begun"] <= self.episodes, informed, state)
 
 
 def settled_success(folder: Path) -> dict[str, float]:
