@@ -24,10 +24,10 @@ class WindowedAgent(RecurrentAgent):
         empty = self.trunk.encoder.empty_memory(batch_size, device)
         successor = {SUCCESSOR + name: value for name, value in empty.items()}
         age = torch.zeros(batch_size, 1, device=device)
-        return super().initial_state(batch_size, device) | successor | {"age": age}
+        return super().initial_state(batch_size, device) | successor | {"window_age": age}
 
     def observe(self, state: State, experience: Experience) -> State:
-        age = state["age"] + 1
+        age = state["window_age"] + 1
         relays = age >= self.relay_steps
         empty = self.trunk.encoder.empty_memory(age.shape[0], age.device)
         successor = self.trunk.step({name: state[SUCCESSOR + name] for name in empty}, experience)
@@ -38,4 +38,4 @@ class WindowedAgent(RecurrentAgent):
                 value.where(rows, state[name]),
                 empty[name].where(rows, value),
             )
-        return state | {"age": age * ~relays}
+        return state | {"window_age": age * ~relays}

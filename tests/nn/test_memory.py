@@ -6,7 +6,9 @@ from torch.testing import assert_close
 
 import documented
 import lightmeta
+import toys
 from lightmeta import ConfigError, nn
+from lightmeta.nn.memory.base import RESERVED
 from support import SaveAt, fit, make, returns_after, same_weights, small_data, trainer
 
 MEMORIES = [nn.GRUMemory(size=6), nn.TransformerMemory(size=4), nn.MeanMemory(size=5), nn.NoMemory()]
@@ -142,3 +144,19 @@ def test_the_filters_gradients_are_those_of_stepping(steps, window):
         for summaries in (memory(inputs), nn.Memory.forward(memory, inputs))
     )
     assert_close(whole, stepped, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("method", "settings"),
+    [
+        (lightmeta.PredictiveSAC, {"window_steps": 4, "encoder": nn.GRUEncoder()}),
+        (lightmeta.PEARL, {"redraw_steps": 2}),
+        (lightmeta.MetaCURE, {}),
+        (lightmeta.RL2, {}),
+    ],
+)
+def test_every_name_that_an_agent_adds_to_a_memory_is_reserved(method, settings):
+    spec = small_data(toys.Body, vary={"gain": {"uniform": [1, 3]}}).spec
+    state = method(spec, **{"encoder": nn.NoMemory(), **settings}).agent().initial_state(1, "cpu")
+    added = {name for name in state if not name.endswith("summary")}
+    assert added and added <= RESERVED

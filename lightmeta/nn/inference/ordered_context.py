@@ -57,13 +57,13 @@ class OrderedEncoder(CausalEncoder):
 
     def empty_memory(self, batch_size: int, device: torch.device) -> State:
         length = torch.zeros(batch_size, 1, device=device)
-        own = dict.fromkeys(["context_length", *["last_reward"] * self.reward_change], length)
+        own = dict.fromkeys(["context_length", *["context_reward"] * self.reward_change], length)
         return self.memory.initial_state(batch_size, device) | own
 
     def remember(self, memory: State, transition: Tensor) -> State:
         length, reward = memory["context_length"], transition[..., -1:]
-        embedded = self.embedded(transition, length.sign(), memory.get("last_reward", reward))
-        own = {"context_length": length + 1} | ({"last_reward": reward} if self.reward_change else {})
+        embedded = self.embedded(transition, length.sign(), memory.get("context_reward", reward))
+        own = {"context_length": length + 1} | ({"context_reward": reward} if self.reward_change else {})
         return self.memory.step(memory, embedded) | own
 
     def recall(self, memory: State) -> Posterior:

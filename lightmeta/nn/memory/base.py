@@ -17,7 +17,8 @@ State = dict[str, Tensor]
 
 CHECKED_STEPS = 6
 # Agents keep these beside a memory's own entries.
-RESERVED = ("action_mask", "clock", "context_length", "episode", "latent", "noise")
+RESERVED = {"action_mask", "clock", "episode", "latent", "noise"}
+RESERVED |= {"context_length", "context_reward", "since_draw", "window_age"}
 
 
 class Memory(Part):
