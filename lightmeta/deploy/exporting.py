@@ -47,9 +47,11 @@ def export(path: str | Path, out: str | Path, *, trust: Sequence[str] = ()) -> N
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         traced = torch.export.export(step, arguments, dynamic_shapes=(tuple({0: batch} for _ in inputs),))
         traced = traced.run_decompositions({torch.ops.aten.erfinv.default: _erfinv})
-        outputs = step.output_names()
-        program = torch.onnx.export(traced, input_names=list(inputs), output_names=outputs, verbose=False)
-    assert program is not None
+        program = torch.onnx.export(
+            traced, input_names=list(inputs), output_names=step.output_names(), optimize=False, verbose=False
+        )
+        assert program is not None
+        _simplify(program.model)
     shape: Any = program.model.graph.inputs[0].shape
     program.rename_axes({str(shape[0]): "batch"})
     program.model.metadata_props.update(lightmeta=lightmeta.__version__, method=type(method).__name__)
@@ -58,6 +60,19 @@ def export(path: str | Path, out: str | Path, *, trust: Sequence[str] = ()) -> N
         node.metadata_props.clear()
     with publishing(out, binary=True) as file:
         file.write(program.model_proto.SerializeToString())
+
+
+def _simplify(model: Any) -> None:
+    """Fold constants, but leave fusing to the runtime: onnxscript breaks on a tensor clamped twice."""
+    from onnx_ir.passes import common
+    from onnxscript import optimizer
+
+    optimizer.inline(model)
+    optimizer.fold_constants(model, onnx_shape_inference=True)
+    common.CommonSubexpressionEliminationPass()(model)
+    optimizer.remove_unused_nodes(model)
+    common.OutputFixPass()(model)
+    common.NameFixPass()(model)
 
 
 def _erfinv(values: Tensor) -> Tensor:

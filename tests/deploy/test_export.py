@@ -17,7 +17,7 @@ from lightmeta.deploy.exporting import _erfinv
 from lightmeta.planners import CEM
 from support import ACTING, FRAMES, PLANNING, SKEWED, TESTS, fit, make, python, small_data
 
-QUICK = ["varibad", "dqn", "tdm"]
+QUICK = ["predictive-sac", "varibad", "dqn", "tdm"]
 ROWS = 5
 
 
