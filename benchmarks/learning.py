@@ -24,6 +24,7 @@ from matplotlib.figure import Figure
 from measures import (
     LAST,
     coverage,
+    coverage_and_hard_test,
     logged,
     model_quality,
     other_planners,
@@ -154,7 +155,7 @@ BENCHMARKS = {
     ),
     "tdm-point-maze": Benchmark(f"{ROBOTICS}PointMaze_Open-v3", 0.8, 15, "success", seeds=1),
     "tdm-fetch": Benchmark(f"{ROBOTICS}FetchReach-v4", 0.8, 15, "success", seeds=1),
-    "skew-fit": Benchmark("--config skew-fit.yaml", 0.75, 10, "success", measure=coverage),
+    "skew-fit": Benchmark("--config skew-fit.yaml", 0.75, 10, "success", measure=coverage_and_hard_test),
     "skew-fit-unskewed": Benchmark(
         "--config skew-fit.yaml --model.skew=0", -math.inf, 10, "success", seeds=1, measure=coverage
     ),

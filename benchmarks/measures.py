@@ -176,3 +176,12 @@ def wall_planners(folder: Path) -> dict[str, float]:
 
 def coverage(folder: Path) -> dict[str, float]:
     return {"coverage": logged(folder, "train/coverage")[-1][1]}
+
+
+def coverage_and_hard_test(folder: Path) -> dict[str, float]:
+    """Also the success of a run on the wall if it starts inside the cup, with the goal just under it."""
+    settings = data_settings(folder)
+    settings["env_kwargs"]["hard_test"] = True
+    agent = lightmeta.Method.load_from_checkpoint(folder / LAST).eval().agent()
+    success = on_test_tasks(lightmeta.TaskDataModule(**settings), agent, "success")
+    return coverage(folder) | {"hard_test": success.mean()}

@@ -8,6 +8,8 @@ model:
       class_path: lightmeta.nn.FrameVAE
       init_args: {latent_size: 4, variance: 0.3, kl_weight: 0.02}
     skew: -1.0
+    neighbour_radius: 0.6
+    estimator: elbo
     wander_steps: 12
     max_distance: 0.7
     octaves: 2

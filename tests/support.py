@@ -150,6 +150,7 @@ CASES = {
         "UWall",
         {
             "vae": nn.RecurrentVAE(memory_size=4, window_steps=2, **FRAMES),
+            "neighbour_radius": 0.5,
             "wander_steps": 1,
             "imitation_weight": 1,
             **SKEWED,

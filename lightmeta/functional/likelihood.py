@@ -45,6 +45,13 @@ def estimate_log_likelihood(
     )
 
 
+def neighbour_counts(codes: Tensor, radius: float) -> Tensor:
+    """How many of ``codes [n, size]`` lie within ``radius`` of each, itself included. ``[n]``."""
+    near = torch.cdist(codes.float(), codes.float()) <= radius
+    # Rounding can put a code at some distance from itself.
+    return near.fill_diagonal_(True).sum(1)
+
+
 def skewed_weights(log_density: Tensor, skew: float) -> Tensor:
     """softmax(α log p̂) over ``[samples]``. Samples of p that are redrawn by these follow p^(1 + α)."""
     return (skew * log_density).softmax(0)

@@ -9,7 +9,13 @@ from torch import Tensor
 from lightmeta.agents.latent_goals import GoalSettingAgent, LatentGoalAgent
 from lightmeta.errors import ConfigError
 from lightmeta.functional.choices import combined
-from lightmeta.functional.likelihood import ESTIMATORS, Estimator, draw_by_weight, skewed_weights
+from lightmeta.functional.likelihood import (
+    ESTIMATORS,
+    Estimator,
+    draw_by_weight,
+    neighbour_counts,
+    skewed_weights,
+)
 from lightmeta.methods.base import Metrics
 from lightmeta.methods.sac import ActorCriticMethod
 from lightmeta.nn import FlatPixels, FrameVAE
@@ -29,6 +35,8 @@ class SkewFit(ActorCriticMethod):
     Args:
         vae: The model of ``achieved_goal``; by default a ``FrameVAE``.
         skew: α, from -1 to 0. Goals and the VAE's batches are drawn with weights p̂(x)^α.
+        neighbour_radius: If set, a frame's p̂(x) is also multiplied by the number of weighted frames whose
+            codes lie this near to its own. The VAE alone hardly tells a rare frame from a common one.
         goals: Draw goals from those weighted frames of ``replay``, or from the VAE's ``prior``.
         wander_steps: The last steps of each training episode are random, and so lead beyond its goal.
         max_distance: Caps the latent distance in the reward, so that a detour costs no more than waiting.
@@ -56,6 +64,7 @@ class SkewFit(ActorCriticMethod):
         *,
         vae: FrameVAE | None = None,
         skew: float = -1.0,
+        neighbour_radius: float | None = None,
         goals: Literal["replay", "prior"] = "replay",
         wander_steps: int = 0,
         max_distance: float | None = None,
@@ -80,6 +89,7 @@ class SkewFit(ActorCriticMethod):
         checks.positive(likelihood_samples=likelihood_samples, weighted_frames=weighted_frames)
         checks.positive(encoded_episodes=encoded_episodes, batch_size=batch_size, max_distance=max_distance)
         checks.positive(vae_learning_rate=vae_learning_rate, vae_batch_size=vae_batch_size)
+        checks.positive(neighbour_radius=neighbour_radius)
         checks.non_negative(
             vae_updates_per_step=vae_updates_per_step, wander_steps=wander_steps, octaves=octaves
         )
@@ -101,6 +111,7 @@ class SkewFit(ActorCriticMethod):
         self.estimator, self.likelihood_samples, self.batch_size = estimator, likelihood_samples, batch_size
         self.weighted_frames, self.encoded_episodes = weighted_frames, encoded_episodes
         self.skewed_share, self.imitation_weight = skewed_share, imitation_weight
+        self.neighbour_radius = neighbour_radius
         self.vae_learning_rate, self.vae_batch_size = vae_learning_rate, vae_batch_size
         self.vae_updates_per_step, self.wander_steps, self.octaves = (
             vae_updates_per_step,
@@ -135,7 +146,7 @@ class SkewFit(ActorCriticMethod):
             self.encode_episodes()
 
     def weigh_frames(self) -> None:
-        """Draw frames from replay, and give each the weight softmax(α log p̂(x))."""
+        """Draw frames from replay, and give each the weight softmax(α log p̂(x)), with any neighbours in p̂."""
         places = self.replay.sample_places(self.per_device(self.weighted_frames))
         windows, first = self.replay.windows_up_to(places, self.vae.window_steps)
         frames = windows.next_observation[..., self.columns]
@@ -143,9 +154,11 @@ class SkewFit(ActorCriticMethod):
         context, last = self.vae.context(first_frame), frames[:, -1]
         samples, estimator = self.likelihood_samples, self.estimator
         log_density = self.vae.log_likelihood(last, context, samples=samples, estimator=estimator)
+        code = self.vae.codes(frames[:, -1:], context)[0][:, 0]
+        if self.neighbour_radius:
+            log_density = log_density + neighbour_counts(code, self.neighbour_radius).log()
         # An untrained density would put all the weight on a few frames.
         weight = skewed_weights(log_density, self.skew if self.env_steps > self.warmup_steps else 0)
-        code = self.vae.codes(frames[:, -1:], context)[0][:, 0]
         seen = {"place": places, "frames": frames, "first_frame": first_frame}
         self.weighted.fill(seen | {"code": code, "weight": weight})
 

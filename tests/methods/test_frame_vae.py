@@ -19,6 +19,7 @@ from lightmeta.functional.likelihood import (
     ESTIMATORS,
     draw_by_weight,
     estimate_log_likelihood,
+    neighbour_counts,
     skewed_weights,
 )
 from lightmeta.nn import Choices
@@ -203,6 +204,27 @@ def test_skew_flattens_the_masses(skew, expected):
     assert (draw_by_weight(weights, torch.rand(50_000)) < 9).float().mean() == pytest.approx(
         expected, abs=0.01
     )
+
+
+def test_each_code_counts_itself_and_those_within_the_radius():
+    assert neighbour_counts(tensor([[0, 0], [0.3, 0.4], [0.6, 0.8], [5, 5]]), 0.51).tolist() == [2, 3, 2, 1]
+    assert neighbour_counts(30 * torch.randn(200, 4), 1e-9).eq(1).all()
+
+
+@pytest.mark.parametrize(
+    ("radius", "skew", "power"), [(0.5, -1, 0), (0.5, -0.5, 0.5), (0.5, 0, 1), (None, -1, 1)]
+)
+def test_neighbours_skew_the_frames_that_the_vae_finds_equally_likely(radius, skew, power):
+    data = small_data("GoalPoint")
+    model = SkewFit(data.spec, skew=skew, neighbour_radius=radius, warmup_steps=0, updates_per_step=0.01)
+    model.vae.log_likelihood = lambda frames, *_, **__: torch.zeros(len(frames))
+    fit(model, data, 200)
+    model.vae.codes = lambda frames, _: ((frames[..., :1] > 0.5).float().expand(-1, -1, 4), None)
+    model.weigh_frames()
+    rare = model.weighted["code"][:, 0].bool()
+    masses = [int(rare.sum()) ** power, int((~rare).sum()) ** power]
+    assert 0 < rare.float().mean() < 0.4
+    assert model.weighted["weight"][rare].sum().item() == pytest.approx(masses[0] / sum(masses), abs=1e-4)
 
 
 def test_coverage_is_the_evenly_visited_share():
