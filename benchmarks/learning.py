@@ -103,6 +103,14 @@ BENCHMARKS = {
     "default-metaworld": Benchmark(
         f"{DEFAULT}MetaWorldML1 {NO_PUCK}", 0.8, 60, "success", seeds=1, measure=settled_success
     ),
+    "default-metaworld-max": Benchmark(
+        f"{DEFAULT}MetaWorldML1 {NO_PUCK} --model.encoder=MaxMemory --model.acts_in_windows=false",
+        0.8,
+        60,
+        "success",
+        seeds=1,
+        measure=settled_success,
+    ),
     "borel": Benchmark(f"{BOREL}GridNavi", 35, 10, measure=swing, bounds=(STEADY,), collects=True),
     "borel-semi-circle": Benchmark(
         f"{BOREL}SemiCircle", 80, 10, measure=swing, bounds=(STEADY,), collects=True
