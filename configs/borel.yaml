@@ -29,8 +29,12 @@ model:
     critic:
       class_path: lightmeta.nn.QCritic
       init_args: {members: 1, layer_norm: true, dueling: true}
-    gap_weight: 0.5
-    stray_chance: 0.02
+    critic_penalty:    # for discrete actions
+      class_path: lightmeta.nn.AdvantageLearning
+      init_args: {weight: 0.5}
+    exploration:
+      class_path: lightmeta.agents.EpsilonZGreedy
+      init_args: {epsilon: 0.02}
     normalize_observations: true
     replay_capacity: 100000
     encoded_trials: 256

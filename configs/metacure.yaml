@@ -14,9 +14,12 @@ model:
       init_args: {members: 1, layer_norm: true}
     warmup_steps: 200000
     warmup_stickiness: 0.9
-    stray_chance: 0.05
-    luck_weight: 1.0
-    recency: 1.0
+    exploration:
+      class_path: lightmeta.agents.EpsilonZGreedy
+      init_args: {epsilon: 0.05}
+    sampling:
+      class_path: lightmeta.replay.PrioritizedSampling
+      init_args: {recency: 1.0, luck_weight: 1.0, luck_decay_steps: 800000}
     entropy_decay_steps: 800000
     updates_per_step: 0.02
     target_rate: 0.05

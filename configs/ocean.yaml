@@ -15,8 +15,12 @@ model:
       init_args: {members: 1, layer_norm: true}
     warmup_steps: 30000
     warmup_stickiness: 0.9
-    stray_chance: 0.05
-    recency: 1.0
+    exploration:
+      class_path: lightmeta.agents.EpsilonZGreedy
+      init_args: {epsilon: 0.05}
+    sampling:
+      class_path: lightmeta.replay.PrioritizedSampling
+      init_args: {recency: 1.0}
     updates_per_step: 0.012
     target_rate: 0.05
     temperature: 0.02

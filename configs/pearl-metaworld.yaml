@@ -16,7 +16,9 @@ model:
       init_args: {members: 1, layer_norm: true}
     warmup_steps: 50000
     warmup_stickiness: 0.9
-    stray_chance: 0.03
+    exploration:
+      class_path: lightmeta.agents.EpsilonZGreedy
+      init_args: {epsilon: 0.03}
     updates_per_step: 0.04
     target_rate: 0.05
     temperature: 0.02

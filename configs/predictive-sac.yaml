@@ -12,6 +12,9 @@ model:
     hidden_sizes: [96, 96]
     warmup_steps: 100000
     warmup_stickiness: 0.9
+    sampling:
+      class_path: lightmeta.replay.PrioritizedSampling
+      init_args: {recency: 2.0, luck_weight: 1.0, luck_decay_steps: 800000}
     updates_per_step: 0.025
     target_rate: 0.1
     temperature: 0.02

@@ -42,6 +42,11 @@ if TYPE_CHECKING:
         VariBAD,
         VariBADVAE,
     )
+    from lightmeta.runs.benchmarking import benchmark
+    from lightmeta.runs.comparing import compare
+    from lightmeta.runs.fitting import fit
+    from lightmeta.runs.run import Run, Study
+    from lightmeta.runs.testing import test
     from lightmeta.spaces import Field
     from lightmeta.spec import Spec, Steps
 
@@ -74,16 +79,22 @@ __all__ = [
     "OnPolicyMethod",
     "PredictiveSAC",
     "RecurrentSAC",
+    "Run",
     "SkewFit",
     "Spec",
     "Steps",
+    "Study",
     "TaskDataModule",
     "TrainingError",
     "TrajectoryClustering",
     "VariBAD",
     "VariBADVAE",
+    "benchmark",
+    "compare",
     "export",
+    "fit",
     "load",
+    "test",
 ]
 
 _SUBPACKAGES = (
@@ -110,6 +121,11 @@ _MODULES = {
     "TaskDataModule": "lightmeta.data",
     "export": "lightmeta.deploy.exporting",
     "load": "lightmeta.deploy.loading",
+    "fit": "lightmeta.runs.fitting",
+    "test": "lightmeta.runs.testing",
+    "compare": "lightmeta.runs.comparing",
+    "benchmark": "lightmeta.runs.benchmarking",
+    **dict.fromkeys(["Run", "Study"], "lightmeta.runs.run"),
 }
 
 

@@ -6,6 +6,10 @@ import signal
 STOP_SIGNALS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2")]
 
 
+def first_line(error: BaseException) -> str:
+    return str(error).partition("\n")[0].rstrip(".") or type(error).__name__
+
+
 class LightmetaError(Exception):
     """Base of every error that lightmeta raises on purpose."""
 

@@ -15,6 +15,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.trainer import call
+from lightning.pytorch.trainer.connectors import accelerator_connector
 from tensordict import TensorDict
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -137,6 +138,11 @@ def is_compiled_whole(module: LightningModule) -> bool:
     return module._compiler_ctx is not None
 
 
+def leave_notebook() -> None:
+    """In a process that was forked from a notebook, let Lightning start ranks as it does from a script."""
+    vars(accelerator_connector)["_IS_INTERACTIVE"] = False
+
+
 def set_global_step(trainer: Trainer, step: int) -> None:
     """Lightning would count each wrapped optimizer's step, and none inside a capture."""
     loop = trainer.fit_loop.epoch_loop
@@ -170,12 +176,13 @@ def has_communication_hook(strategy: DDPStrategy) -> bool:
     return bool(strategy._ddp_comm_hook or getattr(strategy.model, "_comm_hooks", None))
 
 
-def return_from_workers(
-    kind: type, pack: Callable[[Any], dict[str, Any]], unpack: Callable[[Any, Trainer, dict[str, Any]], None]
-) -> None:
+def return_from_workers(kind: type, courier: Callable[[Any], Any]) -> None:
     """Let a module of ``kind`` send plain data from a forked or spawned rank 0 to the caller's copy.
 
     No hook runs in the caller's process, so the launcher's class is the only place for this.
+
+    Args:
+        courier: Gives what has the module's ``results_of_worker`` and ``take_results_of_worker``.
     """
     launcher: Any = _MultiProcessingLauncher
     send, receive = launcher.get_extra_results, launcher.update_main_process_results
@@ -184,7 +191,7 @@ def return_from_workers(
         extra = send(self, trainer)
         if isinstance(trainer.lightning_module, kind):
             # As bytes, because a tensor's shared memory would end with the worker.
-            torch.save(pack(trainer.lightning_module), buffer := io.BytesIO())
+            torch.save(courier(trainer.lightning_module).results_of_worker(), buffer := io.BytesIO())
             extra["lightmeta"] = buffer.getvalue()
         return extra
 
@@ -192,7 +199,7 @@ def return_from_workers(
         receive(self, trainer, extra)
         if "lightmeta" in extra:
             results = torch.load(io.BytesIO(extra["lightmeta"]), weights_only=True)
-            unpack(trainer.lightning_module, trainer, results)
+            courier(trainer.lightning_module).take_results_of_worker(trainer, results)
 
     launcher.get_extra_results = get_extra_results
     launcher.update_main_process_results = update_main_process_results

@@ -9,9 +9,11 @@ from pathlib import Path
 
 import lightmeta
 from lightmeta import catalog, cli
-from lightmeta.cli import check_env, collect, compare, export, planning, report, test, tune
+from lightmeta.cli import benchmark, check_env, compare, export, report, test, tune
 from lightmeta.deploy.agent import DeployedAgent
 from lightmeta.envs.registry import _built_in_class
+from lightmeta.runs.collecting import collecting_parser
+from lightmeta.runs.configs import planning
 
 RECORD = Path(__file__).parent / "released" / "api.json"
 HAS_META_WORLD = importlib.util.find_spec("metaworld") is not None
@@ -19,7 +21,7 @@ PACKAGES = ["", *(f".{name}" for name in lightmeta._SUBPACKAGES)]
 # The members that the written pages show.
 MEMBERS = {
     "Method": "agent update take_in plan_updates create_stores minimize per_device auxiliary_losses "
-    "load_from_checkpoint env_steps updates",
+    "load_from_checkpoint env_steps updates follows_budget",
     "ActorCriticMethod": "learn new_learner critic_target critic_loss actor_loss temperature_loss",
     "OnPolicyMethod": "actor_loss value_loss compute_advantages store_rollout",
     "ModelBasedMethod": "sample_arrivals",
@@ -52,6 +54,10 @@ MEMBERS = {
     "GoalModel": "policy predict value cost",
     "GoalPlanner": "blank survey forward",
     "TaskFamily": "spaces sample_task simulator",
+    "Exploration": "build around",
+    "Sampling": "weights",
+    "CriticPenalty": "build lowered losses",
+    "Run": "agent",
     "Simulator": "start reset step action_mask",
 }
 
@@ -61,6 +67,8 @@ def ours(value):
 
 
 def shown(default):
+    if isinstance(default, lightmeta.nn.Part):
+        return repr(default.recipe())
     return "a function" if inspect.isfunction(default) else repr(default)
 
 
@@ -101,7 +109,7 @@ def constructor(name, cls):
                 if first or (value.startswith("keyword") and key not in taken)
             }
             found, first = inherited | found, False
-            if not inspect.getfullargspec(base.__init__).varkw:
+            if not inspect.getfullargspec(inspect.unwrap(base.__init__)).varkw:
                 break
             taken |= {f"{name}({keyword})" for keyword in passed_on(base.__init__)}
     if issubclass(cls, tuple):
@@ -136,7 +144,7 @@ def describe():
     api |= members("lightmeta.load()", DeployedAgent)
     parsers = {
         "fit": planning.fit_parser(),
-        "test": test.scoring_parser(),
+        "test": test.make_parser(),
         "check-env": check_env.checking_parser(),
     }
     parsers |= {
@@ -144,7 +152,8 @@ def describe():
         "compare": compare.make_parser(),
         "tune": tune.make_parser(),
         "export": export.make_parser(),
-        "collect": collect.collecting_parser(),
+        "collect": collecting_parser(),
+        "benchmark": benchmark.make_parser(),
     }
     api |= {f"lightmeta {command}": "command" for command in cli.COMMANDS}
     for command, parser in parsers.items():

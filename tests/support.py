@@ -113,7 +113,11 @@ CASES = {
     ),
     "varibad-sac": ("OffPolicyVariBAD", "toys:Wide", {"belief_reward_samples": 2, **ENCODED}),
     "varibad-dqn": ("OffPolicyVariBAD", "GridNavi", {"policy": nn.EpsilonGreedyPolicy(), **ENCODED}),
-    "borel": ("BOReL", "logs", {"vae_steps": 64, "belief_reward_samples": 1, "cql_weight": 0.5, **OFFLINE}),
+    "borel": (
+        "BOReL",
+        "logs",
+        {"vae_steps": 64, "belief_reward_samples": 1, "critic_penalty": nn.CQL(weight=0.5), **OFFLINE},
+    ),
     "vae": ("VariBADVAE", "toys:Wide", {"vae": VAE, "normalize_observations": True, **UNSCALED}),
     "iqn": (
         "IQN",

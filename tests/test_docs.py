@@ -250,16 +250,3 @@ def test_the_site_builds_strictly():
     assert re.search(
         "latent_size.*The size of z", Path("site/reference/methods/index.html").read_text("utf-8"), re.DOTALL
     )
-
-
-def test_the_comparison_shows_the_recorded_runs(monkeypatch):
-    monkeypatch.syspath_prepend(DOCS.parent / "benchmarks")
-    import adapting
-    import comparison
-    import few_steps
-
-    for path, text in (comparison.pages() | few_steps.pages() | adapting.pages()).items():
-        assert path.read_text(encoding="utf-8") == text, "Run the script in benchmarks/ that writes it."
-    returns = {"task-blind": -2, "oracle": 18}
-    assert comparison.normalised(3, returns) == 0.25
-    assert comparison.normalised(3, returns | {"Bayes-optimal": 8}) == 0.5

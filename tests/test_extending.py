@@ -73,16 +73,3 @@ def test_the_supervised_memory_learns_the_task():
     )
     fit(model, data, 4000, logger=(logger := Rows()))
     assert logger.rows[-1]["train/task_loss"] < 0.4 * logger.rows[0]["train/task_loss"]
-
-
-@pytest.mark.parametrize(
-    ("base", "old", "new"),
-    [
-        (lightmeta.PEARL, "describe", "context_features"),
-        (lightmeta.RL2, "assess", "compute_advantages"),
-        (nn.BeliefVAE, "losses", "auxiliary_losses"),
-    ],
-)
-def test_an_override_that_would_be_skipped_is_refused(base, old, new):
-    with pytest.raises(lightmeta.ConfigError, match=f"defines {old}.*{new}"):
-        type("Mine", (base,), {old: print})

@@ -48,8 +48,8 @@ def test_everything_public_is_recorded():
 
 
 def test_the_record_notices_a_break(monkeypatch):
-    monkeypatch.setitem(lightmeta.SAC.__init__.__kwdefaults__, "batch_size", 1)
-    monkeypatch.delitem(lightmeta.TaskDataModule.__init__.__kwdefaults__, "task_seed")
+    monkeypatch.setitem(lightmeta.SAC.__init__.__wrapped__.__kwdefaults__, "batch_size", 1)
+    monkeypatch.delitem(lightmeta.TaskDataModule.__init__.__wrapped__.__kwdefaults__, "task_seed")
     monkeypatch.delattr(lightmeta.PEARL, "kl_loss")
     found = "\n".join(breaks(RECORD, public_api.describe()))
     assert "SAC(batch_size) was keyword, 256" in found and "PEARL.kl_loss was member, and is gone" in found

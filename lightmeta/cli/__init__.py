@@ -20,6 +20,7 @@ COMMANDS = {
     "fit": "train a method, or continue its run",
     "test": "score a checkpoint on test tasks",
     "compare": "train with memory, without, and told the task, and say whether adapting paid",
+    "benchmark": "train methods on envs over seeds, and write one table and one page",
     "tune": "search for settings on the validation tasks",
     "check-env": "describe a task family, and look for faults in it",
     "collect": "train an agent for each task, and write a dataset of all that they did",
@@ -39,6 +40,7 @@ examples:
   lightmeta fit --config pearl.yaml
   lightmeta fit --config pearl.yaml --trainer.devices=2 --seed_everything=1
   lightmeta compare --config default.yaml --data.env=Wind --total_steps=3e5 --out wind
+  lightmeta benchmark --methods=pearl.yaml,rl2.yaml --envs=PointRobot,Wind --total_steps=3e5 --out grid
   lightmeta test --ckpt_path runs/pearl/seed-0/checkpoints/last.ckpt
   lightmeta report runs --out report.html
 

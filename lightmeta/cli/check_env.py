@@ -4,11 +4,12 @@ import sys
 import textwrap
 from collections.abc import Sequence
 
-from lightmeta.cli.diagnosis import Diagnosis
-from lightmeta.cli.layers import drop_other_families, read_layers, without_training
-from lightmeta.cli.parsing import Parser, blaming, make_parser, parse
-from lightmeta.cli.trainers import prepare_process
+from lightmeta.cli.arguments import read_layers
 from lightmeta.data import TaskDataModule
+from lightmeta.runs.configs.layers import drop_other_families, without_training
+from lightmeta.runs.configs.parsing import Parser, blaming, make_parser, parse
+from lightmeta.runs.diagnosis import Diagnosis
+from lightmeta.runs.trainers import prepare_process
 
 
 def checking_parser() -> Parser:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import lightmeta
 from lightmeta.cli import add_trust_option
-from lightmeta.cli.results import about_rewards
-from lightmeta.cli.trainers import prepare_process
+from lightmeta.runs.results import about_rewards
+from lightmeta.runs.trainers import prepare_process
 from lightmeta.spec import Spec
 from lightmeta.storage.checkpoint import KEY, read_checkpoint
 

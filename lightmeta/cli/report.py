@@ -4,12 +4,8 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from lightmeta.cli.config_files import read_config
 from lightmeta.errors import ConfigError
-from lightmeta.report.finding import find_runs
-from lightmeta.report.page import write_report
-from lightmeta.report.runs import Group, group_runs
-from lightmeta.report.tables import table_row, with_interval
+from lightmeta.runs.reporting import report
 from lightmeta.storage.files import local_path
 
 
@@ -40,19 +36,3 @@ def _named(argument: str) -> tuple[str | None, Path]:
     if sign and name and folder and not Path(argument).expanduser().exists():
         return name, Path(folder).expanduser()
     return None, Path(argument).expanduser()
-
-
-def report(folders: Sequence[tuple[str | None, Path]], page: Path) -> None:
-    """Write ``page`` for all that lies in or below ``folders``, each with the name chosen for it, if any."""
-    runs, left_out = find_runs(folders, read_config)
-    for note in left_out:
-        print(f"Left out: {note}")
-    groups = group_runs(runs)
-    for group in groups:
-        print(f"{group.label}: {len(group.finished)} of {len(group.runs)} runs finished" + _mean_of(group))
-    print("Wrote", ", ".join(map(str, write_report(groups, page, left_out))))
-
-
-def _mean_of(group: Group) -> str:
-    row = table_row(group)
-    return "" if row["mean"] is None else f", test {group.runs[0].measure} {with_interval(row, 'mean')}"

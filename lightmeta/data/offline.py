@@ -146,6 +146,7 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
         self._sampler = TrialSampler(self.logs, self.spec, mixed, relabel)
         self._unstitched = stitching and why_not_stitch(self._sampler)
         self._stitched_family = family if stitching and not self._unstitched else None
+        self.stitches = self._stitched_family is not None
         trial_length = self.spec.episodes_per_trial * self._sampler.episodes[:, 1].mean()
         self._batch_trials = max(1, round(min(num_envs, (steps_per_batch or math.inf) / trial_length)))
 
@@ -170,7 +171,7 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
         return (
             f"{lengths.sum():,} logged steps of {len(self.logs):,} task(s), in {len(lengths):,} episodes: "
             f"{self.spec.observation_size} observed number(s), {actions}, trials of {trials}. "
-            f"Mixing: {self.mixing}{', with stitching' * bool(self._stitched_family)}."
+            f"Mixing: {self.mixing}{', with stitching' * self.stitches}."
             + f" No stitching: {self._unstitched}." * bool(self._unstitched)
             + f" Clipped to their bounds: {100 * self._clipped:.2g}% of the actions." * bool(self._clipped)
             + f" Not read: {unread}." * bool(unread)

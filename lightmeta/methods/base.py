@@ -1,11 +1,14 @@
 """The base of every method."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, ClassVar, Literal
+from operator import attrgetter
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
 
 import torch
+from lightning.pytorch import LightningModule
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import GradClipAlgorithmType
@@ -22,10 +25,12 @@ from lightmeta.nn import Part
 from lightmeta.nn.inference.probe import TaskProbe
 from lightmeta.nn.inputs.normalizer import Normalizer
 from lightmeta.replay import Replay
-from lightmeta.settings import checks
+from lightmeta.settings import budget, checks
 from lightmeta.spec import Spec, Steps
+from lightmeta.storage.modules import load_module
+from lightmeta.storage.recipe import Rebuildable, Recipe
 from lightmeta.training.capture import prevent_capture
-from lightmeta.training.evaluation import Evaluation
+from lightmeta.training.evaluation import Evaluation, Scores
 from lightmeta.training.hooks import keep_own_hooks
 from lightmeta.training.loggers import count_env_steps, log_settings, restore_loggers, write_to_loggers
 from lightmeta.training.optimization import make_adam
@@ -41,7 +46,7 @@ from lightmeta.training.updater import Updater
 Metrics = Mapping[str, Tensor]
 
 
-class Method(Saving):
+class Method(Rebuildable, LightningModule):
     """A LightningModule that learns from whole trials, on any number of devices and in any precision.
 
     Training alternates between two phases. Fresh trials go to ``take_in``; then the updates that
@@ -71,10 +76,12 @@ class Method(Saving):
         accepts_jumps: Whether it can learn from episodes in which a step need not start where the last led.
         step_budget: The environment steps that the run will take, if a ``StepBudget`` has said so.
         without_memory: The settings that make it its own control, for ``lightmeta compare``.
+        follows_budget: A rule for each setting that changes with the budget, beside those of the bases.
     """
 
     acts, needs_own_trials, accepts_jumps = True, False, False
     without_memory: ClassVar[Mapping[str, str]] = {}
+    follows_budget: ClassVar[budget.Rules] = {"learning_rate_decay_steps": budget.schedule}
     summary_size: int
     step_budget: int | None = None
 
@@ -95,7 +102,7 @@ class Method(Saving):
             raise ConfigError(f"spec must be a DataModule's spec, but is a {type(spec).__name__}.")
         super().__init__()
         if discount == "auto":
-            discount = min(max(1 - 4 / spec.episode_steps, 0.5), 0.99)
+            discount = self._chosen("discount", min(max(1 - 4 / spec.episode_steps, 0.5), 0.99))
         checks.fraction(discount=discount)
         checks.positive(
             learning_rate=learning_rate,
@@ -109,8 +116,10 @@ class Method(Saving):
         self.normalizer = Normalizer(
             spec, inputs=normalize_observations, returns=normalize_returns, discount=discount
         )
-        self.scores, self.losses = {}, {}
+        self.scores: dict[str, Scores] = {}
+        self.losses: dict[str, dict[str, float]] = {}
         self._run, self._updater, self._estimation = RunState(), Updater(self), Estimation()
+        self._saving = Saving(self, self._run, self._estimation)
         self._evaluation: Evaluation | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -171,6 +180,10 @@ class Method(Saving):
     def learning_rates(self) -> dict[str, float | None]:
         """The rates that differ from ``learning_rate``, by the name of the network's attribute."""
         return {}
+
+    def task_readers(self) -> Sequence[str]:
+        """The attributes that read the true task. For other parameters, ``init_from`` leaves them fresh."""
+        return ("normalizer.tasks",)
 
     # What it can use.
 
@@ -255,6 +268,50 @@ class Method(Saving):
     def captures_updates(self) -> bool:
         """Whether the current fit replays its updates' kernels."""
         return self._updater.captures
+
+    # Storing and loading.
+
+    def recipe(self) -> Recipe:
+        recipe = super().recipe()
+        return recipe | {"omitted": [name for name in recipe["omitted"] if name != "spec"]}
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._saving.write(checkpoint)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._saving.read(checkpoint)
+
+    def init_from(self, path: str | Path) -> None:
+        """Take a checkpoint's weights and statistics. The next fit is a new run that starts from those."""
+        self._saving.start_from(path)
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls,
+        checkpoint_path: str | Path,
+        map_location: str | torch.device | None = None,
+        *,
+        strict: bool = True,
+        weights_only: Literal[True] = True,
+        trust: Sequence[str] = (),
+        **overrides: Any,
+    ) -> Self:
+        """Rebuild the saved method with its weights, unpickling no code.
+
+        Called on a base class, it builds the class that was saved. Fitting the result starts a new run
+        from these weights; ``Trainer.fit(ckpt_path=...)`` continues the old one.
+
+        Args:
+            checkpoint_path: The file.
+            map_location: The device to put it on; the CPU by default.
+            strict: Whether the saved weights must be exactly those of the class.
+            weights_only: Lightning's argument. Reading is always that safe.
+            trust: The modules that a checkpoint from someone else may import.
+            **overrides: Constructor arguments that replace the saved ones.
+        """
+        method = load_module(cls, Method, checkpoint_path, strict, trust, **overrides)
+        method._run.starts_trained = True  # noqa: SLF001
+        return method.to(map_location or "cpu")
 
     # Training, in Lightning's hooks.
 
@@ -388,4 +445,4 @@ class Method(Saving):
 
 
 keep_own_hooks(Method, Method)
-internals.return_from_workers(Method, Method.results_of_worker, Method.take_results_of_worker)
+internals.return_from_workers(Method, attrgetter("_saving"))

@@ -2,7 +2,7 @@
 
 import copy
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
@@ -13,9 +13,9 @@ from lightmeta.methods.base import Method
 from lightmeta.methods.off_policy_varibad import OffPolicyVariBAD
 from lightmeta.methods.varibad import VariBAD, VariBADVAE
 from lightmeta.nn import BeliefVAE, EpsilonGreedyPolicy, Policy
-from lightmeta.settings import checks
+from lightmeta.settings import budget, checks
 from lightmeta.spec import Spec, Steps, Transitions
-from lightmeta.storage.recipe import Recipe, rebuild
+from lightmeta.storage.recipe import Recipe, rebuild, refuse_unused
 
 Source = VariBAD | OffPolicyVariBAD | VariBADVAE
 
@@ -42,6 +42,7 @@ class BOReL(OffPolicyVariBAD):
     """
 
     average_rate: Tensor
+    follows_budget: ClassVar = {"vae_steps": budget.schedule}
 
     def __init__(
         self,
@@ -66,12 +67,16 @@ class BOReL(OffPolicyVariBAD):
             reused["normalize_observations"] = bool(source.normalizer.observations)
             kwargs |= reused | {"vae": rebuild(type(source.vae), reused["vae"])}
         if policy is None and isinstance(spec, Spec) and spec.discrete:
-            policy = EpsilonGreedyPolicy()
+            policy = self._chosen("policy", EpsilonGreedyPolicy())
         super().__init__(spec, policy=policy, warmup_steps=0 if source else vae_steps, **kwargs)
         self.decays_by_stage, self.terminal_reward, self._reused = decays_by_stage, terminal_reward, reused
         self.averaged_share, averages = averaged_share, averaged_share and self.policy_learns
         self.average_policy = copy.deepcopy(self.policy).requires_grad_(False) if averages else None
         self.register_buffer("average_rate", torch.ones(()), persistent=bool(averages))
+        if not self.policy_learns:
+            refuse_unused(self, "on a greedy policy", "averaged_share")
+        if not self.learning_rate_decay_steps:
+            refuse_unused(self, "without learning_rate_decay_steps", "decays_by_stage")
         if source:
             self._copy_vae(source, vae_checkpoint)
 

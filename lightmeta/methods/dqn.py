@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -11,11 +11,11 @@ from lightmeta.agents import Agent, ReactiveAgent
 from lightmeta.errors import ConfigError
 from lightmeta.functional import td_target
 from lightmeta.methods.base import Metrics
-from lightmeta.methods.cql import cql_penalty
 from lightmeta.methods.off_policy import OffPolicyMethod
 from lightmeta.nn import Critic, EpsilonGreedyPolicy, ImageEncoder, QCritic, polyak_update
+from lightmeta.nn.critics.penalties import Penalties, PenaltySetting
 from lightmeta.nn.inputs.images import Perception
-from lightmeta.settings import checks
+from lightmeta.settings import budget, checks
 from lightmeta.spec import Spec, Steps, Transitions
 
 
@@ -32,6 +32,7 @@ class DQN(OffPolicyMethod):
     """
 
     shares_features = True
+    follows_budget: ClassVar = {"epsilon_decay_steps": budget.schedule}
 
     def __init__(
         self,
@@ -45,8 +46,7 @@ class DQN(OffPolicyMethod):
         hidden_sizes: Sequence[int] = (64, 64),
         target_rate: float = 0.005,
         reward_scale: float = 1.0,
-        cql_weight: float = 0.0,
-        cql_samples: int = 10,
+        critic_penalty: PenaltySetting = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(spec, **kwargs)
@@ -55,20 +55,17 @@ class DQN(OffPolicyMethod):
                 "DQN needs Discrete actions, but this env has Box actions or several choices. Use SAC or PPO."
             )
         checks.instance_of(Critic, critic=critic)
-        checks.positive(
-            batch_size=batch_size, epsilon_decay_steps=epsilon_decay_steps, cql_samples=cql_samples
-        )
+        checks.positive(batch_size=batch_size, epsilon_decay_steps=epsilon_decay_steps)
         checks.positive(hidden_sizes=hidden_sizes, target_rate=target_rate, reward_scale=reward_scale)
         checks.fraction(target_rate=target_rate)
-        checks.non_negative(cql_weight=cql_weight)
         self.batch_size, self.target_rate, self.reward_scale = batch_size, target_rate, reward_scale
-        self.cql_weight, self.cql_samples = cql_weight, cql_samples
         self.perception = Perception(spec, image_encoder)
         sizes = self.perception.size, spec, hidden_sizes
-        self.critic = (critic or QCritic(members=1, error="huber")).built(*sizes)
+        self.critic = (critic or self._chosen("critic", QCritic(members=1, error="huber"))).built(*sizes)
         self.target_critic = copy.deepcopy(self.critic).requires_grad_(False)
         policy = EpsilonGreedyPolicy(final_epsilon=final_epsilon, decay_steps=epsilon_decay_steps)
         self.policy = policy.built(*sizes, self.critic)
+        self.penalties = Penalties(critic_penalty, spec, self.critic, self.policy)
 
     def agent(self) -> Agent:
         return ReactiveAgent(self.policy, self.normalizer, self.perception)
@@ -85,8 +82,7 @@ class DQN(OffPolicyMethod):
     def learn(self, batch: Transitions, **other_losses: Tensor) -> dict[str, Tensor]:
         """One step on the sum of the critic's loss and any others, then move Q̄."""
         losses = {"critic_loss": self.critic_loss(batch)} | other_losses
-        if self.cql_weight:
-            losses["cql_loss"] = self.cql_loss(batch)
+        losses |= self.penalties.losses(self.critic, self.policy, batch)
         self.minimize(losses)
         polyak_update(self.target_critic, self.critic, self.target_rate)
         return losses
@@ -98,11 +94,8 @@ class DQN(OffPolicyMethod):
         next_value, mass = self.target_critic.atoms(batch.next_features, None)
         reward = self.reward_scale * self.normalizer.reward(batch.reward).unsqueeze(-1)
         target = td_target(reward, batch.terminated.unsqueeze(-1), next_value.flatten(-2), self.discount)
-        return target, (mass * best).flatten(-2)
+        return self.penalties.lowered(target, self.target_critic, batch), (mass * best).flatten(-2)
 
     def critic_loss(self, batch: Transitions) -> Tensor:
         """The mean error of Q(s, a) against y: Huber's, with the default critic."""
         return self.critic.loss(batch.features, batch.action, *self.critic_target(batch))
-
-    def cql_loss(self, batch: Transitions) -> Tensor:
-        return self.cql_weight * cql_penalty(self.critic, self.policy, self.spec, batch, self.cql_samples)

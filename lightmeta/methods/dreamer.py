@@ -94,7 +94,9 @@ class Dreamer(ModelBasedMethod):
         self.entropy_weight = continuous_entropy_weight if spec.actions.numbers else discrete_entropy_weight
         self.through_dynamics = actor_gradient == "dynamics" and spec.continuous
 
-        actor = actor or (BoundedGaussianActor() if spec.actions.numbers else CategoricalActor())
+        actor = actor or self._chosen(
+            "actor", BoundedGaussianActor() if spec.actions.numbers else CategoricalActor()
+        )
         require_masking(actor, spec, "actor")
         network = partial(normalized_mlp, self.world_model.size, hidden_sizes, output_scale=0.01)
         self.actor = actor.built(spec, network)

@@ -19,4 +19,5 @@ class IQN(SAC):
 
     def __init__(self, spec: Spec, *, critic: QuantileCritic | None = None, **kwargs: Any) -> None:
         checks.instance_of(QuantileCritic, critic=critic)
-        super().__init__(spec, critic=critic or QuantileCritic(fractions="iqn"), **kwargs)
+        critic = critic or self._chosen("critic", QuantileCritic(fractions="iqn"))
+        super().__init__(spec, critic=critic, **kwargs)

@@ -20,7 +20,7 @@ from lightmeta.functional.sequences import (
 )
 from lightmeta.methods.base import Metrics
 from lightmeta.methods.pearl import PEARL, STEP, PosteriorSamplingAgent
-from lightmeta.nn import MLP, CausalEncoder, Memory, Policy, Posterior
+from lightmeta.nn import MLP, CausalEncoder, Memory, Policy, Posterior, ProductEncoder
 from lightmeta.nn.inference.ordered_context import context_encoder
 from lightmeta.nn.inputs.normalizer import StepFeatures
 from lightmeta.nn.policies.head import masking
@@ -60,6 +60,7 @@ class MetaCURE(PEARL):
         checks.positive(explorer_episodes=explorer_episodes, explorer_steps=explorer_steps)
         checks.one_of(["prediction_gap", "information_gain"], intrinsic_reward=intrinsic_reward)
         checks.non_negative(intrinsic_weight=intrinsic_weight)
+        encoder = encoder or self._chosen("encoder", ProductEncoder())
         super().__init__(spec, encoder=context_encoder(encoder, CausalEncoder), **kwargs)
         if self.context != "trial":
             raise ConfigError(

@@ -47,7 +47,9 @@ class ModelBasedMethod(OffPolicyMethod):
         checks.positive(batch_size=batch_size, window_steps=window_steps)
         if planner:
             planner.require_fit(spec)
-        self.world_model = (world_model or WorldModel()).built(spec, self.discount)
+        self.world_model = (world_model or self._chosen("world_model", WorldModel())).built(
+            spec, self.discount
+        )
         self.planner, self.batch_size, self.window_steps = planner, batch_size, window_steps
 
     def remembering_agent(self) -> Agent:

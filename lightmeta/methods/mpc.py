@@ -52,7 +52,7 @@ class MPC(OffPolicyMethod):
             raise ConfigError("env must have no images for MPC. RSSM plans from images.")
         checks.instance_of(ActionPlanner, planner=planner)
         checks.positive(hidden_sizes=hidden_sizes, batch_size=batch_size)
-        self.planner = planner or CEM()
+        self.planner = planner or self._chosen("planner", CEM())
         self.planner.require_fit(spec)
         self.dynamics, self.batch_size = Dynamics(spec, hidden_sizes), batch_size
 

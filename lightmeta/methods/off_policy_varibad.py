@@ -63,7 +63,7 @@ class OffPolicyVariBAD(ActorCriticMethod):
         checks.non_negative(
             vae_updates_per_step=vae_updates_per_step, belief_reward_samples=belief_reward_samples
         )
-        vae = vae or BeliefVAE()
+        vae = vae or self._chosen("vae", BeliefVAE())
         extra_features = BeliefTrunk.extra_features(2 * vae.latent_size)
         super().__init__(spec, extra_features=extra_features, **kwargs)
         self.vae = vae.seeing(kwargs.get("image_encoder")).built(spec)

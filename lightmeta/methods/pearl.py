@@ -19,12 +19,13 @@ from lightmeta.functional.sequences import (
 )
 from lightmeta.methods.base import Metrics
 from lightmeta.methods.sac import ActorCriticMethod
-from lightmeta.nn import MLP, ContextEncoder, LatentBlock, Memory, Posterior, StepLatent
+from lightmeta.nn import MLP, ContextEncoder, LatentBlock, Memory, Posterior, ProductEncoder, StepLatent
 from lightmeta.nn.inference.ordered_context import context_encoder
 from lightmeta.nn.inference.task_latents import TaskLatent
 from lightmeta.nn.inputs.normalizer import StepFeatures
 from lightmeta.settings import checks
 from lightmeta.spec import Spec, Steps, Transitions
+from lightmeta.storage.recipe import refuse_unused
 
 # Sets the step latent's memory apart from the task encoder's.
 STEP = "step_"
@@ -90,7 +91,7 @@ class PEARL(ActorCriticMethod):
         checks.one_of(["trial", "transitions"], context=context)
         checks.one_of(["observed", "dense"], critic_reward=critic_reward)
         checks.instance_of(StepLatent, step_latent=step_latent)
-        encoder = context_encoder(encoder, ContextEncoder)
+        encoder = context_encoder(encoder or self._chosen("encoder", ProductEncoder()), ContextEncoder)
         task_latent = encoder.choose_latent(spec, TaskLatent.of(latent, latent_size))
         step_size = step_latent.latent.size if step_latent else 0
         super().__init__(spec, extra_features=task_latent.size + step_size, **kwargs)
@@ -108,8 +109,10 @@ class PEARL(ActorCriticMethod):
             raise ConfigError(
                 "Nothing would train the encoder: turn on critic_trains_encoder or reward_prediction_weight."
             )
+        if context == "transitions":
+            refuse_unused(self, "on a context of transitions", "learns_without_context")
         if redraw_steps == "auto":
-            redraw_steps = 1 if spec.episodes_per_trial == 1 else None
+            redraw_steps = self._chosen("redraw_steps", 1 if spec.episodes_per_trial == 1 else None)
         checks.positive(redraw_steps=redraw_steps)
         self.redraw_steps, self.learns_without_context = redraw_steps, learns_without_context
         self.tasks_per_batch, self.steps_per_task = tasks_per_batch, steps_per_task
@@ -234,13 +237,6 @@ class PEARL(ActorCriticMethod):
             [seen.next_observation, seen.change] if self.next_observation_in_context else [seen.observation]
         )
         return torch.cat([*states, seen.action, seen.reward], -1)
-
-    # 0.1.0's names, whose overrides are refused.
-    _replaced: ClassVar = {
-        "describe": "context_features",
-        "infer": "infer_posterior",
-        "condition": "with_latents",
-    }
 
 
 class PosteriorSamplingAgent(PolicyAgent):

@@ -18,7 +18,7 @@ from lightmeta.nn.inputs.images import Perception
 from lightmeta.nn.layers import orthogonal
 from lightmeta.nn.policies.head import masking, require_masking
 from lightmeta.replay.working_set import WorkingSet
-from lightmeta.settings import checks
+from lightmeta.settings import budget, checks
 from lightmeta.spec import Spec, Steps, Transitions
 
 # Bounds the features that go through the networks in one pass, however long the trials are.
@@ -98,7 +98,7 @@ class OnPolicyMethod(Method):
     needs_own_trials = True
     rollout: WorkingSet
     entropy_share: Tensor
-    _replaced: ClassVar = {"assess": "compute_advantages", "keep": "store_rollout"}
+    follows_budget: ClassVar = {"entropy_decay_steps": budget.schedule}
 
     def __init__(
         self,
@@ -145,7 +145,9 @@ class OnPolicyMethod(Method):
             layer = nn.Tanh if activation == "tanh" else nn.ReLU
             return orthogonal(MLP(feature_size, hidden_sizes, outputs, activation=layer), output_gain=0.01)
 
-        actor = actor or (GaussianActor() if spec.actions.numbers else CategoricalActor())
+        actor = actor or self._chosen(
+            "actor", GaussianActor() if spec.actions.numbers else CategoricalActor()
+        )
         require_masking(actor, spec, "actor")
         self.actor = actor.built(spec, new_network)
         if isinstance(self.actor, GaussianActor):

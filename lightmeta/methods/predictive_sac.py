@@ -4,14 +4,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from operator import itemgetter
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, cast
 
 import torch
+from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 from torch.nn import Parameter
 from torch.nn.functional import mse_loss, pad
 
-from lightmeta.agents import Agent, RecurrentAgent
+from lightmeta.agents import Agent, EpsilonZGreedy, Exploration, RecurrentAgent
 from lightmeta.agents.windowed import WindowedAgent
 from lightmeta.errors import ConfigError
 from lightmeta.functional.sequences import episode_clock, spread_over, steps_around
@@ -19,8 +20,10 @@ from lightmeta.methods.base import Metrics
 from lightmeta.methods.sac import ActorCriticMethod
 from lightmeta.nn import (
     MLP,
+    AdvantageLearning,
     CategoricalCritic,
     Critic,
+    CriticPenalty,
     EpsilonGreedyPolicy,
     FilterMemory,
     GRUMemory,
@@ -35,9 +38,12 @@ from lightmeta.nn import (
 from lightmeta.nn.inputs.images import seen_spec
 from lightmeta.nn.inputs.normalizer import StepFeatures
 from lightmeta.nn.models.forecast import Forecast
+from lightmeta.replay import PrioritizedSampling, Sampling
 from lightmeta.replay.priorities import PrioritizedReplay
 from lightmeta.settings import checks
 from lightmeta.spec import Spec, Steps, Transitions
+from lightmeta.storage.checkpoint import KEY
+from lightmeta.storage.recipe import refuse_unused
 
 # The trials in an update, however long they are.
 LEAST_TRIALS = 4
@@ -71,7 +77,8 @@ class PredictiveSAC(ActorCriticMethod):
     """SAC, or double DQN for a few discrete actions, on the features of one ``Trunk``.
 
     The critic and the predictions train the memory, in one pass over whole trials. It has no target copy.
-    For a body of k numbers, a falling α is multiplied by 2/k.
+    For a body of k numbers, a falling α is multiplied by 2/k. The settings that are not listed are
+    ``ActorCriticMethod``'s, with the defaults of ``predictive-sac.yaml`` where those need no budget.
 
     Args:
         encoder: A ``Memory``, or one with its own embedding; by default a ``JoinedEncoder`` of a mean
@@ -93,14 +100,11 @@ class PredictiveSAC(ActorCriticMethod):
             ``auto`` a body's does.
         target_steps: n; the critic's target sums so many rewards before it bootstraps. With ``auto`` it is a
             twelfth of 1/(1 - γ), from 1 to 4.
-        gap_weight: κ of advantage learning. With ``auto`` it is 0.6 without tasks, and 0 with them.
+        critic_penalty: With ``auto`` a greedy policy gets ``AdvantageLearning`` with κ = 0.6, unless there
+            are tasks. In a list, ``auto`` stands for that too.
         prediction_weight: The weight of the predictions' losses.
         forecast_weight: Multiplies that for a ``Forecast``, which an env gets if it has no tasks and its
             observations hold a vector. The memory then learns at half the rate.
-        stray_chance: The greatest chance, in each step of a training trial, of turning to a random action.
-        recency: A trial's chance of being replayed grows with this power of its place in the replay.
-        luck_weight: How often the trials with a rare, high reward are replayed at first, beside all others.
-        updates_per_step: Updates for each environment step, however many envs run in parallel.
     """
 
     replay: PrioritizedReplay
@@ -122,25 +126,38 @@ class PredictiveSAC(ActorCriticMethod):
         head_steps: int | Literal["auto"] = "auto",
         informed_critic: bool | Literal["auto"] = "auto",
         target_steps: int | Literal["auto"] = "auto",
-        gap_weight: float | Literal["auto"] = "auto",
+        critic_penalty: CriticPenalty
+        | Literal["auto"]
+        | list[CriticPenalty | Literal["auto"]]
+        | None = "auto",
         prediction_weight: float = 1.0,
         forecast_weight: float = 20.0,
-        stray_chance: float = 0.05,
-        recency: float = 2.0,
-        luck_weight: float = 1.0,
+        exploration: Exploration | None = EpsilonZGreedy(),  # noqa: B008
+        sampling: Sampling | None = PrioritizedSampling(recency=2.0, luck_weight=1.0),  # noqa: B008
+        warmup_stickiness: float = 0.9,
+        hidden_sizes: Sequence[int] = (96, 96),
+        learning_rate: float = 1.5e-3,
+        max_grad_norm: float | None = 1.0,
+        target_rate: float = 0.1,
+        temperature: float = 0.02,
+        tune_temperature: bool = False,
+        normalize_observations: bool = True,
+        normalize_returns: bool = True,
         updates_per_step: float = 0.05,
         **kwargs: Any,
     ) -> None:
         if not isinstance(spec, Spec):
             raise ConfigError(f"spec must be a DataModule's spec, but is a {type(spec).__name__}.")
         is_body = spec.actions.numbers > FEW_NUMBERS
-        window_steps = (64 if is_body else 512) if window_steps == "auto" else window_steps
-        head_steps = 4 * is_body if head_steps == "auto" else head_steps
+        if window_steps == "auto":
+            window_steps = self._chosen("window_steps", 64 if is_body else 512)
+        if head_steps == "auto":
+            head_steps = self._chosen("head_steps", 4 * is_body)
         if informed_critic is True and not (spec.task_size and spec.actions.numbers):
             raise ConfigError("informed_critic needs numbers both in the tasks and in the actions.")
-        self.shares_features = not (
-            spec.task_size and (is_body if informed_critic == "auto" else informed_critic)
-        )
+        if informed_critic == "auto":
+            informed_critic = self._chosen("informed_critic", bool(is_body and spec.task_size))
+        self.shares_features = not informed_critic
         checks.positive(batch_size=batch_size, learned_steps=learned_steps, window_steps=window_steps)
         checks.positive(target_steps=None if target_steps == "auto" else target_steps)
         checks.non_negative(prediction_weight=prediction_weight, forecast_weight=forecast_weight)
@@ -148,29 +165,50 @@ class PredictiveSAC(ActorCriticMethod):
         if encoder is None:
             # A search for a task needs a recurrence. One task is more often hidden by delays.
             order = GRUMemory(size=32) if spec.has_tasks else FilterMemory()
-            encoder = JoinedEncoder(memories=[order, MeanMemory(size=32)])
+            encoder = self._chosen("encoder", JoinedEncoder(memories=[order, MeanMemory(size=32)]))
         encoder = JoinedEncoder(memories=[encoder]) if isinstance(encoder, Memory) else encoder
         checks.instance_of(HistoryEncoder, encoder=encoder)
         seen = seen_spec(spec, kwargs.get("image_encoder"))
         has_windows = seen.memory_steps > window_steps
-        self.acts_in_windows = has_windows and (is_body if acts_in_windows == "auto" else acts_in_windows)
+        if acts_in_windows == "auto":
+            acts_in_windows = self._chosen("acts_in_windows", has_windows and is_body)
+        if acts_in_windows and not has_windows:
+            refuse_unused(self, "on trials that fit in one window", "acts_in_windows")
+        self.acts_in_windows = has_windows and acts_in_windows
         if has_windows:
             seen = replace(seen, episode_steps=window_steps, episodes_per_trial=1, open_ended=False)
         checks.instance_of(Critic, critic=critic)
-        normalised = bool(kwargs.get("normalize_returns")) and kwargs.get("reward_scale", 1) == 1
-        critic = critic or default_critic(spec, normalised=normalised)
-        greedy = EpsilonGreedyPolicy(final_epsilon=0, decay_steps=1) if critic.lists_actions(spec) else None
+        normalised = normalize_returns and kwargs.get("reward_scale", 1) == 1
+        critic = critic or self._chosen("critic", default_critic(spec, normalised=normalised))
+        if policy is None and critic.lists_actions(spec):
+            policy = self._chosen("policy", EpsilonGreedyPolicy(final_epsilon=0, decay_steps=1))
+        named: Any = critic_penalty if isinstance(critic_penalty, list) else [critic_penalty]
+        if "auto" in named:
+            gaps = [AdvantageLearning(weight=0.6)] * (
+                isinstance(policy, EpsilonGreedyPolicy) and not spec.has_tasks
+            )
+            named = [part for each in named for part in (gaps if each == "auto" else [each])]
+            critic_penalty = self._chosen("critic_penalty", named or None)
         super().__init__(
             spec,
             extra_features=Trunk.extra_features(encoder.size),
-            policy=policy or greedy,
+            policy=policy,
             critic=critic,
+            critic_penalty=cast(Any, critic_penalty),
             discount=discount,
+            exploration=exploration,
+            # Windows are drawn by weight too.
+            sampling=sampling or PrioritizedSampling(),
             updates_per_step=updates_per_step,
-            stray_chance=stray_chance,
-            recency=recency,
-            luck_weight=luck_weight,
-            gap_weight=0.6 * (not spec.has_tasks) if gap_weight == "auto" else gap_weight,
+            warmup_stickiness=warmup_stickiness,
+            hidden_sizes=hidden_sizes,
+            learning_rate=learning_rate,
+            max_grad_norm=max_grad_norm,
+            target_rate=target_rate,
+            temperature=temperature,
+            tune_temperature=tune_temperature,
+            normalize_observations=normalize_observations,
+            normalize_returns=normalize_returns,
             **kwargs,
         )
         self.encoder, self.summary_size = encoder.built(seen), encoder.size
@@ -178,7 +216,7 @@ class PredictiveSAC(ActorCriticMethod):
         self.prediction_weight, self.head_steps = prediction_weight, head_steps
         self.automatic_discount, self.chosen_target_steps = discount == "auto", target_steps
         self.register_buffer("longest_episode", torch.zeros((), dtype=torch.long))
-        size, hidden_sizes = self.perception.size + Trunk.extra_features(encoder.size), self._unbuilt[2]
+        size = self.perception.size + Trunk.extra_features(encoder.size)
         if prediction_weight:
             predictor = QCritic(members=1, layer_norm=True, combinations=has_few_combinations(spec))
             self.reward_predictor = predictor.built(size, spec, hidden_sizes)
@@ -190,6 +228,13 @@ class PredictiveSAC(ActorCriticMethod):
         forecasts = prediction_weight and forecast_weight and is_one_system(spec)
         self.forecast = Forecast(size, spec, max(hidden_sizes, default=64)) if forecasts else None
         self.forecast_weight = forecast_weight
+        if forecast_weight and not forecasts:
+            refuse_unused(
+                self,
+                "with tasks, without a prediction_weight, or on observations that hold no vector",
+                "forecast_weight",
+            )
+        self._follow_episodes()
 
     def learning_rates(self) -> dict[str, float | None]:
         return super().learning_rates() | ({"encoder": self.learning_rate / 2} if self.forecast else {})
@@ -214,8 +259,19 @@ class PredictiveSAC(ActorCriticMethod):
             return WindowedAgent(self.policy, self.trunk, self.window_steps)
         return RecurrentAgent(self.policy, self.trunk)
 
-    def create_stores(self) -> None:
-        self.replay = self.new_replay(self.replay_capacity, PrioritizedReplay)
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Its settings hold γ and n as they are now. A run that goes on must know which of them follow."""
+        super().on_save_checkpoint(checkpoint)
+        follows = {"discount": self.automatic_discount, "target_steps": self.chosen_target_steps == "auto"}
+        checkpoint[KEY]["follows_episodes"] = [*filter(follows.get, follows)]
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        # A model that was loaded has those numbers, and follows again only if it takes up the run itself.
+        resumes_loaded = self.starts_trained and self.trainer.state.fn == TrainerFn.FITTING
+        super().on_load_checkpoint(checkpoint)
+        follows = checkpoint[KEY].get("follows_episodes", []) if resumes_loaded else []
+        self.automatic_discount |= "discount" in follows
+        self.chosen_target_steps = "auto" if "target_steps" in follows else self.chosen_target_steps
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         keys = super().load_state_dict(*args, **kwargs)
@@ -237,6 +293,9 @@ class PredictiveSAC(ActorCriticMethod):
             self.discount = min(max(1 - 1 / horizon, DISCOUNTS[0]), DISCOUNTS[1])
             if self.normalizer.returns:
                 self.normalizer.returns.discount = self.discount
+            self._chosen("discount", self.discount)
+        if self.chosen_target_steps == "auto":
+            self._chosen("target_steps", self.target_steps)
 
     @property
     def target_steps(self) -> int:

@@ -12,7 +12,7 @@ from lightmeta.errors import ConfigError
 from lightmeta.functional.sequences import spread_over
 from lightmeta.methods.base import Metrics
 from lightmeta.methods.sac import ActorCriticMethod
-from lightmeta.nn import HistoryEncoder, Memory, Trunk, polyak_update
+from lightmeta.nn import GRUEncoder, HistoryEncoder, Memory, Trunk, polyak_update
 from lightmeta.nn.inputs.images import seen_spec
 from lightmeta.nn.inputs.normalizer import StepFeatures
 from lightmeta.nn.memory.encoders import history_encoder
@@ -47,6 +47,7 @@ class RecurrentSAC(ActorCriticMethod):
     ) -> None:
         checks.positive(batch_size=batch_size, learned_steps=learned_steps)
         seen = seen_spec(spec, kwargs.get("image_encoder"))
+        encoder = encoder or self._chosen("encoder", GRUEncoder())
         actor_encoder, critic_encoder = (history_encoder(encoder).built(seen) for _ in range(2))
         super().__init__(
             spec,

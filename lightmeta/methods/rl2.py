@@ -10,7 +10,7 @@ from lightmeta.agents import RecurrentAgent
 from lightmeta.functional.sequences import episode_clock, widened
 from lightmeta.methods.base import Metrics
 from lightmeta.methods.ppo import OnPolicyMethod, Rollout
-from lightmeta.nn import HistoryEncoder, Memory, Trunk
+from lightmeta.nn import GRUEncoder, HistoryEncoder, Memory, Trunk
 from lightmeta.nn.inputs.images import seen_spec
 from lightmeta.nn.memory.encoders import history_encoder
 from lightmeta.replay.sizes import BatchSize, covering
@@ -43,6 +43,7 @@ class RL2(OnPolicyMethod):
         **kwargs: Any,
     ) -> None:
         checks.positive(window_steps=window_steps)
+        encoder = encoder or self._chosen("encoder", GRUEncoder())
         encoder = history_encoder(encoder).built(seen_spec(spec, kwargs.get("image_encoder")))
         super().__init__(spec, extra_features=Trunk.extra_features(encoder.size), **kwargs)
         self.encoder, self.summary_size, self.window_steps = encoder, encoder.size, window_steps

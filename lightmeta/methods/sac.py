@@ -14,28 +14,38 @@ from torch import Tensor, nn
 from lightmeta.agents import Agent, ReactiveAgent
 from lightmeta.errors import ConfigError
 from lightmeta.functional import td_target
-from lightmeta.functional.choices import combined, most_entropy
+from lightmeta.functional.choices import most_entropy
 from lightmeta.methods.base import Metrics
-from lightmeta.methods.cql import cql_penalty
-from lightmeta.methods.off_policy import SearchingMethod
+from lightmeta.methods.off_policy import OffPolicyMethod
 from lightmeta.nn import (
     CategoricalPolicy,
     Choices,
     Critic,
-    EpsilonGreedyPolicy,
     ImageEncoder,
     Policy,
     QCritic,
     TanhGaussianPolicy,
 )
+from lightmeta.nn.critics.penalties import Penalties, PenaltySetting
 from lightmeta.nn.inputs.images import Perception
 from lightmeta.nn.layers import frozen, polyak_update
 from lightmeta.nn.policies.head import masking, require_masking
-from lightmeta.settings import checks
+from lightmeta.settings import budget, checks
 from lightmeta.spec import Spec, Steps, Transitions
+from lightmeta.storage.recipe import refuse_unused
 
 # The share of a uniform choice's entropy that the temperature aims for.
 CHOICE_ENTROPY = 0.3
+# What a second learner reads of its method.
+SHARED = (
+    "discount",
+    "target_rate",
+    "target_entropy",
+    "policy_learns",
+    "penalties",
+    "scaled_reward",
+    "unreachable_entropy",
+)
 
 
 @torch.no_grad()
@@ -61,19 +71,6 @@ def soft_target(
     return target, (mass * next_action.weight.unsqueeze(-1)).flatten(-2)
 
 
-@torch.no_grad()
-def action_gap(critic: Critic, spec: Spec, batch: Transitions) -> Tensor:
-    """max_b Q̄(s, b) - Q̄(s, a), ``[..., 1]``, for advantage learning (Baird, 1999; Bellemare et al., 2016).
-
-    With κ times this taken off the target, the best action stays the best, and its lead grows 1/(1 - κ)
-    times, beyond more of the critic's noise.
-    """
-    values, groups = critic.value(batch.features, None), spec.actions.groups
-    taken = (values * combined(batch.action, groups)).sum(-1, keepdim=True)
-    allowed = values if batch.mask is None else values.where(combined(batch.mask, groups) > 0, taken)
-    return allowed.amax(-1, keepdim=True) - taken
-
-
 def soft_actor_loss(critic: Critic, temperature: Tensor, batch: Transitions, choices: Choices) -> Tensor:
     """J_π = mean [α log π(ã|s) - min_j Q_j(s, ã)], for the policy's reparameterised ``choices`` ã."""
     with frozen(critic):
@@ -86,7 +83,7 @@ def soft_temperature_loss(log_temperature: Tensor, entropy: Tensor, target_entro
     return log_temperature * (entropy.detach() - target_entropy)
 
 
-class ActorCriticMethod(SearchingMethod):
+class ActorCriticMethod(OffPolicyMethod):
     """A policy π, a critic Q with its target Q̄, and a temperature α, on features that a subclass supplies.
 
     Args:
@@ -100,19 +97,17 @@ class ActorCriticMethod(SearchingMethod):
         reward_scale: Multiplies the rewards that the critic learns from.
         temperature: α, the weight of the entropy bonus; only its start if it is tuned.
         final_temperature: If given, α falls geometrically to this, over ``entropy_decay_steps``.
+        entropy_decay_steps: The environment steps of that fall.
         tune_temperature: Adjust α so that the policy's entropy meets ``target_entropy``.
         target_entropy: In nats. By default -1 for each of an action's numbers, and 0.3·ln n for each choice
             among n. Masks lower it in proportion.
-        gap_weight: κ; a greedy policy's target is lowered by this share of its action's gap to the best.
-            Other policies have none.
-        cql_weight: Above 0, the critic is conservative (Kumar et al., 2020): it pushes down the values of
-            actions that the data does not hold.
-        cql_samples: For continuous actions, CQL draws this many uniformly, and as many from the policy.
+        critic_penalty: What makes the critic value some actions less: ``CQL``, ``AdvantageLearning``, or
+            a list.
     """
 
     # Whether the critic reads the very features that the agent acts on.
     shares_features = True
-    _replaced: ClassVar = dict.fromkeys(["policy_input", "critic_input"], "Transitions.actor_features")
+    follows_budget: ClassVar = {"entropy_decay_steps": budget.schedule}
 
     def __init__(
         self,
@@ -128,39 +123,56 @@ class ActorCriticMethod(SearchingMethod):
         reward_scale: float = 1.0,
         temperature: float = 1.0,
         final_temperature: float | None = None,
+        entropy_decay_steps: int = 1_000_000,
         tune_temperature: bool = True,
         target_entropy: float | None = None,
-        gap_weight: float = 0.0,
-        cql_weight: float = 0.0,
-        cql_samples: int = 10,
+        critic_penalty: PenaltySetting = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(spec, **kwargs)
         checks.positive(hidden_sizes=hidden_sizes, policy_learning_rate=policy_learning_rate)
-        checks.positive(target_rate=target_rate, reward_scale=reward_scale)
-        checks.positive(temperature=temperature, final_temperature=final_temperature, cql_samples=cql_samples)
-        checks.non_negative(cql_weight=cql_weight)
-        checks.fraction(target_rate=target_rate, gap_weight=gap_weight)
+        checks.positive(target_rate=target_rate, reward_scale=reward_scale, temperature=temperature)
+        checks.positive(final_temperature=final_temperature, entropy_decay_steps=entropy_decay_steps)
+        checks.fraction(target_rate=target_rate)
         checks.finite(target_entropy=target_entropy)
         checks.instance_of(Policy, policy=policy)
         checks.instance_of(Critic, critic=critic)
-        policy = policy or (TanhGaussianPolicy() if spec.actions.numbers else CategoricalPolicy())
+        critic = critic or self._chosen("critic", QCritic())
+        policy = policy or self._chosen(
+            "policy", TanhGaussianPolicy() if spec.actions.numbers else CategoricalPolicy()
+        )
         require_masking(policy, spec, "policy")
-        if gap_weight == 1:
-            raise ConfigError("gap_weight must be below 1, or gaps would grow for ever.")
         self.policy_learning_rate, self.target_rate = policy_learning_rate, target_rate
-        self.gap_weight = gap_weight if isinstance(policy, EpsilonGreedyPolicy) else 0.0
-        self.reward_scale, self.cql_weight, self.cql_samples = reward_scale, cql_weight, cql_samples
+        self.reward_scale, self.entropy_decay_steps = reward_scale, entropy_decay_steps
         self._choice_entropy = sum(map(math.log, spec.actions.groups))
-        default_entropy = CHOICE_ENTROPY * self._choice_entropy - spec.actions.numbers
-        self.target_entropy = default_entropy if target_entropy is None else target_entropy
-        self.perception = Perception(spec, image_encoder)
-        self._unbuilt = policy, critic or QCritic(), hidden_sizes, temperature, tune_temperature
+        if target_entropy is None:
+            target_entropy = self._chosen(
+                "target_entropy", CHOICE_ENTROPY * self._choice_entropy - spec.actions.numbers
+            )
+        self.perception, self.target_entropy = Perception(spec, image_encoder), target_entropy
+        self._unbuilt = policy, critic, hidden_sizes, temperature, tune_temperature
         self.critic, self.target_critic, self.policy, self.log_temperature = self.new_networks(extra_features)
+        self.penalties = Penalties(critic_penalty, spec, self.critic, self.policy)
         self.policy_learns = any(weight.requires_grad for weight in self.policy.parameters())
-        if final_temperature and self.log_temperature.requires_grad:
-            raise ConfigError("final_temperature and tune_temperature would both set α. Unset one.")
         self.first_temperature, self.final_temperature = float(self.temperature), final_temperature
+        self._check_temperature()
+
+    def _check_temperature(self) -> None:
+        if not self.policy_learns:
+            refuse_unused(
+                self,
+                "on a greedy policy",
+                "policy_learning_rate",
+                "temperature",
+                "final_temperature",
+                "target_entropy",
+            )
+        elif not self.log_temperature.requires_grad:
+            refuse_unused(self, "without tune_temperature", "target_entropy")
+        elif self.final_temperature:
+            raise ConfigError("final_temperature and tune_temperature would both set α. Unset one.")
+        if not self.final_temperature:
+            refuse_unused(self, "without a final_temperature", "entropy_decay_steps")
 
     def learn(self, batch: Transitions, **other_losses: Tensor) -> dict[str, Tensor]:
         """One step on the sum of SAC's losses and any others, then move the targets. Returns the metrics."""
@@ -173,8 +185,7 @@ class ActorCriticMethod(SearchingMethod):
     def soft_losses(self, batch: Transitions) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """The losses to sum, and other metrics. No loss has a gradient for another's network."""
         losses, metrics = {"critic_loss": self.critic_loss(batch)}, {}
-        if self.cql_weight:
-            losses["cql_loss"] = self.cql_loss(batch)
+        losses |= self.penalties.losses(self.critic, self.policy, batch)
         if self.policy_learns:
             state, _ = batch.for_actor()  # Detached, so the actor trains no encoder of the critic's.
             choices = self.policy(state, **masking(batch.mask))  # ã ~ π(·|s)
@@ -187,17 +198,10 @@ class ActorCriticMethod(SearchingMethod):
         return losses, metrics
 
     def critic_target(self, batch: Transitions) -> tuple[Tensor, Tensor]:
-        """y, as ``soft_target`` gives it, less κ times the action's gap."""
-        return self.learner_target(self.policy, self.target_critic, self.temperature, batch)
-
-    def learner_target(
-        self, policy: Policy, critic: Critic, alpha: Tensor, batch: Transitions
-    ) -> tuple[Tensor, Tensor]:
-        """``critic_target`` for these networks, which may be a second learner's."""
-        target, mass = soft_target(policy, critic, alpha, batch, self.scaled_reward(batch), self.discount)
-        if self.gap_weight:
-            target = target - self.gap_weight * action_gap(critic, self.spec, batch)
-        return target, mass
+        """y, as ``soft_target`` gives it, less any ``critic_penalty``."""
+        reward, alpha = self.scaled_reward(batch), self.temperature
+        target, mass = soft_target(self.policy, self.target_critic, alpha, batch, reward, self.discount)
+        return self.penalties.lowered(target, self.target_critic, batch), mass
 
     def critic_loss(self, batch: Transitions) -> Tensor:
         """J_Q = Σ_j mean (Q_j(s, a) - y)². Its gradient also reaches whatever computed ``batch.features``."""
@@ -208,9 +212,6 @@ class ActorCriticMethod(SearchingMethod):
 
     def temperature_loss(self, entropy: Tensor) -> Tensor:
         return soft_temperature_loss(self.log_temperature, entropy, self.target_entropy)
-
-    def cql_loss(self, batch: Transitions) -> Tensor:
-        return self.cql_weight * cql_penalty(self.critic, self.policy, self.spec, batch, self.cql_samples)
 
     def move_targets(self) -> None:
         """Q̄ ← τ·Q + (1 - τ)·Q̄."""
@@ -243,9 +244,9 @@ class ActorCriticMethod(SearchingMethod):
         log_temperature = nn.Parameter(torch.tensor(math.log(temperature)), requires_grad=tuned)
         return critic, copy.deepcopy(critic).requires_grad_(False), policy, log_temperature
 
-    def new_learner(self, extra_features: int) -> "SecondLearner":
+    def new_learner(self, extra_features: int) -> "SoftLearner":
         """Another set of networks, which learns by this method's settings."""
-        return SecondLearner(self, extra_features)
+        return SoftLearner(self, extra_features)
 
     def learning_rates(self) -> dict[str, float | None]:
         return {"policy": self.policy_learning_rate}
@@ -258,7 +259,7 @@ class ActorCriticMethod(SearchingMethod):
 
     def scheduled_log_temperature(self, final: float) -> float:
         """log α now, on its way to ``final``."""
-        share = self.settled_share
+        share = min(1, self.env_steps / self.entropy_decay_steps)
         return math.log(self.first_temperature) * (1 - share) + math.log(final) * share
 
 
@@ -282,40 +283,25 @@ class SAC(ActorCriticMethod):
         return self.learn(self.perception.transitions(steps, self.normalizer))
 
 
-class SecondLearner(nn.Module):
-    """One more soft actor-critic inside a ``method``, whose overrides of the losses do not reach it."""
+class SoftLearner(nn.Module):
+    """One more soft actor-critic inside a ``method``, with networks of its own and the method's settings.
+
+    Its step is ``ActorCriticMethod``'s own code, so the method's overrides of the losses do not reach it.
+    """
+
+    soft_losses: Any = ActorCriticMethod.soft_losses
+    critic_target = ActorCriticMethod.critic_target
+    critic_loss = ActorCriticMethod.critic_loss
+    actor_loss = ActorCriticMethod.actor_loss
+    temperature_loss = ActorCriticMethod.temperature_loss
+    move_targets: Any = ActorCriticMethod.move_targets
+    temperature = ActorCriticMethod.temperature
 
     def __init__(self, method: ActorCriticMethod, extra_features: int) -> None:
         super().__init__()
         self._method = (method,)  # Not as a submodule.
-        self.critic, self.target_critic, self.policy, self.log_temperature = method.new_networks(
-            extra_features
-        )
+        networks = method.new_networks(extra_features)
+        self.critic, self.target_critic, self.policy, self.log_temperature = networks
 
-    def soft_losses(self, batch: Transitions) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """As the method's own."""
-        (method,), policy, critic, alpha = (
-            self._method,
-            self.policy,
-            self.critic,
-            self.log_temperature.detach().exp(),
-        )
-        target = method.learner_target(policy, self.target_critic, alpha, batch)
-        losses, metrics = {"critic_loss": critic.loss(batch.features, batch.action, *target)}, {}
-        if method.cql_weight:
-            losses["cql_loss"] = method.cql_weight * cql_penalty(
-                critic, policy, method.spec, batch, method.cql_samples
-            )
-        if method.policy_learns:
-            choices = policy(batch.for_actor()[0], **masking(batch.mask))
-            metrics = {"entropy": choices.entropy().mean(), "temperature": alpha}
-            losses["actor_loss"] = soft_actor_loss(critic, alpha, batch, choices)
-        if self.log_temperature.requires_grad:
-            entropy = metrics["entropy"] + method.unreachable_entropy(batch)
-            losses["temperature_loss"] = soft_temperature_loss(
-                self.log_temperature, entropy, method.target_entropy
-            )
-        return losses, metrics
-
-    def move_targets(self) -> None:
-        polyak_update(self.target_critic, self.critic, self._method[0].target_rate)
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._method[0], name) if name in SHARED else super().__getattr__(name)

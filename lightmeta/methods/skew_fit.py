@@ -101,7 +101,7 @@ class SkewFit(ActorCriticMethod):
             raise ConfigError(
                 f"wander_steps must be fewer than an episode's {spec.episode_steps}, but is {wander_steps}."
             )
-        vae = vae or FrameVAE()
+        vae = vae or self._chosen("vae", FrameVAE())
         codes = vae.context_size + (3 + 4 * octaves) * vae.latent_size
         super().__init__(
             spec, extra_features=codes, image_encoder=FlatPixels(), normalize_returns=False, **kwargs

@@ -113,7 +113,9 @@ class TDM(OffPolicyMethod):
         self.register_buffer("cost_weights", weights, persistent=False)
         self.register_buffer("visited", torch.zeros(landmarks, space.state_size))
         inputs = space.feature_size + spec.action_size
-        self.critic = (critic or DistanceCritic()).built(inputs, hidden_sizes, space.size)
+        self.critic = (critic or self._chosen("critic", DistanceCritic())).built(
+            inputs, hidden_sizes, space.size
+        )
         self.policy = TanhGaussianPolicy().built(space.feature_size, spec, hidden_sizes, None)
         self.target_critic = copy.deepcopy(self.critic).requires_grad_(False)
         self.target_policy = copy.deepcopy(self.policy).requires_grad_(False)

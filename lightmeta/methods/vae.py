@@ -51,7 +51,10 @@ class VAE(WatchingMethod):
             parts = f"one of {', '.join(map(str, names))}"
             parts = "left out, as it is no Dict" if names == [None] else parts
             raise ConfigError(f"key names a part of the observation, and must be {parts}; but is {key}.")
-        self.vae, self.batch_size = (vae or FrameVAE()).built(spec.field(key)), batch_size
+        self.vae, self.batch_size = (
+            (vae or self._chosen("vae", FrameVAE())).built(spec.field(key)),
+            batch_size,
+        )
         self.columns = spec.columns(key)
 
     def _flat(self, frames: Any, first_frames: Any) -> tuple[Tensor, Tensor]:

@@ -15,7 +15,7 @@ from lightmeta.nn import BeliefVAE, ImageEncoder
 from lightmeta.nn.inputs.normalizer import Normalizer
 from lightmeta.nn.trunk import BeliefTrunk
 from lightmeta.replay import Replay
-from lightmeta.settings import checks
+from lightmeta.settings import budget, checks
 from lightmeta.spec import Spec, Steps
 
 
@@ -63,6 +63,7 @@ class VariBAD(OnPolicyMethod):
 
     replay: Replay
     without_memory: ClassVar = {"vae.encoder": "lightmeta.nn.NoMemory"}
+    follows_budget: ClassVar = {"vae_steps": budget.schedule, "warmup_steps": budget.warmup}
 
     def __init__(
         self,
@@ -85,7 +86,7 @@ class VariBAD(OnPolicyMethod):
             replay_capacity=replay_capacity,
         )
         checks.non_negative(vae_updates=vae_updates, warmup_steps=warmup_steps)
-        vae = vae or BeliefVAE()
+        vae = vae or self._chosen("vae", BeliefVAE())
         super().__init__(spec, extra_features=BeliefTrunk.extra_features(2 * vae.latent_size), **kwargs)
         self.vae = vae.seeing(kwargs.get("image_encoder")).built(spec)
         self.summary_size = self.vae.encoder.size
@@ -149,7 +150,10 @@ class VariBADVAE(WatchingMethod):
         super().__init__(spec, updates_per_step=updates_per_step, **kwargs)
         checks.instance_of(BeliefVAE, vae=vae)
         checks.positive(batch_size=batch_size)
-        self.vae, self.batch_size = (vae or BeliefVAE()).seeing(image_encoder).built(spec), batch_size
+        self.vae, self.batch_size = (
+            (vae or self._chosen("vae", BeliefVAE())).seeing(image_encoder).built(spec),
+            batch_size,
+        )
         self.summary_size = self.vae.encoder.size
 
     def forward(self, trials: Steps) -> Gaussian:

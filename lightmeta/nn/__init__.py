@@ -2,6 +2,7 @@
 
 from lightmeta.nn.critics.categorical import CategoricalCritic
 from lightmeta.nn.critics.goals import DistanceCritic, GoalCritic, ReachabilityCritic
+from lightmeta.nn.critics.penalties import CQL, AdvantageLearning, CriticPenalty
 from lightmeta.nn.critics.q import Critic, QCritic
 from lightmeta.nn.critics.quantiles import QuantileCritic
 from lightmeta.nn.inference.belief import BeliefVAE
@@ -53,8 +54,10 @@ from lightmeta.nn.policies.soft import CategoricalPolicy, EpsilonGreedyPolicy, P
 from lightmeta.nn.trunk import Trunk
 
 __all__ = [
+    "CQL",
     "MLP",
     "Actor",
+    "AdvantageLearning",
     "BeliefVAE",
     "BernoulliRewardDecoder",
     "BoundedGaussianActor",
@@ -71,6 +74,7 @@ __all__ = [
     "ContextVAE",
     "ConvEncoder",
     "Critic",
+    "CriticPenalty",
     "Decoder",
     "DeterministicBlock",
     "DirichletBlock",

@@ -191,7 +191,7 @@ class DistilledSearch(GoalPlanner):
         super().__init__()
         checks.instance_of(GraphSearch, search=search)
         checks.positive(hidden_sizes=hidden_sizes)
-        self.search, self.hidden_sizes = search or GraphSearch(), hidden_sizes
+        self.search, self.hidden_sizes = search or self._chosen("search", GraphSearch()), hidden_sizes
         self.stride = self.search.stride
 
     def build(self, model: GoalModel) -> None:

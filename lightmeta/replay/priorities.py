@@ -6,30 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightmeta.errors import ConfigError
+from lightmeta.replay.sampling import HeldTrials, Sampling
 from lightmeta.replay.trials import Replay, random_below
 from lightmeta.spec import Steps
 
-# A trial is lucky if one of its rewards lies this many deviations above the mean.
-LUCKY_DEVIATIONS = 3
-
-
-def luck(lengths: np.ndarray, total: np.ndarray, squares: np.ndarray, best: np.ndarray) -> np.ndarray:
-    """Weights ``[trials]`` for the lucky ones, from each trial's rewards: their sum, squares and best.
-
-    Their mean is the share of the rewards' variance that those trials hold, beyond their share of the steps.
-    So it is near 1 while a reward is rare, and 0 once it is common, or if rewards are only noisy.
-    """
-    mean = total.sum() / lengths.sum()
-    deviations = np.maximum(squares - 2 * mean * total + lengths * mean**2, 0)
-    lucky = best - mean > LUCKY_DEVIATIONS * np.sqrt(deviations.sum() / lengths.sum())
-    if not (lucky.any() and deviations.any()):
-        return np.zeros(len(lengths))
-    excess = deviations[lucky].sum() / deviations.sum() - lengths[lucky].sum() / lengths.sum()
-    return lucky * max(excess, 0) / lucky.mean()
-
 
 class PrioritizedReplay(Replay):
-    """Prefers recent trials and lucky ones, and their steps and tasks, as ``prioritize`` last said."""
+    """Draws trials, and their steps and tasks, by the weights that ``prioritize`` last gave them."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -48,17 +32,12 @@ class PrioritizedReplay(Replay):
         self._rewards = np.concatenate([self._rewards, added])[-len(self._trials) :]
         self._set_weights(np.ones(len(self._trials)))
 
-    def prioritize(self, *, recency: float, luck_weight: float, window: int) -> None:
-        """Weigh the trials that are held now.
-
-        Args:
-            recency: A trial's weight grows with this power of its place among them.
-            luck_weight: Multiplies the weights that ``luck`` adds.
-            window: A longer trial counts once for each run of this length that it holds.
-        """
+    def prioritize(self, sampling: Sampling, env_steps: int, window: int) -> None:
+        """Weigh the trials that are held now. One that is longer than ``window`` counts once for each."""
         lengths = self._trials[:, 1]
-        recent = (lengths.cumsum() / lengths.sum()) ** recency
-        weights = recent / recent.mean() + luck_weight * luck(lengths, *self._rewards.T)
+        weights = np.asarray(sampling.weights(HeldTrials(lengths, *self._rewards.T), env_steps))
+        if weights.shape != lengths.shape or not (0 < weights.sum() < np.inf and weights.min() >= 0):
+            raise ConfigError("sampling must give each trial a finite weight of 0 or more, and not all 0.")
         self._set_weights(weights * np.maximum(1, lengths / window))
 
     def _set_weights(self, weights: np.ndarray) -> None:

@@ -13,22 +13,28 @@ from matplotlib.figure import Figure
 import lightmeta
 from lightmeta.report import tables
 from lightmeta.report.figures.comparison import against_parameters, compare, reward_over_time
+from lightmeta.report.grid import grid_cells
 from lightmeta.report.runs import Group, differing_keys
 from lightmeta.report.verdict import Verdict
 from lightmeta.storage.files import is_foreign, numbered, publishing
+from lightmeta.storage.migrations import is_unrecorded_report
 
 SECTIONS = {
     "Return against the task": against_parameters,
     "Reward within a trial": reward_over_time,
     "Curves": compare,
 }
-TABLES = {".csv": tables.write_csv, ".md": tables.write_markdown, ".tex": tables.write_latex}
 
 
 def write_report(
-    groups: Sequence[Group], page: Path, left_out: Sequence[str] = (), *, verdict: Verdict | None = None
+    groups: Sequence[Group],
+    page: Path,
+    left_out: Sequence[str] = (),
+    *,
+    verdict: Verdict | None = None,
+    as_grid: bool = False,
 ) -> list[Path]:
-    """Write the page and the files beside it, and return their paths."""
+    """Write the page and the files beside it, and return their paths. ``as_grid`` sets names against envs."""
     problems = {
         name: [each for each in groups if each.problem == name] for name in {g.problem: 0 for g in groups}
     }
@@ -37,16 +43,19 @@ def write_report(
         for title, draw in SECTIONS.items()
     }
     rows = [tables.table_row(group) for group in groups]
-    pdf, *written = (_beside(page, suffix) for suffix in (".pdf", *TABLES))
+    pdf, csv, *texts = (_beside(page, suffix) for suffix in (".pdf", ".csv", ".md", ".tex"))
+    cells, words = (grid_cells(rows), 1) if as_grid else (tables.result_cells(rows), 2)
 
     # TrueType fonts, because many venues refuse Matplotlib's default Type 3.
     fonts = matplotlib.rc_context({"pdf.fonttype": 42})
     with fonts, publishing(pdf, binary=True) as file, PdfPages(file) as pages:
         for figure in (figure for title in reversed(SECTIONS) for figure in sections[title].values()):
             pages.savefig(figure)
-    for path, write in zip(written, TABLES.values(), strict=True):
+    with publishing(csv) as file:
+        tables.write_csv(file, rows)
+    for path, write in zip(texts, (tables.write_markdown, tables.write_latex), strict=True):
         with publishing(path) as file:
-            write(file, rows)
+            write(file, cells, words)
 
     loader = jinja2.PackageLoader(__package__, ".")
     templates = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
@@ -55,6 +64,8 @@ def write_report(
         rows=rows,
         left_out=left_out,
         verdict=verdict,
+        grid=as_grid and cells,
+        with_interval=tables.with_interval,
         estimates=tables.known_estimates(rows),
         sections=sections,
         image=lambda figure: _embedded(_png(figure)),
@@ -64,17 +75,14 @@ def write_report(
     )
     with publishing(page) as file:
         file.write(html)
-    return [page, pdf, *written]
+    return [page, pdf, csv, *texts]
 
 
 def _beside(page: Path, suffix: str) -> Path:
     """The user named only the page, so a file of theirs keeps its name, and ours takes the next."""
     path = page.with_suffix(suffix)
-    # Release 0.1.0 kept no record, but what it wrote can be recognised. That is set aside, and renewed.
-    if is_foreign(page) and is_foreign(path) and b"Written by lightmeta 0.1.0" in page.read_bytes():
-        mark = {".pdf": b"/Creator (Matplotlib", ".csv": b"name,problem,runs,finished,"}.get(suffix)
-        if mark and mark in path.read_bytes():
-            return path
+    if is_foreign(page) and is_foreign(path) and is_unrecorded_report(page, path):
+        return path
     return next(each for each in numbered(path) if not (is_foreign(each) or each.is_dir()))
 
 

@@ -17,6 +17,7 @@ import yaml
 from lightmeta.errors import ConfigError
 from lightmeta.settings.comparing import PROBLEM_KEYS, SURROUNDING_KEYS, Settings, flatten
 from lightmeta.settings.entries import task_entries
+from lightmeta.storage.migrations import correct_budget, tested_settings
 
 
 @dataclass
@@ -62,10 +63,11 @@ class Run:
 
 @dataclass
 class Group:
-    """Runs that differ only in their seed."""
+    """Runs that differ only in their seed, perhaps with the name that the user gave their ``env``."""
 
     label: str
     runs: list[Run]
+    env: str | None = None
 
     @property
     def settings(self) -> Settings:
@@ -78,6 +80,8 @@ class Group:
     @property
     def problem(self) -> str:
         """Groups with the same one share axes."""
+        if self.env:
+            return self.env
         options = [self.settings.get("data.env") or self.settings.get("data.path", "data")]
         given = {key: value for key, value in self.settings.items() if value not in (None, [])}
         options += [
@@ -111,10 +115,7 @@ def read_run(folder: Path, config: Settings) -> Run:
         points = [(row["env_steps"], value) for row in rows if (value := row.get(f"val/{measure}"))]
         curve = np.array(points, dtype=float).reshape(-1, 2)
     settings = flatten(config, without=("seed_everything", *SURROUNDING_KEYS))
-    # Release 0.1.0 let a smaller budget relabel a run. Only the last row can be at the budget or past it.
-    budget = settings.get("total_steps")
-    if isinstance(budget, int) and sum(int(row["env_steps"]) >= budget for row in rows) > 1:
-        settings["total_steps"] = logged
+    correct_budget(settings, [int(row["env_steps"]) for row in rows])
     return _with_result(
         Run(folder, config.get("seed_everything", 0), settings, measure, curve, None, np.zeros(0)), logged
     )
@@ -125,8 +126,7 @@ def read_test(folder: Path) -> Run:
     with reading(folder / "result.json") as path:
         result = json.loads(path.read_bytes())
         measure = "return" if result["returns_by_episode"] else "loss"
-        # Release 0.1.0 did not say what it had tested, so such a folder is pooled with no other.
-        settings = flatten(result.get("settings", {"folder": str(folder)}), without=SURROUNDING_KEYS)
+        settings = flatten(tested_settings(result, folder), without=SURROUNDING_KEYS)
         checkpoint = PurePath(result.get("checkpoint", ""))
     run = Run(folder, None, settings, measure, np.zeros((0, 2)), None, np.zeros(0))
     # Only tests of one name are seeds of each other, and a second test of the same seed is no more evidence.

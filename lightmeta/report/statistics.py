@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import stdtrit  # Student's quantiles. scipy.stats takes a second more to import.
 
 CURVE_POINTS = 200
 # Fewer test tasks than this are taken to be all that there are, as with two directions.
@@ -36,7 +37,7 @@ def estimate(runs: np.ndarray, statistic: Callable[[np.ndarray], np.ndarray] = m
     if count == 1:
         return Estimate(value, value * np.nan, value * np.nan)
     without_one = [statistic(np.delete(runs, index, 0)) for index in range(count)]
-    margin = _t_95(count - 1) * np.sqrt(count - 1) * np.std(without_one, axis=0)
+    margin = stdtrit(count - 1, 0.975) * np.sqrt(count - 1) * np.std(without_one, axis=0)
     return Estimate(value, value - margin, value + margin)
 
 
@@ -47,15 +48,10 @@ def over_seeds_and_tasks(scores: np.ndarray) -> Estimate:
     parts = [(each.var(ddof=1) / len(each), len(each) - 1) for each in samples if len(each) > 1]
     mean, variance, margin = scores.mean(), sum(part for part, _ in parts), 0.0 if parts else np.nan
     if variance:
-        margin = _t_95(variance**2 / sum(part**2 / freedom for part, freedom in parts)) * np.sqrt(variance)
+        margin = stdtrit(variance**2 / sum(part**2 / freedom for part, freedom in parts), 0.975) * np.sqrt(
+            variance
+        )
     return Estimate(mean, mean - margin, mean + margin)
-
-
-def _t_95(freedom: float) -> float:
-    """The 97.5% quantile of Student's t. With t = √ν tan θ, the density of θ is cos θ to the power ν − 1."""
-    angles = np.linspace(0, np.pi / 2, 20_001)
-    mass = np.append(0, np.cumsum(np.cos((angles[1:] + angles[:-1]) / 2) ** (freedom - 1)))
-    return np.sqrt(freedom) * np.tan(np.interp(0.95, mass / mass[-1], angles))
 
 
 def mean_curve(curves: Sequence[np.ndarray]) -> tuple[np.ndarray, Estimate]:

@@ -1,5 +1,6 @@
 """The report's table: its numbers, and their forms for a spreadsheet, for Markdown and for LaTeX."""
 
+import math
 import re
 from collections.abc import Sequence
 from typing import IO, Any
@@ -11,6 +12,7 @@ from lightmeta.report.statistics import estimate, interquartile_mean
 from lightmeta.storage.files import as_text, write_rows
 
 Row = dict[str, Any]
+Cells = list[list[str]]
 ESTIMATES = {
     "mean": "Mean",
     "iqm": "Interquartile mean",
@@ -71,48 +73,48 @@ def known_estimates(rows: Sequence[Row]) -> dict[str, str]:
 def with_interval(row: Row, key: str) -> str:
     if row[key] is None:
         return "–"
-    interval = "" if row[f"{key}_low"] is None else f" ({row[f'{key}_low']:.2f} to {row[f'{key}_high']:.2f})"
-    return f"{row[key]:.2f}{interval}".replace("-", "−")
+    mean, low, high = (row[key + suffix] for suffix in ("", "_low", "_high"))
+    # Two decimals, or as many as give a small return three digits.
+    largest = max(abs(mean), abs(low or 0), abs(high or 0))
+    places = max(2, 2 - math.floor(math.log10(largest))) if 0 < largest < 0.1 else 2
+    interval = "" if low is None else f" ({low:z.{places}f} to {high:z.{places}f})"
+    return f"{mean:z.{places}f}{interval}".replace("-", "−")
 
 
-def _cells(rows: Sequence[Row]) -> list[list[str]]:
+def result_cells(rows: Sequence[Row]) -> Cells:
     """The headings, and then each row's text. Its first two cells are words, and the rest numbers."""
     estimates = known_estimates(rows)
     cells = [["Name", "Problem", "Seeds", "Env steps", *estimates.values()]]
     for row in rows:
         steps = "–" if row["env_steps"] is None else f"{row['env_steps']:,}"
-        cells.append(
-            [
-                row["name"],
-                row["problem"],
-                str(row["finished"]),
-                steps,
-                *(with_interval(row, key) for key in estimates),
-            ]
-        )
-    return [[" ".join(cell.split()) for cell in line] for line in cells]
+        numbers = [with_interval(row, key) for key in estimates]
+        cells.append([row["name"], row["problem"], str(row["finished"]), steps, *numbers])
+    return cells
 
 
 def write_csv(file: IO[str], rows: Sequence[Row]) -> None:
     write_rows(file, [{name: as_text(value) for name, value in row.items()} for row in rows])
 
 
-def write_markdown(file: IO[str], rows: Sequence[Row]) -> None:
+def write_markdown(file: IO[str], cells: Cells, words: int) -> None:
+    """The first so many columns hold ``words``, and the rest numbers."""
+
     def escaped(cell: str) -> str:
+        cell = " ".join(cell.split())
         return re.sub(r"([\\`*_\[\]|~$])", r"\\\1", cell.replace("&", "&amp;").replace("<", "&lt;"))
 
-    headings, *lines = ([*map(escaped, line)] for line in _cells(rows))
-    for line in [headings, ["---"] * 2 + ["---:"] * (len(headings) - 2), *lines]:
+    headings, *lines = ([*map(escaped, line)] for line in cells)
+    for line in [headings, ["---"] * words + ["---:"] * (len(headings) - words), *lines]:
         file.write(f"| {' | '.join(line)} |\n")
 
 
-def write_latex(file: IO[str], rows: Sequence[Row]) -> None:
+def write_latex(file: IO[str], cells: Cells, words: int) -> None:
     """A tabular that needs no package."""
-    cells = _cells(rows)
     headings, *lines = (
-        " & ".join(cell.translate(str.maketrans(_LATEX)) for cell in line) + r" \\" for line in cells
+        " & ".join(" ".join(cell.split()).translate(str.maketrans(_LATEX)) for cell in line) + r" \\"
+        for line in cells
     )
-    columns = "ll" + "r" * (len(cells[0]) - 2)
+    columns = "l" * words + "r" * (len(cells[0]) - words)
     parts = [
         rf"\begin{{tabular}}{{{columns}}}",
         r"\hline",

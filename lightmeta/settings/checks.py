@@ -1,12 +1,16 @@
 """Range checks for constructors. Each takes settings by name, and lets ``None`` pass."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
 from lightmeta.errors import ConfigError
+
+_tolerance: ContextVar[tuple[Callable[[str], bool], list[str]] | None] = ContextVar("tolerance", default=None)
 
 
 def _require(expected: str, holds: Callable[[float], bool], settings: dict[str, Any]) -> None:
@@ -40,6 +44,24 @@ def one_of(options: Iterable[Any], **settings: Any) -> None:
     for name, setting in settings.items():
         if setting is not None and setting not in allowed:
             raise ConfigError(f"{name} must be one of {', '.join(map(str, allowed))}, but is {setting!r}.")
+
+
+def unused(reason: str, **are_set: object) -> None:
+    """Refuse the settings that ``are_set``, since they would have no effect. ``reason`` completes that."""
+    for name in filter(are_set.get, are_set):
+        if not ((tolerance := _tolerance.get()) and tolerance[0](name)):
+            raise ConfigError(f"{name} would have no effect {reason}. Leave it out.")
+        tolerance[1].append(f"The config's {name} has no effect {reason}.")
+
+
+@contextmanager
+def tolerating(names: Callable[[str], bool]) -> Iterator[list[str]]:
+    """Inside, such settings may be ``unused``, and are listed: a shipped config has to serve any env."""
+    token = _tolerance.set((names, notes := list[str]()))
+    try:
+        yield notes
+    finally:
+        _tolerance.reset(token)
 
 
 def instance_of(kind: type, **settings: Any) -> None:

@@ -33,6 +33,13 @@ def flatten(settings: Settings, *, without: tuple[str, ...]) -> Settings:
     return dict(walk(settings, ""))
 
 
+def is_resolved(config: Settings) -> bool:
+    """Whether ``config`` spells out every setting, as a run's ``config.yaml`` does."""
+    trainer = config.get("trainer")
+    has_folder = isinstance(trainer, dict) and "default_root_dir" in trainer
+    return has_folder and config.keys() >= {"checkpoint_seconds", "seed_everything"}
+
+
 def differences(stored: Settings, wanted: Settings, *, without: tuple[str, ...] = ()) -> list[str]:
     """One phrase for each setting that a folder's ``stored`` ones and the ``wanted`` ones disagree on."""
     there, here = flatten(stored, without=without), flatten(wanted, without=without)

@@ -22,7 +22,7 @@ _NAMES = {
         quantiles cosines clusters landmarks horizon updates_per_step vae_updates_per_step
     """,
     1_000_000: """
-        context_size context_trials tasks_per_batch steps_per_task belief_samples step_samples cql_samples
+        context_size context_trials tasks_per_batch steps_per_task belief_samples step_samples samples
         belief_reward_samples likelihood_samples elites iterations gradient_steps epochs
         vae_updates window_steps learned_steps explorer_steps max_steps_left imagined_starts encoded_trials
         encoded_episodes weighted_frames labelled_trials states_per_trial

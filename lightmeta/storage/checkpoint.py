@@ -20,7 +20,7 @@ from lightmeta.storage.migrations import migrate
 from lightmeta.storage.trust import own_modules, trusting
 
 KEY = "lightmeta"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 # The type of each entry. A list stands for any number of its one item, and ``str`` as a key for any name.
 _RECIPE = {"class_path": str, "init_args": {str: object}, "omitted": [str]}
@@ -104,6 +104,7 @@ def check_format(checkpoint: Any, name: str) -> None:
     if version < 1:
         raise CheckpointError(f"{name} is damaged: there is no format {version}.")
     _require(checkpoint, _AGENT, name)
+    _require(entry["model"].get("inherited", {}), {str: object}, name, (KEY, "model", "inherited"))
     if entry["data"] is not None:
         _require(checkpoint, {KEY: {"data": _RECIPE}}, name)
     if "ranks" in entry:

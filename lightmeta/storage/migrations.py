@@ -1,13 +1,21 @@
-"""From each released checkpoint format to the next."""
+"""All that knows of an earlier release's formats: its checkpoints, its configs and its run folders.
 
+Reports read through it, so it imports torch only where there are weights.
+"""
+
+import inspect
 import math
 import re
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
+from pathlib import Path
 from typing import Any
 
-import torch
+from lightmeta.settings.comparing import Settings, is_resolved
+from lightmeta.storage.files import RECORD
 
 Checkpoint = dict[str, Any]
+
+# Checkpoints of format 1.
 
 
 def _from_format_1(checkpoint: Checkpoint, entry: dict[str, Any]) -> None:
@@ -18,6 +26,9 @@ def _from_format_1(checkpoint: Checkpoint, entry: dict[str, Any]) -> None:
     spec["flat_pixels"] = bool(pixels) and not any("perception.encoders." in name for name in weights)
     _add_statistics(weights, pixels)
     _add_widths(entry)
+    for group in (group for each in checkpoint.get("optimizer_states", []) for group in each["param_groups"]):
+        if "peak_lr" in group:
+            group["lr"] = float(group["lr"])
     if "ranks" in entry and entry["data"] and entry["data"]["init_args"].get("vary"):
         # Its run goes on with the tasks that it had. Lightning keeps a DataModule's state under its name.
         checkpoint.setdefault(entry["data"]["class_path"].rpartition(".")[2], {"covers_ranges": False})
@@ -25,6 +36,8 @@ def _from_format_1(checkpoint: Checkpoint, entry: dict[str, Any]) -> None:
 
 def _add_statistics(weights: dict[str, Any], pixels: int) -> None:
     """Those under which it rescales no frame and takes nothing off a reward, now or later."""
+    import torch
+
     if pixels:
         weights["normalizer.brightest"] = torch.full((pixels,), 255.0)
     if (like := weights.get("vae.log_variance")) is not None:
@@ -64,7 +77,133 @@ def rename_weights(weights: dict[str, Any], wanted: Container[str]) -> None:
             del weights[name]
 
 
-MIGRATIONS: dict[int, Callable[[Checkpoint, dict[str, Any]], None]] = {1: _from_format_1}
+# Checkpoints and configs of format 2.
+
+
+def _from_format_2(checkpoint: Checkpoint, entry: dict[str, Any]) -> None:
+    """Its settings wait for ``migrate_recipe``: they are signed as they are, and depend on their class."""
+    entry["has_flat_settings"], given = True, entry["model"]["init_args"]
+    entry["follows_episodes"] = [
+        name for name in ("discount", "target_steps") if given.get(name, "auto") == "auto"
+    ]
+
+
+def migrate_recipe(checkpoint: Checkpoint, entry: dict[str, Any], cls: type) -> Settings:
+    """The recipe of the checkpoint's model, which is to be a ``cls``, in today's settings."""
+    recipe = entry["model"]
+    if not entry.get("has_flat_settings"):
+        return recipe
+    ours = {base.__name__ for base in cls.__mro__ if base.__module__.startswith("lightmeta.")}
+    # A user's own argument may have the name of one that moved.
+    theirs = [vars(base).get("__init__") for base in cls.__mro__ if base.__name__ not in ours]
+    own = {name for each in filter(inspect.isfunction, theirs) for name in inspect.signature(each).parameters}
+    given = {name: value for name, value in recipe["init_args"].items() if name not in own}
+    inherited: Settings = {}
+    if "PredictiveSAC" in ours:
+        inherited = _predictive_sac(entry["spec"], checkpoint["state_dict"], given)
+        given = {"stray_chance": 0.05, "recency": 2.0, "luck_weight": 1.0} | given
+        given["gap_weight"] = inherited.pop("gap_weight")
+    elif given.get("discount") == "auto":
+        inherited["discount"] = _quarter_of_an_episode(entry["spec"])
+    if given.get("redraw_steps") == "auto":
+        inherited["redraw_steps"] = 1 if entry["spec"]["episodes_per_trial"] == 1 else None
+    if not ours & {"ActorCriticMethod", "DQN"}:
+        return recipe | {"inherited": inherited}
+    inherited |= _parts(given, omitted=[])
+    kept = {name: value for name, value in recipe["init_args"].items() if name in own or name not in MOVED}
+    return recipe | {"init_args": kept, "inherited": inherited}
+
+
+# The flat settings, and where each lies now.
+MOVED = {
+    "stray_chance": "exploration.epsilon",
+    "stray_stickiness": "exploration.stickiness",
+    "recency": "sampling.recency",
+    "luck_weight": "sampling.luck_weight",
+    "gap_weight": "critic_penalty.weight",
+    "cql_weight": "critic_penalty.weight",
+    "cql_samples": "critic_penalty.samples",
+}
+
+
+def _parts(flat: Settings, **more: Any) -> Settings:
+    """``exploration``, ``sampling`` and ``critic_penalty``, for the ``flat`` settings that they replace."""
+
+    def part(path: str, is_on: Any, **arguments: Any) -> Settings | None:
+        return {"class_path": f"lightmeta.{path}", "init_args": arguments, **more} if is_on else None
+
+    epsilon, stickiness = flat.get("stray_chance"), flat.get("stray_stickiness", 0.85)
+    priorities = {name: flat.get(name, 0.0) for name in ("recency", "luck_weight")}
+    steps = flat.get("entropy_decay_steps", 1_000_000) if priorities["luck_weight"] else 1_000_000
+    gap, cql = flat.get("gap_weight"), flat.get("cql_weight")
+    gaps = "auto" if gap == "auto" else part("nn.AdvantageLearning", gap, weight=gap)
+    conservative = part("nn.CQL", cql, weight=cql, samples=flat.get("cql_samples", 10))
+    return {
+        "exploration": part("agents.EpsilonZGreedy", epsilon, epsilon=epsilon, stickiness=stickiness),
+        "sampling": part(
+            "replay.PrioritizedSampling", any(priorities.values()), **priorities, luck_decay_steps=steps
+        ),
+        "critic_penalty": [gaps, conservative] if gaps and conservative else gaps or conservative,
+    }
+
+
+def _quarter_of_an_episode(spec: Settings) -> float:
+    return min(max(1 - 4 / spec["episode_steps"], 0.5), 0.99)
+
+
+def _predictive_sac(stored: Settings, weights: dict[str, Any], given: Settings) -> Settings:
+    """What that release's defaults and rules made of the settings that were not ``given``, or were auto."""
+    from lightmeta.spec import Spec
+
+    def part(name: str, **arguments: Any) -> Settings:
+        return {"class_path": f"lightmeta.nn.{name}", "init_args": arguments, "omitted": []}
+
+    spec = Spec.from_dict(stored)
+    given = {name: value for name, value in given.items() if value != "auto"}
+    is_body, combinations = (
+        spec.actions.numbers > 2,
+        math.inf if spec.actions.numbers else math.prod(spec.actions.groups),
+    )
+    window, is_greedy = given.get("window_steps", 64 if is_body else 512), "policy.epsilon" in weights
+    discount = _quarter_of_an_episode(stored)
+    if longest := int(weights["longest_episode"]):
+        discount = min(max(1 - 1 / 2 ** (round(2 * math.log2(longest / 4)) / 2), 0.875), 0.99)
+    has_bins = spec.vector_size and any(field.kind == "vector" for field in spec.observation_fields)
+    has_bins = has_bins and not spec.has_tasks and combinations <= 16 and given.get("reward_scale", 1) == 1
+    has_bins = has_bins and "normalizer.returns.count" in weights
+    order = part("GRUMemory", size=32) if spec.has_tasks else part("FilterMemory")
+    critic = {"members": 1, "layer_norm": True, "dueling": True, "combinations": combinations <= 64}
+    return {
+        "encoder": part("JoinedEncoder", memories=[order, part("MeanMemory", size=32)]),
+        "critic": part("CategoricalCritic" if has_bins else "QCritic", **critic),
+        "policy": part("EpsilonGreedyPolicy", final_epsilon=0, decay_steps=1) if is_greedy else None,
+        "discount": discount,
+        "target_steps": max(1, round(1 / max(12 * (1 - given.get("discount", discount)), 1 / 4))),
+        "window_steps": window,
+        "acts_in_windows": is_body and spec.memory_steps > window,
+        "head_steps": 4 * is_body,
+        "informed_critic": bool(is_body and spec.task_size),
+        "gap_weight": given.get("gap_weight", 0.6 * (not spec.has_tasks)) * is_greedy,
+        **{"learning_rate": 1e-3, "hidden_sizes": (64, 64), "target_rate": 0.005, "warmup_stickiness": 0.0},
+        **{"temperature": 1.0, "tune_temperature": True, "max_grad_norm": None},
+        **{"normalize_observations": False, "normalize_returns": False},
+    }
+
+
+def migrate_config(config: Settings) -> Settings:
+    """A run's ``config.yaml`` in today's settings. Any other config stays as it is."""
+    model = config.get("model")
+    flat = model.get("init_args") if isinstance(model, dict) else None
+    # Such a file has every setting, and only DQN and the SAC family had this one.
+    if not (is_resolved(config) and isinstance(flat, dict) and "cql_samples" in flat):
+        return config
+    moved = MOVED if "stray_stickiness" in flat else ("cql_weight", "cql_samples")
+    parts = _parts({name: flat[name] for name in (*moved, "entropy_decay_steps") if name in flat})
+    kept = {name: value for name, value in flat.items() if name not in moved}
+    return config | {"model": config["model"] | {"init_args": parts | kept}}
+
+
+MIGRATIONS: dict[int, Callable[[Checkpoint, dict[str, Any]], None]] = {1: _from_format_1, 2: _from_format_2}
 
 
 def migrate(checkpoint: Checkpoint, entry: dict[str, Any]) -> None:
@@ -72,3 +211,30 @@ def migrate(checkpoint: Checkpoint, entry: dict[str, Any]) -> None:
     while entry["format"] in MIGRATIONS:
         MIGRATIONS[entry["format"]](checkpoint, entry)
         entry["format"] += 1
+
+
+# Run folders and reports of format 1.
+
+
+def unrecorded_outputs(folder: Path) -> list[Path]:
+    """What a run wrote before folders kept a record of their outputs."""
+    outputs = [folder / "result.json", folder / "tasks.csv", *folder.glob("pictures/*.png")]
+    return [] if (folder / RECORD).exists() else [*filter(Path.is_file, outputs)]
+
+
+def is_unrecorded_report(page: Path, beside: Path) -> bool:
+    """Whether the file ``beside`` a ``page`` was written with it, before that record."""
+    mark = {".pdf": b"/Creator (Matplotlib", ".csv": b"name,problem,runs,finished,"}.get(beside.suffix)
+    return bool(mark and b"Written by lightmeta 0.1.0" in page.read_bytes() and mark in beside.read_bytes())
+
+
+def correct_budget(settings: Settings, logged_steps: Sequence[int]) -> None:
+    """A smaller budget could relabel a run. Only its last row can be at its real budget, or past it."""
+    budget = settings.get("total_steps")
+    if isinstance(budget, int) and sum(steps >= budget for steps in logged_steps) > 1:
+        settings["total_steps"] = max(logged_steps)
+
+
+def tested_settings(result: Settings, folder: Path) -> Settings:
+    """A test did not say what it had tested, so such a folder is pooled with no other."""
+    return result.get("settings", {"folder": str(folder)})

@@ -10,6 +10,7 @@ from lightning.pytorch import LightningModule
 from lightmeta.errors import CheckpointError
 from lightmeta.spec import Spec
 from lightmeta.storage.checkpoint import KEY, read_checkpoint, rebuilding
+from lightmeta.storage.migrations import migrate_recipe
 from lightmeta.storage.recipe import import_class, rebuild
 
 Module = TypeVar("Module", bound=LightningModule)
@@ -31,7 +32,7 @@ def load_module(
             if held != cls.__name__ or cls.__module__.startswith("lightmeta."):
                 saved: Any = import_class(recipe["class_path"], base)
                 cls = saved if issubclass(saved, cls) else cls
-            module = rebuild(cls, recipe, **overrides)
+            module = rebuild(cls, migrate_recipe(checkpoint, entry, cls), **overrides)
         module.on_load_checkpoint(checkpoint)
         wanted = module.state_dict().keys()
         swapped = {name.split(".")[0] for name in wanted - weights.keys()} & overrides.keys()

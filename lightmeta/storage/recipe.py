@@ -3,18 +3,21 @@
 import importlib
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import wraps
 from pathlib import Path
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from lightmeta.errors import CheckpointError, ConfigError
+from lightmeta.settings import checks
 from lightmeta.settings.limits import check_model_sizes
 from lightmeta.storage.trust import class_modules, is_recipe, is_trusted, require_trusted
 
 Recipe = dict[str, Any]
 Built = TypeVar("Built")
+Value = TypeVar("Value")
 
 # Marks a value inside a setting whose type a checkpoint cannot hold: a path, or NumPy's.
 TYPE = "lightmeta_type"
@@ -25,17 +28,21 @@ class _NotPlainError(Exception):
 
 
 class Rebuildable:
-    """Records the arguments that it was constructed with, so that a subclass has nothing to call."""
+    """Records its settings, so that a subclass has nothing to call.
+
+    A recipe holds the arguments that were given, and also what defaults and rules made of the rest. So a
+    later release can change those, and no stored agent changes with them.
+    """
 
     _arguments: dict[str, Any]
-    # Members whose override would be skipped in silence, and what to define instead.
-    _replaced: ClassVar[dict[str, str]] = {}
+    _resolved: dict[str, Any]
+    # What a recipe gives to our constructors past a subclass's, which need not pass it on.
+    _stored: dict[str, Any]
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        for old, new in cls._replaced.items():
-            if old in vars(cls):
-                raise ConfigError(f"{cls.__name__} defines {old}, which is never called. Use {new}.")
+        if _is_ours(cls.__module__) and "__init__" in vars(cls):
+            cls.__init__ = _resolving(cls.__init__)  # type: ignore[method-assign]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         instance = super().__new__(cls)
@@ -50,18 +57,75 @@ class Rebuildable:
             elif kind is not inspect.Parameter.VAR_POSITIONAL:
                 arguments[name] = value
         check_model_sizes({name: arguments[name] for name in sorted(arguments.keys() & _our_arguments(cls))})
-        instance.__dict__["_arguments"] = arguments
+        vars(instance).update(_arguments=arguments, _resolved={}, _stored={})
         return instance
 
+    def _chosen(self, name: str, value: Value) -> Value:
+        """``value``, noted as what a rule made of the setting ``name``, which was ``None`` or ``auto``."""
+        self._resolved[name] = value
+        return value
+
     def recipe(self) -> Recipe:
-        """The class and its arguments. Those that are not plain data are named under ``omitted``."""
+        """The class and its settings. Those that are not plain data are named under ``omitted``.
+
+        What its constructor may not take, as a subclass of the user's may not, is under ``inherited``.
+        """
+        own = inspect.getfullargspec(inspect.unwrap(type(self).__init__))
+        is_ours = _is_ours(type(self).__module__)
+        taken = {name for name in self._resolved if is_ours and (own.varkw or name in own.kwonlyargs)}
         init_args, omitted = {}, []
-        for name, value in self._arguments.items():
+        for name, value in (self._arguments | {name: self._resolved[name] for name in sorted(taken)}).items():
             try:
                 init_args[name] = _plain(_bare(value))
             except _NotPlainError:
                 omitted.append(name)
-        return {"class_path": class_path(type(self)), "init_args": init_args, "omitted": omitted}
+        recipe = {"class_path": class_path(type(self)), "init_args": init_args, "omitted": omitted}
+        inherited = {name: _plain(value) for name, value in self._resolved.items() if name not in taken}
+        return recipe | {"inherited": inherited} if inherited else recipe
+
+
+def _resolving(constructor: Callable[..., None]) -> Callable[..., None]:
+    """One of our constructors, which notes the defaults that it uses, or uses the stored ones."""
+
+    @wraps(constructor)
+    def construct(self: Any, *args: Any, **given: Any) -> None:
+        resolved, stored = vars(self)["_resolved"], vars(self)["_stored"]
+        for name, default in (constructor.__kwdefaults__ or {}).items():
+            if name in stored and _is_open(given.get(name)):
+                resolved[name] = given[name] = stored[name]
+            elif name not in given:
+                resolved.setdefault(name, default)
+        constructor(self, *args, **given)
+
+    return construct
+
+
+def _is_open(setting: Any) -> bool:
+    return setting is None or (isinstance(setting, str) and setting == "auto")
+
+
+def arguments_of(built: Rebuildable) -> dict[str, Any]:
+    """What it was constructed with."""
+    return vars(built)["_arguments"]
+
+
+def refuse_unused(built: Rebuildable, reason: str, *names: str) -> None:
+    """Refuse those of these settings that its caller has changed, since they would have no effect."""
+    given, defaults = arguments_of(built), _our_defaults(type(built))
+    checks.unused(
+        reason,
+        **{name: given[name] != defaults[name] for name in names if name in given and name in defaults},
+    )
+
+
+def _our_defaults(cls: type) -> dict[str, Any]:
+    """Those of its settings that no class of the user's declares."""
+    found: dict[str, Any] = {}
+    for base in reversed(cls.__mro__):
+        declared = inspect.signature(vars(base).get("__init__", object.__init__)).parameters
+        found = {name: default for name, default in found.items() if name not in declared}
+        found |= {name: each.default for name, each in declared.items() if _is_ours(base.__module__)}
+    return found
 
 
 def _our_arguments(cls: type) -> set[str]:
@@ -157,5 +221,12 @@ def rebuild(cls: type[Built], recipe: Recipe, **overrides: Any) -> Built:
             f"{cls.__name__} was given {', '.join(missing)}, which a checkpoint cannot store. "
             f"Pass it again: {cls.__name__}.load_from_checkpoint(path, {missing[0]}=...)."
         )
-    stored = {name: value for name, value in recipe["init_args"].items() if name not in overrides}
-    return cls(**restored(stored, build=True), **overrides)
+    given, inherited = (
+        restored({name: value for name, value in part.items() if name not in overrides}, build=True)
+        for part in (recipe["init_args"], recipe.get("inherited", {}))
+    )
+    with checks.tolerating(lambda name: name not in overrides):
+        built: Any = cls.__new__(cls, **given, **overrides)
+        vars(built)["_stored"] = inherited
+        built.__init__(**given, **overrides)
+    return built

@@ -69,6 +69,11 @@ def trusting(modules: str | Iterable[str]) -> Iterator[None]:
         _agreed.reset(token)
 
 
+def trusted() -> list[str]:
+    """The modules that are agreed to here, for another process."""
+    return sorted(_agreed.get())
+
+
 def is_trusted(module: str) -> bool:
     return any(module == each or module.startswith(f"{each}.") for each in _agreed.get())
 
@@ -93,7 +98,7 @@ def class_modules(settings: Any, *, built: bool = False) -> Iterator[str]:
 
 
 def is_recipe(value: Mapping[Any, Any]) -> bool:
-    return value.keys() == {"class_path", "init_args", "omitted"}
+    return value.keys() - {"inherited"} == {"class_path", "init_args", "omitted"}
 
 
 def env_modules(data: Mapping[str, Any]) -> set[str]:

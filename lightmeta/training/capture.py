@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lightmeta import internals
-from lightmeta.errors import TrainingError
+from lightmeta.errors import TrainingError, first_line
 
 # The names of an update's metrics, and their values.
 Result = tuple[tuple[str, ...], Tensor]
@@ -54,10 +54,6 @@ def prevent_capture(reason: str) -> None:
     """Make the update that is being captured, if there is one, run eagerly."""
     if not torch.compiler.is_compiling() and (capture := _capture.get()) is not None:
         capture.give_up(reason)
-
-
-def first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0].rstrip(".") or type(error).__name__
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from torch import Tensor, UntypedStorage
 from torch.overrides import TorchFunctionMode
 
 from lightmeta import internals
-from lightmeta.training.capture import first_line
+from lightmeta.errors import first_line
 from lightmeta.training.kernels import Block, Call, Kernel, Place, aten, pytree
 from lightmeta.training.layout import replay_of
 

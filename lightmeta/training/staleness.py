@@ -21,7 +21,8 @@ _TABLES = frozenset({dict, OrderedDict, set})
 _SEQUENCES, _ARRAYS = (list, tuple, set, frozenset), (np.ndarray, np.generic)
 # A method's own records, which change all the time and which no update reads.
 _RECORDS = frozenset({"scores", "losses", "_evaluation", "_hook_calls", "_current_fx_name"})
-_CHILDREN = frozenset({"_modules"})
+# Described elsewhere: a module's children, and the settings that its constructor has already read.
+_CHILDREN = frozenset({"_modules", "_resolved", "_stored"})
 _NOT_SETTINGS = frozenset({"params", "peak_lr", "decay_share"})
 # Bounds the search in containers that hold themselves.
 _DEPTH = 6

@@ -104,9 +104,6 @@ class Updater:
         self._reset()
         self.ranks = Ranks(trainer.world_size, trainer.global_rank)
         self._schedulers, self._averagers = Schedulers(trainer), callbacks_of(trainer, WeightAveraging)
-        for group in (group for optimizer in trainer.optimizers for group in optimizer.param_groups):
-            if "peak_lr" in group:
-                group["lr"] = float(group["lr"])  # Release 0.1.0 saved tensors.
         internals.set_global_step(trainer, updates)
         quieten_checkpoints(trainer)
         self._begin_anew()

@@ -10,8 +10,8 @@ import yaml
 import lightmeta
 from lightmeta.catalog import shipped_configs
 from lightmeta.cli import main
-from lightmeta.cli.budget import planned
-from lightmeta.cli.layers import read_layers
+from lightmeta.cli.arguments import read_layers
+from lightmeta.runs.configs.budget import planned
 from lightmeta.settings.comparing import flatten
 from support import Rows, SaveAt, fit, model_in, result, same_weights, table, trainer
 

@@ -8,7 +8,7 @@ from filelock import FileLock
 
 from lightmeta import ConfigError, OfflineDataModule, TaskDataModule
 from lightmeta.cli import main
-from lightmeta.cli.collect.task_agents import TaskAgents
+from lightmeta.runs.collecting.task_agents import TaskAgents
 from support import COLLECT, contents, refusal
 
 

@@ -3,6 +3,7 @@
 import io
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,11 +13,11 @@ import strangers
 import support
 import toys
 from lightmeta.cli import main
+from lightmeta.cli.arguments import read_layers
 from lightmeta.cli.check_env import checking_parser
-from lightmeta.cli.config_files import read_config
-from lightmeta.cli.layers import read_layers
-from lightmeta.cli.parsing import parse
-from lightmeta.cli.planning import fit_parser
+from lightmeta.runs.configs.files import read_config
+from lightmeta.runs.configs.parsing import parse
+from lightmeta.runs.configs.planning import fit_parser
 from support import refusal
 
 TYPED = r"""{a: '007', b: 'no', c: .inf, d: .nan, e: {0: 1.5, '0': x}, f: 1e3, g: '1e3', h: '[1]', i: null,
@@ -41,6 +42,11 @@ class Listens(toys.Wide):
     def __init__(self, **arguments):
         super().__init__()
         Listens.heard = repr(arguments)
+
+
+def data_of(flags):
+    config = parse(parser := checking_parser(), read_layers(flags))
+    return SimpleNamespace(**parser.settings(config)["data"])
 
 
 def heard(*arguments):
@@ -69,7 +75,7 @@ def test_pythons_types_survive_a_checkpoint():
 def test_tasks_and_distributions_keep_their_types():
     flags = ["--data.env=Wind", "--data.test_tasks=['007', {1: .inf}]", "--data.test_tasks+='no'"]
     flags += ["--data.vary={g: {choice: ['1', 1e3]}}", "--data.val_tasks=1e1"]
-    data = parse(checking_parser(), read_layers(flags)).data
+    data = data_of(flags)
     expected = [["007", {1: np.inf}, "no"], {"g": {"choice": ["1", 1000.0]}}, 10]
     assert repr([data.test_tasks, data.vary, data.val_tasks]) == repr(expected)
 
@@ -143,7 +149,7 @@ def test_help_survives_an_output_without_unicode_and_an_earlier_listing(monkeypa
 def test_no_number_is_read_in_base_60_or_8(capsys):
     flags = ["--data.env=CartPole-v1", "--data.hide=[1:3]", "--data.num_envs=010"]
     flags += ["--data.env_kwargs={a: 010, b: 1:30.5}"]
-    data = parse(checking_parser(), read_layers(flags)).data
+    data = data_of(flags)
     assert (data.hide, data.num_envs, data.env_kwargs) == (["1:3"], 10, {"a": 10, "b": "1:30.5"})
     assert lightmeta.TaskDataModule(data.env, hide=data.hide).spec.observation_fields[0].hidden == (1, 2)
     Path("mine.yaml").write_text(f"{SMALL}  task_seed: 1:30\n")

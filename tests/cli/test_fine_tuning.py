@@ -8,7 +8,8 @@ import torch
 import lightmeta
 import toys
 from lightmeta.cli import main
-from lightmeta.cli.planning import Plan
+from lightmeta.cli.arguments import read_layers
+from lightmeta.runs.configs.planning import Plan
 from support import (
     RELEASED,
     RUN,
@@ -72,7 +73,9 @@ def test_the_warm_up_is_the_trained_agents_also_after_a_resume():
 
 @pytest.mark.parametrize(("case", "budget"), [("rl2", ["--total_steps=1000"]), ("predictive-sac", [])])
 def test_the_default_keeps_the_checkpoints_learner_at_any_budget(case, budget):
-    plan = Plan(["--config=default.yaml", f"--init_from={RELEASED / 'format-2' / case}.ckpt", *budget])
+    plan = Plan(
+        read_layers(["--config=default.yaml", f"--init_from={RELEASED / 'format-2' / case}.ckpt", *budget])
+    )
     assert plan.config.model.class_path.endswith({"rl2": "RL2", "predictive-sac": "PredictiveSAC"}[case])
     assert plan.config.model.init_args.learning_rate_decay_steps == plan.config.total_steps
 

@@ -16,7 +16,7 @@ import support
 from lightmeta.callbacks.checkpoints import AtomicCheckpointIO
 from lightmeta.callbacks.metrics_file import MetricsFile
 from lightmeta.cli import main
-from lightmeta.cli.cluster import cluster_plugins
+from lightmeta.runs.cluster import cluster_plugins
 from lightmeta.storage.files import publishing
 from support import refusal, result, table
 

@@ -15,11 +15,12 @@ import yaml
 
 import lightmeta
 from lightmeta.cli import main
-from lightmeta.cli.planning import Plan
-from lightmeta.cli.pool import places
+from lightmeta.cli.arguments import read_layers
 from lightmeta.data.held_out import HeldOutTrials
 from lightmeta.report.statistics import over_seeds_and_tasks
 from lightmeta.report.verdict import Verdict
+from lightmeta.runs.configs.planning import Plan
+from lightmeta.runs.pool import places
 from support import RUN, TINY, model_in, refusal, result, same_weights, table
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -58,7 +59,7 @@ def test_runs_share_the_cores_or_the_gpus(flags, gpus, expected, monkeypatch):
     monkeypatch.setattr(psutil.Process, "cpu_affinity", lambda _: range(8), raising=False)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert places(Plan(["--config=tiny.yaml", *flags])) == expected
+    assert places(Plan(read_layers(["--config=tiny.yaml", *flags]))) == expected
 
 
 def test_the_interval_counts_seeds_and_tasks():

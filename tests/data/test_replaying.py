@@ -7,7 +7,7 @@ import torch
 
 import lightmeta
 from lightmeta import nn
-from lightmeta.agents import ReactiveAgent
+from lightmeta.agents import EpsilonZGreedy, ReactiveAgent
 from lightmeta.data.overlap import Order
 from lightmeta.data.replaying import ReplayedStep, frozen_agent
 from lightmeta.training.recording import Recording
@@ -42,7 +42,7 @@ def same(first, second):
         ("RL2", "strangers:Locks", {"encoder": nn.TransformerEncoder(size=4)}),
         ("VariBAD", "GridNavi", {}),
         ("PEARL", "toys:Wide", {"warmup_steps": 0, "step_latent": nn.StepLatent(refresh_steps=2)}),
-        ("PredictiveSAC", "strangers:Board", {"warmup_steps": 0, "stray_chance": 0.5}),
+        ("PredictiveSAC", "strangers:Board", {"warmup_steps": 0, "exploration": EpsilonZGreedy(epsilon=0.5)}),
     ],
 )
 def test_replayed_steps_give_the_same_trials_from_one_recording(replays, method, env, settings):

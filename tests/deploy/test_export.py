@@ -11,10 +11,10 @@ import lightmeta
 from lightmeta import CheckpointError, ConfigError, nn
 from lightmeta.agents.probing import knowledge
 from lightmeta.cli import main
-from lightmeta.cli.results import about_rewards
 from lightmeta.data.online import evaluation_of
 from lightmeta.deploy.exporting import _erfinv
 from lightmeta.planners import CEM
+from lightmeta.runs.results import about_rewards
 from support import ACTING, FRAMES, PLANNING, SKEWED, TESTS, fit, make, python, small_data
 
 QUICK = ["predictive-sac", "varibad", "dqn", "tdm"]

@@ -18,9 +18,9 @@ from lightmeta import ConfigError, TaskDataModule, TrainingError, nn
 from lightmeta.agents.base import RandomAgent
 from lightmeta.catalog import shipped_configs
 from lightmeta.cli import main
-from lightmeta.cli.config_files import read_config
 from lightmeta.deploy.agent import DeployedAgent
 from lightmeta.envs.adapters.group import mask_of
+from lightmeta.runs.configs.files import read_config
 from strangers import Console, Lasting, Quiz, Rig, Shared, Signal, make_quiz
 from support import (
     CASES,

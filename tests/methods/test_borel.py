@@ -123,13 +123,17 @@ class Linear(nn.Critic):
         return torch.stack([q, 0 * q])
 
 
+def cql_loss(model, batch):
+    return model.penalties.losses(model.critic, model.policy, batch)["cql_loss"]
+
+
 @pytest.mark.parametrize("policy", [nn.TanhGaussianPolicy(), nn.MixturePolicy(components=3, std=1.0)])
 @pytest.mark.parametrize("offset", [-1000, 1000])
 def test_cql_estimates_the_integral(offset, policy):
     spec = small_data("PointRobot").spec
-    model = SAC(spec, critic=Linear(2, offset), policy=policy, cql_weight=3, cql_samples=4000)
+    model = SAC(spec, critic=Linear(2, offset), policy=policy, critic_penalty=nn.CQL(weight=3, samples=4000))
     zeros = torch.zeros(8)
-    loss = model.cql_loss(Transitions(torch.zeros(8, 2), torch.full((8, 2), 0.25), zeros, None, zeros))
+    loss = cql_loss(model, Transitions(torch.zeros(8, 2), torch.full((8, 2), 0.25), zeros, None, zeros))
     # ∫ exp(2a) da over [-1, 1] is sinh 2, and the flat member's integral is the volume.
     assert loss.item() == pytest.approx(3 * (2 * math.log(math.sinh(2)) - 1 + math.log(4)), abs=0.15)
     assert not loss.requires_grad
@@ -137,9 +141,9 @@ def test_cql_estimates_the_integral(offset, policy):
 
 @pytest.mark.parametrize("critic", [nn.QCritic(members=1), nn.QuantileCritic(members=1)])
 def test_discrete_cql_is_a_cross_entropy(critic):
-    model = lightmeta.DQN(small_data("GridNavi").spec, critic=critic, cql_weight=2)
+    model = lightmeta.DQN(small_data("GridNavi").spec, critic=critic, critic_penalty=nn.CQL(weight=2))
     features, actions = torch.randn(6, 2), torch.arange(6) % 5
-    loss = model.cql_loss(Transitions(features, torch.eye(5)[actions], None, None, None))
+    loss = cql_loss(model, Transitions(features, torch.eye(5)[actions], None, None, None))
     torch.testing.assert_close(
         loss, 2 * torch.nn.functional.cross_entropy(model.critic.value(features, None), actions)
     )
@@ -157,10 +161,10 @@ def test_cql_keeps_to_the_logged_action():
     for name, array in (arrays | {"actions": np.eye(2)[[0] * 50]}).items():
         np.save(f"logs/{name}.npy", array)
     chosen = []
-    for weight in (0, 1):
+    for penalty in (None, nn.CQL()):
         data = OfflineDataModule("logs", episode_steps=1)
         settings = {"warmup_steps": 0, "learning_rate": 0.01, "hidden_sizes": [], "batch_size": 8}
-        fit(model := lightmeta.DQN(data.spec, cql_weight=weight, **settings), data, 400)
+        fit(model := lightmeta.DQN(data.spec, critic_penalty=penalty, **settings), data, 400)
         chosen.append(model.critic.value(torch.zeros(1), None).argmax().item())
     assert chosen == [1, 0]
 

@@ -7,6 +7,7 @@ from torch.testing import assert_close
 import lightmeta
 from lightmeta import PEARL, ConfigError, nn
 from lightmeta.functional import Gaussian
+from lightmeta.replay import PrioritizedSampling
 from support import fit, make, returns_after, small_data, some_trials, steps_of
 
 QUICK = {"hidden_sizes": [32, 32], "learning_rate": 5e-3, "discount": 0.7, "temperature": 0.05}
@@ -212,7 +213,7 @@ def test_it_adapts_to_dynamics_from_a_single_transition():
 
 def test_a_task_whose_episodes_end_early_is_drawn_as_often_as_any():
     data = small_data("toys:Ledge", episode_steps=10)
-    fit(model := PEARL(data.spec, recency=1e-9, warmup_steps=10**6), data, 1)
+    fit(model := PEARL(data.spec, sampling=PrioritizedSampling(recency=1e-9), warmup_steps=10**6), data, 1)
     model.create_stores()
     valid = torch.arange(10) < torch.tensor([[1], [10]])
     trials = steps_of((2, 10), data.spec.observation_size, 2, data.spec.task_size, valid=valid.float())

@@ -13,8 +13,8 @@ import lightmeta
 import toys
 from lightmeta import PredictiveSAC, nn
 from lightmeta.agents import Agent
+from lightmeta.agents.exploration import StrayingAgent
 from lightmeta.agents.stepping import advance
-from lightmeta.agents.straying import StrayingAgent
 from lightmeta.cli import main
 from lightmeta.errors import ConfigError
 from lightmeta.functional.sequences import episode_clock
@@ -249,7 +249,11 @@ def test_the_default_finds_a_cell_whose_row_and_column_look_bad(combinations):
 
 @pytest.mark.parametrize(("mask", "expected"), [(None, [0, -1, -3]), ([0.0, 1, 1], [0, 0, -2])])
 def test_a_target_loses_a_share_of_its_actions_gap_to_the_best_allowed(mask, expected):
-    model = PredictiveSAC(small_data("strangers:Doors").spec, encoder=nn.NoMemory(), gap_weight=0.5)
+    model = PredictiveSAC(
+        small_data("strangers:Doors").spec,
+        encoder=nn.NoMemory(),
+        critic_penalty=nn.AdvantageLearning(weight=0.5),
+    )
     last, zeros, ones = model.target_critic.network.layers[-1], torch.zeros(3, 4), torch.ones(3)
     last.weight.zero_()
     last.bias.copy_(tensor([0.0, 7, 5, 1]))
@@ -262,11 +266,11 @@ def test_a_target_loses_a_share_of_its_actions_gap_to_the_best_allowed(mask, exp
 def test_gaps_and_bins_are_for_single_tasks_with_few_actions():
     envs = ["CartPole-v1", "FrozenLake-v1", "Pendulum-v1", "toys:TwoArms"]
     models = [PredictiveSAC(small_data(env).spec, normalize_returns=True) for env in envs]
-    assert [model.gap_weight for model in models] == [0.6, 0.6, 0, 0]
+    assert [[each.weight for each in model.penalties] for model in models] == [[0.6], [0.6], [], []]
     assert [type(model.critic) for model in models] == [nn.CategoricalCritic, *[nn.QCritic] * 3]
-    assert type(PredictiveSAC(models[0].spec).critic) is nn.QCritic
-    with pytest.raises(ConfigError, match="gap_weight must be below 1"):
-        PredictiveSAC(models[0].spec, gap_weight=1)
+    assert type(PredictiveSAC(models[0].spec, normalize_returns=False).critic) is nn.QCritic
+    with pytest.raises(ConfigError, match="weight must be from 0 to below 1"):
+        nn.AdvantageLearning(weight=1)
 
 
 def test_a_categorical_target_is_a_gaussian_whose_mean_is_exact():

@@ -64,7 +64,7 @@ def valued(method, **settings):
 def test_targets_and_losses_count_only_allowed_actions():
     dqn, batch = valued(lightmeta.DQN)
     assert torch.mul(*dqn.critic_target(batch)).sum().item() == pytest.approx(0.5 * 2)
-    sac, batch = valued(lightmeta.SAC, cql_weight=1.0, temperature=2.0)
+    sac, batch = valued(lightmeta.SAC, critic_penalty=nn.CQL(), temperature=2.0)
     assert torch.mul(*sac.critic_target(batch)).sum().item() == pytest.approx(0.5 * (1.5 + 2 * math.log(2)))
     # With one door open, nothing is left to prefer, to push down or to explore.
     losses, _ = sac.soft_losses(batch)
@@ -90,7 +90,7 @@ def on_locks(case):
     torch.manual_seed(0)
     data = small_data(Doors if case in ONE_CHOICE else Locks, episode_steps=None)
     extra = (
-        {"cql_weight": 0.1}
+        {"critic_penalty": nn.CQL(weight=0.1)}
         if issubclass(method := getattr(lightmeta, name), lightmeta.ActorCriticMethod)
         else {}
     )

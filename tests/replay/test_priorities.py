@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from lightmeta.replay.priorities import PrioritizedReplay, luck
+from lightmeta.replay.priorities import PrioritizedReplay
+from lightmeta.replay.sampling import PrioritizedSampling, luck
 from support import small_data, steps_of
 
 
@@ -44,7 +45,7 @@ def shares(replay, length):
 
 def test_recent_trials_come_more_often_also_once_old_ones_are_gone():
     replay = replay_of([3, 3, 3, 3], capacity=9)
-    replay.prioritize(recency=2, luck_weight=1, window=3)
+    replay.prioritize(PrioritizedSampling(recency=2, luck_weight=1), 0, window=3)
     assert shares(replay, 2) == pytest.approx([0, 1 / 14, 4 / 14, 9 / 14], abs=1e-3)
     restored = replay_of([], capacity=9)
     restored.load_state_dict(replay.state_dict())
@@ -53,13 +54,13 @@ def test_recent_trials_come_more_often_also_once_old_ones_are_gone():
 
 def test_a_trial_counts_once_for_each_window_that_it_holds():
     replay = replay_of([1, 2, 6])
-    replay.prioritize(recency=0, luck_weight=0, window=2)
+    replay.prioritize(PrioritizedSampling(), 0, window=2)
     assert shares(replay, 2) == pytest.approx([0.2, 0.2, 0.6], abs=1e-3)
 
 
 def test_single_steps_and_tasks_follow_the_same_priorities():
     replay = replay_of([3, 3, 3, 3], capacity=9)
-    replay.prioritize(recency=2, luck_weight=0, window=1)
+    replay.prioritize(PrioritizedSampling(recency=2), 0, window=1)
     by_task = replay.sample_task_steps(replay.sample_tasks(3000), 1)
     for steps in (replay.sample_steps(3000), replay.sample_trials(3000)[:, 0], by_task[:, 0]):
         drawn = (steps.reward.long().bincount() / 3000).tolist()

@@ -3,9 +3,10 @@
 import copy
 import dataclasses
 import importlib
+import pkgutil
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -49,10 +50,10 @@ def import_named(name: str, setting: str) -> Any:
             f"{setting} {name} must name a module, not a file: write {Path(module).stem}:{member}."
         )
     search_working_folder()
-    found: Any = importlib.import_module(module)
-    for key in member.split("."):
-        found = getattr(found, key, None)
-    return found
+    # Apart, so that a module's own fault is not taken for a missing name.
+    importlib.import_module(module)
+    with suppress(AttributeError, ValueError):
+        return pkgutil.resolve_name(name)
 
 
 def read_wrappers(entries: Sequence[Any]) -> list[Wrapping]:

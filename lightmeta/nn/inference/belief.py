@@ -1,7 +1,7 @@
 """VariBAD's variational auto-encoder of trials (Zintgraf et al., 2020)."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from torch import Tensor, nn
 from torch.nn.functional import pad
@@ -14,7 +14,7 @@ from lightmeta.nn.inputs.moments import RunningMoments
 from lightmeta.nn.inputs.normalizer import Normalizer
 from lightmeta.nn.layers import MLP
 from lightmeta.nn.memory.base import Memory
-from lightmeta.nn.memory.encoders import HistoryEncoder, history_encoder
+from lightmeta.nn.memory.encoders import GRUEncoder, HistoryEncoder, history_encoder
 from lightmeta.settings import checks
 from lightmeta.spec import Spec, Steps
 
@@ -35,8 +35,6 @@ class BeliefVAE(SeeingPart):
         decode: ``trial`` is the past and the future. ``past`` is the paper's ablation.
         prior: What the KL is taken to: the ``previous`` belief, or the ``fixed`` N(0, I).
     """
-
-    _replaced: ClassVar = {"losses": "kl_loss, a decoder's loss, or the method's auxiliary_losses"}
 
     def __init__(
         self,
@@ -59,7 +57,7 @@ class BeliefVAE(SeeingPart):
             raise ConfigError(f"decoders needs at least one, and one at most of a kind, but has {targets}.")
         self.latent_size, self.kl_weight, self.belief_samples = latent_size, kl_weight, belief_samples
         self.decode, self.prior = decode, prior
-        self._unbuilt = (history_encoder(encoder), decoders)
+        self._unbuilt = (history_encoder(encoder or self._chosen("encoder", GRUEncoder())), decoders)
 
     def build(self, spec: Spec) -> None:
         encoder, decoders = self._unbuilt

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lightmeta.functional.sequences import gather_steps
-from lightmeta.nn.inference.context import CausalEncoder, ContextEncoder, ProductEncoder
+from lightmeta.nn.inference.context import CausalEncoder, ContextEncoder
 from lightmeta.nn.inference.task_latents import Posterior, TaskLatent
 from lightmeta.nn.layers import MLP
 from lightmeta.nn.memory.attention import TransformerMemory
@@ -89,8 +89,8 @@ class CausalAttentionEncoder(OrderedEncoder):
         super().__init__(TransformerMemory(size=size, heads=heads, layers=layers))
 
 
-def context_encoder(setting: ContextEncoder | Memory | None, kind: type[Kind]) -> Kind:
+def context_encoder(setting: ContextEncoder | Memory, kind: type[Kind]) -> Kind:
     """What a method's ``encoder`` stands for, if that is of this ``kind``."""
-    encoder = OrderedEncoder(setting) if isinstance(setting, Memory) else setting or ProductEncoder()
+    encoder = OrderedEncoder(setting) if isinstance(setting, Memory) else setting
     checks.instance_of(kind, encoder=encoder)
     return cast(Kind, encoder)

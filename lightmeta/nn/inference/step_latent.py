@@ -46,7 +46,7 @@ class StepLatent(Part):
         checks.positive(latent_size=latent_size, refresh_steps=refresh_steps)
         checks.non_negative(kl_weight=kl_weight, reward_prediction_weight=reward_prediction_weight)
         self.latent = TaskLatent.of(latent, latent_size)
-        self.encoder = context_encoder(encoder or RecurrentEncoder(), CausalEncoder)
+        self.encoder = context_encoder(encoder or self._chosen("encoder", RecurrentEncoder()), CausalEncoder)
         self.refresh_steps, self.kl_weight = refresh_steps, kl_weight
         self.reward_prediction_weight = reward_prediction_weight
 

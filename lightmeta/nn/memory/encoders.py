@@ -152,8 +152,8 @@ class TransformerEncoder(MemoryEncoder):
         super().__init__(TransformerMemory(size=size, heads=heads, layers=layers))
 
 
-def history_encoder(setting: HistoryEncoder | Memory | None) -> HistoryEncoder:
+def history_encoder(setting: HistoryEncoder | Memory) -> HistoryEncoder:
     """What a method's ``encoder`` stands for."""
-    encoder = MemoryEncoder(setting) if isinstance(setting, Memory) else setting or GRUEncoder()
+    encoder = MemoryEncoder(setting) if isinstance(setting, Memory) else setting
     checks.instance_of(HistoryEncoder, encoder=encoder)
     return encoder

@@ -124,7 +124,7 @@ class WorldModel(Part):
         checks.non_negative(task_weight=task_weight)
         if bins < 3 or bins % 2 == 0:
             raise ConfigError(f"bins must be odd and at least 3, so that one is at 0, but is {bins}.")
-        self._unbuilt = (latent or CategoricalLatent(), image_encoder, reads_reward)
+        self._unbuilt = (latent or self._chosen("latent", CategoricalLatent()), image_encoder, reads_reward)
         self.memory_size, self.width, self.layers = memory_size, width, layers
         self.observation_weight, self.free_nats = observation_weight, free_nats
         self.dynamics_weight, self.representation_weight = dynamics_weight, representation_weight

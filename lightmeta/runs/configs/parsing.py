@@ -1,12 +1,12 @@
 """Parsing layers with jsonargparse, and turning its errors into one short message."""
 
+import copy
 import difflib
 import inspect
 import re
 from argparse import ArgumentError
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import yaml
@@ -15,14 +15,16 @@ from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from lightmeta import callbacks, internals, nn, planners
+from lightmeta import agents, callbacks, internals, nn, planners, replay
 from lightmeta.catalog import METHODS
-from lightmeta.cli.config_files import OTHER_BASE, as_yaml
-from lightmeta.cli.free_form import FREE_FORM_KEYS, Tickets
-from lightmeta.cli.layers import Layer, source_of
 from lightmeta.errors import CheckpointError, ConfigError
+from lightmeta.runs.configs.files import OTHER_BASE, as_yaml, read_settings
+from lightmeta.runs.configs.free_form import with_held
+from lightmeta.runs.configs.layers import Layer, source_of
+from lightmeta.settings.comparing import Settings
 from lightmeta.spec import Spec
 from lightmeta.storage.files import local_path
+from lightmeta.storage.migrations import MOVED
 from lightmeta.storage.recipe import import_class
 
 TRAINER_DEFAULTS = {"devices": 1, "inference_mode": False, "num_sanity_val_steps": 0}
@@ -46,30 +48,25 @@ class Parser(LightningArgumentParser):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.tickets = Tickets()
+        self.held: dict[str, Any] = {}
 
     def instantiate(self, namespace: Namespace, *args: Any, **kwargs: Any) -> Namespace:
         def build(cls: type, /, *positional: Any, **settings: Any) -> Any:
-            revealed = {key: self.tickets.reveal(settings[key]) for key in FREE_FORM_KEYS if key in settings}
-            return cls(*positional, **settings | revealed)
+            return cls(*positional, **with_held(settings, copy.deepcopy(self.held)))
 
         kwargs["instantiators"] = [(build, LightningDataModule, True)]
-        return super().instantiate(self._ticketed(namespace), *args, **kwargs)
+        return super().instantiate(namespace, *args, **kwargs)
+
+    def settings(self, namespace: Namespace, *args: Any, **kwargs: Any) -> Settings:
+        """The latest ``parse``'s ``namespace`` as plain data."""
+        text = super().dump(namespace, *args, **kwargs or {"skip_unset": False})
+        settings = read_settings(text, "The resolved config")
+        data = settings.get("data", {}).get("init_args", settings.get("data", {}))
+        data |= with_held(data, self.held)
+        return settings
 
     def dump(self, namespace: Namespace, *args: Any, **kwargs: Any) -> str:
-        text = super().dump(self._ticketed(namespace), *args, **kwargs)
-        return self.tickets.reveal_in(text, partial(as_yaml, inline=True))
-
-    def _ticketed(self, config: Namespace) -> Namespace:
-        return _with_free_form(config, lambda setting: self.tickets.hide(self.tickets.reveal(setting)))
-
-
-def _with_free_form(config: Namespace, change: Callable[[Any], Any]) -> Namespace:
-    config = config.clone()
-    for key in (f"{block}.{name}" for block in ("data", "data.init_args") for name in FREE_FORM_KEYS):
-        if key in config:
-            config[key] = change(config[key])
-    return config
+        return as_yaml(self.settings(namespace, *args, **kwargs))
 
 
 def make_parser(command: str, description: str, *, trainer: bool = True) -> Parser:
@@ -89,16 +86,16 @@ def make_parser(command: str, description: str, *, trainer: bool = True) -> Pars
 def parse(parser: Parser, layers: Sequence[Layer]) -> Namespace:
     """The merged settings. An error names the layer that brought it."""
     try:
-        config = parser.parse_args([layer.argument(parser.tickets) for layer in layers])
+        config = _merged(parser, layers)
     except ArgumentError as error:
-        message = parser.tickets.reveal_in(str(error), repr)
+        message = str(error)
     else:
         with blaming(layers):
             for key in filter(config.get, ("out", "video", "trainer.default_root_dir")):
                 local_path(config[key], key.rpartition(".")[2])
-            _refuse_other_bases(config, layers, parser.tickets)
+            _refuse_other_bases(config, layers)
             _refuse_nulls(config)
-        return _with_free_form(config, parser.tickets.reveal)
+        return config
     cause = _explain(message, parser)
     for end, layer in enumerate(layers, 1):
         if "is missing" not in cause and _error_of(parser, layers[:end]) == message:
@@ -106,19 +103,23 @@ def parse(parser: Parser, layers: Sequence[Layer]) -> Namespace:
     raise ConfigError(cause)
 
 
+def _merged(parser: Parser, layers: Sequence[Layer]) -> Namespace:
+    parser.held = {}
+    return parser.parse_args([layer.argument(parser.held) for layer in layers])
+
+
 def _error_of(parser: Parser, layers: Sequence[Layer]) -> str | None:
-    arguments = [each.argument(parser.tickets) for each in layers if "print_config" not in each.name]
     try:
-        parser.parse_args(arguments)
+        _merged(parser, [each for each in layers if not each.name.startswith("--print_config")])
     except ArgumentError as error:
-        return parser.tickets.reveal_in(str(error), repr)
+        return str(error)
     return None
 
 
-def _refuse_other_bases(config: Namespace, layers: Sequence[Layer], tickets: Tickets) -> None:
+def _refuse_other_bases(config: Namespace, layers: Sequence[Layer]) -> None:
     """Where it wants a number, jsonargparse reads text as YAML 1.1, in which 1:30 is 90."""
     for layer in layers:
-        for text in re.findall(rf'(?<=["=])({OTHER_BASE.pattern})(?="|$)', layer.argument(tickets)):
+        for text in re.findall(rf'(?<=["=])({OTHER_BASE.pattern})(?="|$)', layer.argument({})):
             if text not in (parsed := repr(config)) and re.search(rf"\b{yaml.safe_load(text)}\b", parsed):
                 raise ConfigError(f"{layer.name} has {text} where a number belongs. Write it in base 10.")
 
@@ -149,12 +150,21 @@ def _explain(message: str, parser: Parser) -> str:
         close = [] if typed in known else difflib.get_close_matches(typed, known, n=1)
         owner = f" of {classes[-1].rpartition('.')[2]}" if classes else ""
         hint = f"Did you mean {close[0]}?" if close else "--print_config shows them all."
+        if name in MOVED and MOVED[name].partition(".")[0] in known:
+            hint = f"It is now {MOVED[name]}, as the changelog shows."
         return f"{'.'.join([*path, name])} is not a setting{owner}. {hint}"
     if required := re.search(r"arguments are required: (.+)", message):
         name = ".".join([*path, required[1]]).replace(".init_args", "")
         return f"{name} is missing. Set it in a config or with --{name.split(',')[0]}=..."
     if class_name := re.search(r"Expected a dot import path string: (.+)", message):
-        ours = {*METHODS, *nn.__all__, *planners.__all__, *callbacks.__all__}
+        ours = {
+            *METHODS,
+            *nn.__all__,
+            *planners.__all__,
+            *callbacks.__all__,
+            *agents.__all__,
+            *replay.__all__,
+        }
         close = [] if class_name[1] in ours else difflib.get_close_matches(class_name[1], ours, 1, 0.75)
         hint = f"Did you mean {close[0]}?" if close else "Name your own as module.Class."
         return f"{key} names {class_name[1]}, which is no such class among those that it takes. {hint}"
@@ -201,4 +211,4 @@ def blaming(layers: Sequence[Layer]) -> Iterator[None]:
             cause = cause.__cause__
         message = str(cause).strip()
         source = source_of(message.removeprefix("Unknown ").partition(" ")[0], layers)
-        raise ConfigError(f"{source}: {message}" if source else message) from None
+        raise ConfigError(f"{source.name}: {message}" if source else message) from None

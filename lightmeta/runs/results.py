@@ -44,15 +44,14 @@ def report_results(
     trained: Entry = None,
     *,
     as_trained: bool = True,
-) -> None:
-    """Print the test's scores beside the references', and write them if there is a ``folder``.
+) -> dict[str, Any]:
+    """Print the test's scores beside the references', write them if there is a ``folder``, and give them.
 
     Args:
         as_trained: Whether ``data``'s training tasks are those that the model had.
     """
     references = data.reference_scores("test", device=model.trainer.strategy.root_device)
-    if folder:
-        write_results(folder, model, data, references, traces, trained, as_trained=as_trained)
+    result = write_results(folder, model, data, references, traces, trained, as_trained=as_trained)
     if model.acts:
         _print_scores(model.scores["test"], references)
     if traces:
@@ -63,6 +62,7 @@ def report_results(
         print(f"Test {name}: {loss:.4g}")
     if data.cuts.applies:
         print(data.cuts.report())
+    return result
 
 
 def _print_rows(title: str, rows: Mapping[str, Mapping[str, float | None]]) -> None:
@@ -99,7 +99,7 @@ def _print_scores(scores: Scores, references: Mapping[str, Scores]) -> None:
 
 
 def write_results(
-    folder: Path,
+    folder: Path | None,
     model: Method,
     data: TaskDataModule | None,
     references: Mapping[str, Scores],
@@ -107,8 +107,8 @@ def write_results(
     trained: Entry,
     *,
     as_trained: bool = True,
-) -> None:
-    """Write the tables and then ``result.json``, from the model's test scores if it has any."""
+) -> dict[str, Any]:
+    """What ``result.json`` holds. With a ``folder``, write the tables there, and then that."""
     progress = trained["progress"] if trained else {"env_steps": model.env_steps, "updates": model.updates}
     phases = trained["seconds"] if trained else model.seconds_by_phase
     result = {name: progress[name] for name in ("env_steps", "updates")}
@@ -120,12 +120,14 @@ def write_results(
         outcome |= {name: value for name, value in model.summary("test").items() if name == "success_rate"}
         outcome |= {"losses": model.losses["test"]} if model.losses["test"] else {}
     if data and scores and model.acts:
-        _write_tasks(folder, scores, data.tasks["test"])
+        if folder:
+            _write_tasks(folder, scores, data.tasks["test"])
         outcome["returns_by_episode"] = scores.returns.mean(0).tolist()
         outcome["references"] = {name: each.returns.mean(0).tolist() for name, each in references.items()}
     if traces:
-        _write_columns(folder / "steps.csv", traces.step_columns())
-        if traces.signals:
+        if folder:
+            _write_columns(folder / "steps.csv", traces.step_columns())
+        if folder and traces.signals:
             _write_columns(folder / "traces.csv", traces.trace_columns())
         summaries = {"task_estimate": traces.estimate_summary(), "info": traces.info_summary()}
         outcome |= {name: summary for name, summary in summaries.items() if summary}
@@ -136,10 +138,11 @@ def write_results(
         # Without a config.yaml, this tells the report what was tested, and on what.
         outcome["settings"] = {"model": model.recipe(), "data": data.recipe()["init_args"]}
         outcome["checkpoint"] = trained["path"]
-    with publishing(folder / "result.json") as file:
-        file.write(
-            json.dumps(result | outcome | {"version": lightmeta.__version__}, indent=2, default=repr) + "\n"
-        )
+    text = json.dumps(result | outcome | {"version": lightmeta.__version__}, indent=2, default=repr)
+    if folder:
+        with publishing(folder / "result.json") as file:
+            file.write(text + "\n")
+    return json.loads(text)
 
 
 def _write_tasks(folder: Path, scores: Scores, tasks: Sequence[Any]) -> None:

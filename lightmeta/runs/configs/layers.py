@@ -1,14 +1,15 @@
-"""The command line as layers of settings: config files and flags, of which the later win."""
+"""A run's settings as layers: configs and flags, of which the later win."""
 
 import json
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from lightmeta.cli.config_files import OTHER_BASE, SCIENTIFIC, find_config, read_config, read_value
-from lightmeta.cli.free_form import FREE_FORM_KEYS, Tickets
 from lightmeta.errors import ConfigError
+from lightmeta.runs.configs.files import OTHER_BASE, SCIENTIFIC, find_config, read_config, read_value
+from lightmeta.runs.configs.free_form import FREE_FORM_KEYS, set_aside
 
 # Data settings that only make sense for the env that they were written for.
 FAMILY_KEYS = (
@@ -34,11 +35,17 @@ TRAINING_KEYS = (
 
 @dataclass
 class File:
-    """The settings of one file, under the name that the user gave it."""
+    """The settings of one file or mapping, under the name that the user gave it.
+
+    Attributes:
+        follows_budget: Whether its numbers are for its own ``total_steps``, and are fitted to another.
+    """
 
     name: str
     content: dict[str, Any]
     is_shipped: bool = False
+    follows_budget: bool = False
+    is_mapping: bool = False
 
     @property
     def data(self) -> dict[str, Any]:
@@ -47,8 +54,9 @@ class File:
         arguments = block.get("init_args", block) if isinstance(block, dict) else None
         return arguments if isinstance(arguments, dict) else {}
 
-    def argument(self, tickets: Tickets) -> str:
-        content = {key: _hidden(value, [key], tickets) for key, value in self.content.items()}
+    def argument(self, held: dict[str, Any]) -> str:
+        """What the parser gets. The free-form settings go into ``held``."""
+        content = {key: set_aside(value, [key], held) for key, value in self.content.items()}
         return f"--config={_as_json(content, self.name)}"
 
 
@@ -69,13 +77,13 @@ class Flag:
         block, _, name = self.key.replace(".init_args", "").partition(".")
         return {name.partition(".")[0]: self.value} if block == "--data" else {}
 
-    def argument(self, tickets: Tickets) -> str:
+    def argument(self, held: dict[str, Any]) -> str:
         if self.value is None:
             return self.key
         value, place = read_value(self.value, self.key), self.key.lstrip("-").rstrip("+").split(".")
         if self.key.endswith("+") and not isinstance(value, list):
             value = [value]
-        hidden = _hidden(value, place, tickets)
+        hidden = set_aside(value, place, held)
         # The parser's own YAML would read these numbers in another way.
         if hidden != value or (isinstance(value, list | dict) and OTHER_BASE.search(self.value)):
             return f"{self.key}={hidden if isinstance(hidden, str) else _as_json(hidden, self.key)}"
@@ -87,18 +95,6 @@ class Flag:
 Layer = File | Flag
 
 
-def _hidden(value: Any, place: list[Any], tickets: Tickets) -> Any:
-    """The value at ``place`` in a config, with tickets for its free-form data settings."""
-    block, *rest = [key for key in place if key != "init_args"] or [None]
-    if block != "data":
-        return value
-    if not rest and isinstance(value, dict):
-        return {key: _hidden(item, [*place, key], tickets) for key, item in value.items()}
-    if rest and str(rest[0]).rstrip("+") in FREE_FORM_KEYS:
-        return tickets.hold(value) if rest[1:] else tickets.hide(value)
-    return value
-
-
 def _as_json(content: Any, source: str) -> str:
     try:
         return json.dumps(content, ensure_ascii=False, default=str)
@@ -106,25 +102,13 @@ def _as_json(content: Any, source: str) -> str:
         raise ConfigError(f"{source}: {error}.") from None
 
 
-def read_layers(arguments: Sequence[str]) -> list[Layer]:
-    """Pair each option with its value, and read the config files."""
-    flags: list[Flag] = []
-    for argument in arguments:
-        if argument.startswith("--") or argument in ("-c", "-h"):
-            flags.append(Flag(*argument.split("=", 1)))
-        elif flags and flags[-1].value is None:
-            flags[-1].value = argument
-        else:
-            hint = f"--config {argument}" if argument.endswith(("yaml", "yml")) else "--key=value"
-            raise ConfigError(f"{argument} belongs to no option. Write {hint}.")
-    return [_read_file(flag.value) if flag.key in ("-c", "--config") else flag for flag in flags]
-
-
-def _read_file(name: str | None) -> File:
-    if not name:
-        raise ConfigError("--config needs a file or a shipped name, such as pearl.yaml.")
-    path = find_config(name)
-    return File(name, read_config(path), is_shipped=path != Path(name).expanduser())
+def read_file(name: str) -> File:
+    """A file of the user's, or else a shipped config."""
+    content = read_config(path := find_config(name))
+    is_shipped = path != Path(name).expanduser()
+    if not isinstance(follows := content.pop("follows_budget", is_shipped), bool):
+        raise ConfigError(f"{name}: follows_budget must be true or false, but is {follows!r}.")
+    return File(name, content, is_shipped, follows)
 
 
 def drop_other_families(layers: Sequence[Layer]) -> None:
@@ -170,7 +154,7 @@ def without_training(layer: Layer, *more_keys: str) -> Layer:
         return Flag(layer.key.replace("data.init_args.", "data."), layer.value)
     content = {key: value for key, value in layer.content.items() if key not in (*TRAINING_KEYS, *more_keys)}
     data = {key: value for key, value in layer.data.items() if key != "class_path"}
-    return File(layer.name, content | {"data": data} if data else content)
+    return replace(layer, content=content | {"data": data} if data else content)
 
 
 def value_of(key: str, layers: Sequence[Layer]) -> Any:
@@ -183,11 +167,17 @@ def value_of(key: str, layers: Sequence[Layer]) -> Any:
     return None
 
 
-def source_of(key: str, layers: Sequence[Layer]) -> str | None:
-    """The name of the last layer that sets a key of this name, at any depth."""
+def path_of(key: str, layers: Sequence[Layer]) -> str:
+    """``value_of`` for a path, which stays as it was typed."""
+    source = next((each for each in reversed(layers) if value_of(key, [each]) is not None), None)
+    return str(source.value if isinstance(source, Flag) else value_of(key, layers) or "")
+
+
+def source_of(key: str, layers: Sequence[Layer]) -> Layer | None:
+    """The last layer that sets a key of this name, at any depth."""
     for layer in reversed(layers):
-        if key in (_keys(layer.content) if isinstance(layer, File) else layer.key.lstrip("-").split(".")):
-            return layer.name
+        if key in (_keys(layer.content) if isinstance(layer, File) else re.split("[-.+]", layer.key)):
+            return layer
     return None
 
 

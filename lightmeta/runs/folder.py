@@ -11,12 +11,13 @@ from typing import Any
 from filelock import FileLock, Timeout
 from lightning.pytorch.callbacks import Timer
 
-from lightmeta.cli.config_files import as_yaml, read_config
-from lightmeta.cli.layers import File
 from lightmeta.errors import ConfigError
+from lightmeta.runs.configs.files import as_yaml, read_config
+from lightmeta.runs.configs.layers import File
 from lightmeta.settings.comparing import BUDGET_KEYS, SURROUNDING_KEYS, Settings, differences, flatten
 from lightmeta.storage.checkpoint import KEY, read_checkpoint
-from lightmeta.storage.files import RECORD, is_foreign, numbered, record, replacing, set_aside
+from lightmeta.storage.files import is_foreign, numbered, record, replacing, set_aside
+from lightmeta.storage.migrations import unrecorded_outputs
 
 # These may change when a run continues.
 FREE_KEYS = (*BUDGET_KEYS, *SURROUNDING_KEYS)
@@ -84,6 +85,17 @@ def first_budget(
     return asked
 
 
+def require_continuable(folder: Path, settings: Settings, resolve: Resolve) -> None:
+    """Refuse a ``folder`` in which ``settings`` could neither start nor continue."""
+    if obstacle := _obstacle(folder, settings, resolve):
+        if plan := re.search(r"planned_steps is (\w+) there", obstacle):
+            steps = plan[1].replace("None", "its config's total_steps")
+            obstacle = (
+                f"was planned for another budget. To extend it as planned, set planned_steps to {steps}"
+            )
+        raise ConfigError(f"{folder} {obstacle}, or choose another --out.")
+
+
 def _settings_file(folder: Path) -> Path:
     has_begun = (folder / LAST).exists() and (folder / STARTED_WITH).exists()
     return folder / (STARTED_WITH if has_begun else CONFIG)
@@ -101,11 +113,8 @@ class _Claim:
                 f"Another process is training in {folder}. Wait for it, or use another seed or folder."
             ) from None
         config, continues, text = folder / CONFIG, (folder / LAST).exists(), as_yaml(settings).encode()
-        if continues and not (folder / RECORD).exists():
-            # Release 0.1.0 kept no record of its outputs.
-            outputs = [folder / "result.json", folder / "tasks.csv", *folder.glob("pictures/*.png")]
-            for path in filter(Path.is_file, outputs):
-                record(path, folder)
+        for path in unrecorded_outputs(folder) if continues else ():
+            record(path, folder)
         # Without last.ckpt the run starts over, and what an earlier attempt left is not its to replace.
         in_the_way = [] if continues else [folder / name for name in RESULTS if (folder / name).is_file()]
         in_the_way += [config] if is_foreign(config) and config.read_bytes() != text else []

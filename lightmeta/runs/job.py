@@ -1,7 +1,9 @@
 """One run in a process of its own, which tells its parent how it is going."""
 
+import importlib.util
 import multiprocessing
 import os
+import re
 import signal
 import sys
 import threading
@@ -10,18 +12,24 @@ import traceback
 from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
 
+from lightmeta import internals
 from lightmeta.callbacks import StepProgressBar
-from lightmeta.cli.planning import Plan
-from lightmeta.cli.results import about_rewards
-from lightmeta.cli.trainers import prepare_process
-from lightmeta.cli.training import train
-from lightmeta.errors import STOP_SIGNALS, Interrupted, LightmetaError, TrainingError
+from lightmeta.errors import STOP_SIGNALS, ConfigError, Interrupted, LightmetaError, TrainingError
 from lightmeta.methods import Method
+from lightmeta.runs.cluster import starts_ranks
+from lightmeta.runs.configs.files import as_yaml
+from lightmeta.runs.configs.layers import Layer
+from lightmeta.runs.configs.planning import Plan
+from lightmeta.runs.results import about_rewards
+from lightmeta.runs.trainers import as_command
+from lightmeta.runs.training import train
 
 SECONDS_BETWEEN_NEWS = 0.5
 
@@ -52,7 +60,7 @@ class _Relay(StepProgressBar):
             _tell(self._pipe, {"share": share, "status": status, **more})
 
 
-def work(arguments: Sequence[str], tests: bool, gpus: str | None, pipe: Connection) -> None:
+def work(layers: Sequence[Layer], tests: bool, gpus: str | None, trust: list[str], pipe: Connection) -> None:
     """Train, and send back the folder or the error. Only warnings and errors are shown."""
     # A terminal signals a whole group, and a second Ctrl-C, from the parent, would stop a run from saving.
     if hasattr(os, "setpgrp"):
@@ -63,25 +71,31 @@ def work(arguments: Sequence[str], tests: bool, gpus: str | None, pipe: Connecti
     if gpus is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = gpus
     torch.set_num_threads(1)
-    # Lightning starts a run's other ranks by repeating the command line.
-    sys.argv[1:] = ["fit", *arguments]
     with open(os.devnull, "w", encoding="utf-8") as sys.stdout:  # noqa: PTH123
         os.dup2(sys.stdout.fileno(), 1)
         try:
-            prepare_process()
-            _tell(
-                pipe,
-                {
-                    "folder": train(Plan(arguments), [_Relay(pipe)], tests=tests, retests=False),
-                    "is_done": True,
-                },
-            )
+            with as_command(trust), TemporaryDirectory() as scratch:
+                if starts_ranks((plan := Plan(layers)).config.trainer):
+                    _command_ranks(plan, Path(scratch), trust)
+                folder = train(plan, [_Relay(pipe)], tests=tests, retests=False)
+            _tell(pipe, {"folder": folder, "is_done": True})
         except Interrupted:
             pass
         except (LightmetaError, OSError) as error:
             _tell(pipe, {"error": error})
         except Exception:
             _tell(pipe, {"error": TrainingError(traceback.format_exc())})
+
+
+def _command_ranks(plan: Plan, scratch: Path, trust: list[str]) -> None:
+    """Lightning starts the other ranks by repeating this process's command, so make that our own."""
+    if name := re.search(r"__main__[.:](\w+)", text := as_yaml(plan.settings)):
+        raise ConfigError(f"The other devices' processes cannot import {name[1]}. Move it into a module.")
+    (config := scratch / f"{plan.name}.yaml").write_text(text, encoding="utf-8")
+    os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
+    sys.argv[1:] = ["fit", f"--config={config}", f"--trust={','.join(trust)}"]
+    sys.modules["__main__"].__spec__ = importlib.util.find_spec("lightmeta")
+    internals.leave_notebook()
 
 
 def _tell(pipe: Connection, news: dict[str, Any]) -> None:

@@ -32,6 +32,15 @@ def cluster_plugins(settings: dict[str, Any], plugins: list[Any]) -> list[Any]:
     return []
 
 
+def starts_ranks(trainer: Any) -> bool:
+    """Whether Lightning would start more processes for these settings, and no cluster has done so."""
+    accelerator = (
+        "cuda" if trainer.accelerator == "auto" and torch.cuda.device_count() else trainer.accelerator
+    )
+    is_rank = "LOCAL_RANK" in os.environ or int(os.getenv("SLURM_NTASKS", "1")) > 1
+    return device_count(accelerator, trainer.devices) > 1 and not is_rank
+
+
 def device_count(accelerator: Any, devices: Any) -> int:
     if isinstance(devices, list):
         return len(devices)

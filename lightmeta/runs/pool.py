@@ -18,11 +18,13 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from lightmeta.callbacks.progress import SECONDS_BETWEEN_LINES
 from lightmeta.callbacks.signals import StopRequest
-from lightmeta.cli.cluster import device_count
-from lightmeta.cli.job import work
-from lightmeta.cli.planning import Plan
 from lightmeta.envs.adapters.processes import START_METHOD
 from lightmeta.errors import ConfigError, Interrupted, TrainingError
+from lightmeta.runs.cluster import device_count
+from lightmeta.runs.configs.layers import Layer
+from lightmeta.runs.configs.planning import Plan
+from lightmeta.runs.job import work
+from lightmeta.storage.trust import trusted
 
 
 @dataclass(eq=False)
@@ -36,7 +38,7 @@ class Job:
     """
 
     label: str
-    arguments: Sequence[str]
+    layers: Sequence[Layer]
     tests: bool = True
     share: float = 0.0
     status: str = "starting"
@@ -116,7 +118,7 @@ class _Display:
 
 
 def side_by_side(
-    jobs: Iterable[Job], total: int, plan: Plan, drops: Callable[[Job], bool] = lambda _: False
+    jobs: Iterable[Job], total: int, plans: Sequence[Plan], drops: Callable[[Job], bool] = lambda _: False
 ) -> Generator[Job, None, None]:
     """Run ``total`` ``jobs``, and yield each as it ends. The next is taken only when there is room.
 
@@ -125,15 +127,17 @@ def side_by_side(
     """
     # A forked process cannot use a GPU that its parent has touched, as an env may have.
     context: Any = multiprocessing.get_context("spawn" if torch.cuda.is_initialized() else START_METHOD)
-    free, waiting = places(plan), iter(jobs)
+    free, waiting = min(map(places, plans), key=len), iter(jobs)
     running: dict[Any, tuple[Job, Any, str | None]] = {}
-    display = _Display(total, plan.config.trainer.enable_progress_bar is not False)
+    display = _Display(total, plans[0].config.trainer.enable_progress_bar is not False)
     with StopRequest() as stop, closing(display):
         try:
             while not stop.number:
                 while free and (job := next(waiting, None)):
                     (ours, theirs), place = context.Pipe(duplex=False), free.pop(0)
-                    process = context.Process(target=work, args=(job.arguments, job.tests, place, theirs))
+                    process = context.Process(
+                        target=work, args=(job.layers, job.tests, place, trusted(), theirs)
+                    )
                     process.start()
                     theirs.close()
                     running[ours] = job, process, place
@@ -163,7 +167,7 @@ def _follow(job: Job, process: Any, pipe: Any, drops: Callable[[Job], bool]) -> 
             if "validation" in news and not job.is_dropped and drops(job):
                 job.is_dropped = True
                 process.terminate()
-    except EOFError:
+    except (EOFError, BrokenPipeError):  # The second on Windows.
         process.join()
         alive = False
     if not (alive or job.is_done or job.is_dropped or job.error):
@@ -184,9 +188,9 @@ def _stop(running: dict[Any, tuple[Job, Any, str | None]]) -> None:
             process.kill()
 
 
-def run_all(jobs: Sequence[Job], plan: Plan) -> None:
+def run_all(jobs: Sequence[Job], *plans: Plan) -> None:
     """Run every job. A bad setting stops them all, and any other fault only its own run."""
-    with closing(side_by_side(jobs, len(jobs), plan)) as ended:
+    with closing(side_by_side(jobs, len(jobs), plans)) as ended:
         for job in ended:
             if job.error and not isinstance(job.error, TrainingError):
                 raise job.error

@@ -1,7 +1,9 @@
-"""A Trainer as the command line sets it up."""
+"""The process and the Trainer of a run."""
 
+import importlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,17 +11,41 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.utilities import rank_zero_only
 
 from lightmeta.callbacks.checkpoints import AtomicCheckpointIO
-from lightmeta.cli.cluster import cluster_plugins
 from lightmeta.envs.adapters.wrappers import search_working_folder
 from lightmeta.errors import ConfigError
+from lightmeta.runs.cluster import cluster_plugins
+from lightmeta.storage.trust import trusting
 from lightmeta.training.optimization import require_precision
+
+LOGGERS = ("lightning", "lightning.pytorch", "lightning.fabric")
 
 
 def prepare_process() -> None:
     """Let configs name classes in the working folder, and silence Lightning's notices."""
     search_working_folder()
-    for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
+    for name in LOGGERS:
         logging.getLogger(name).setLevel(logging.WARNING)
+
+
+@contextmanager
+def as_command(trust: Sequence[str] = ()) -> Iterator[None]:
+    """Inside, the caller's process is prepared as the command line's, but is never ended."""
+    threads, levels = torch.get_num_threads(), {name: logging.getLogger(name).level for name in LOGGERS}
+    prepare_process()
+    # A module that was written since this process began.
+    importlib.invalidate_caches()
+    try:
+        with trusting(trust):
+            yield
+    except SystemExit as stop:
+        # Lightning answers Ctrl-C with an exit.
+        if isinstance(stop.__context__, KeyboardInterrupt):
+            raise stop.__context__ from None
+        raise
+    finally:
+        torch.set_num_threads(threads)
+        for name, level in levels.items():
+            logging.getLogger(name).setLevel(level)
 
 
 def make_trainer(settings: dict[str, Any], callbacks: Sequence[Callback] = (), **overrides: Any) -> Trainer:

@@ -3,61 +3,64 @@
 import difflib
 import re
 import sys
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import yaml
+from ruamel.yaml import YAML
+from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
+from ruamel.yaml.resolver import VersionedResolver
+from ruamel.yaml.tag import Tag
 
 from lightmeta.catalog import shipped_configs
-from lightmeta.cli.free_form import FREE_FORM_KEYS
 from lightmeta.errors import ConfigError
+from lightmeta.runs.configs.free_form import FREE_FORM_KEYS
 from lightmeta.settings.limits import MOST_BYTES, MOST_NESTING, MOST_VALUES
+from lightmeta.storage.migrations import migrate_config
 
 SCIENTIFIC = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
-# YAML 1.1 reads 1:3 as 63 and 010 as 8. Here they are text and ten, as in YAML 1.2.
+# The parser's YAML 1.1 reads 1:3 as 63 and 010 as 8. In a config they are text and ten.
 OTHER_BASE = re.compile(r"(?<![\w.])[-+]?(?:\d[\d_]*(?::[0-5]?\d)+(?:\.[\d_]*)?|0[0-7_]+)(?![\w.])")
 
 
-class _Scientific(float):
+class Scientific(float):
     """A number such as ``1e3``, which is a count in our settings and a float in an env's."""
 
 
 _BLANK = object()
 
 
-class _Loader(yaml.CSafeLoader):
-    """Reads scientific notation, keeps dates as text, tells blank from null, and refuses a repeated key."""
+class _Resolver(VersionedResolver):
+    """YAML 1.2, but a blank is not null, a date is text, and ``no`` is false, as people mean it."""
 
-    def resolve(self, kind: type, value: Any, implicit: Any) -> str:
-        if kind is yaml.ScalarNode and implicit[0] and (not value or SCIENTIFIC.match(value)):
-            return "!scientific" if value else "!blank"
-        if kind is yaml.ScalarNode and implicit[0] and OTHER_BASE.fullmatch(value):
-            return "tag:yaml.org,2002:str" if ":" in value else "!decimal"
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        if kind is ScalarNode and implicit[0]:
+            if not value or SCIENTIFIC.match(value):
+                return Tag(suffix="!scientific" if value else "!blank")
+            if re.fullmatch("[Yy]es|YES|[Nn]o|NO|[Oo]n|ON|[Oo]ff|OFF", value):
+                return Tag(suffix="tag:yaml.org,2002:bool")
         return super().resolve(kind, value, implicit)
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
-        seen = set()
-        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
-            if (name := (key.tag, str(key.value))) in seen:
-                raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
-            seen.add(name)
-        return super().construct_mapping(node, deep)
+
+class _Constructor(SafeConstructor): ...
 
 
-_Loader.add_constructor("!scientific", lambda _, node: _Scientific(node.value))
-_Loader.add_constructor("!decimal", lambda _, node: int(node.value.replace("_", "")))
-_Loader.add_constructor("!blank", lambda *_: _BLANK)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+_Constructor.add_constructor("!scientific", lambda _, node: Scientific(node.value))
+_Constructor.add_constructor("!blank", lambda *_: _BLANK)
+_Constructor.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
 class _Dumper(yaml.SafeDumper):
-    """Quotes the text that ``_Loader`` would take for a number."""
+    """Writes what YAML 1.1 and 1.2 read alike, since people read a run's config.yaml with either."""
 
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
 
-_Dumper.add_implicit_resolver("!scientific", SCIENTIFIC, [*"-+.0123456789"])
+_Dumper.add_implicit_resolver("!number", re.compile(r"[-+]?(0o|\.?\d)[\d_.eE+-]*$"), [*"-+.0123456789"])
 # Only a checkpoint's settings hold such values: paths and NumPy's.
 _Dumper.add_multi_representer(object, lambda dumper, value: dumper.represent_str(str(value)))
 
@@ -72,6 +75,8 @@ def as_yaml(value: Any, *, inline: bool = False) -> str:
 
 def find_config(name: str) -> Path:
     """The file called ``name`` if there is one, and otherwise the shipped config."""
+    if not name:
+        raise ConfigError("--config needs a file or a shipped name, such as pearl.yaml.")
     path, shipped = Path(name).expanduser(), shipped_configs()
     if path.exists() and not path.is_dir():
         return path
@@ -94,23 +99,24 @@ def read_config(path: Path) -> dict[str, Any]:
         raise ConfigError(f"{path} is larger than {MOST_BYTES >> 20} MiB, the limit for a config.")
     try:
         content = _load(text, str(path))
-    except yaml.MarkedYAMLError as error:
+    except MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
         has_tab = re.match(rb" *\t", b"".join(text.splitlines()[line : line + 1]))
-        cause = "there is a tab; YAML needs spaces" if has_tab else error.problem
+        cause = "there is a tab; YAML needs spaces" if has_tab else str(error.problem)
+        cause = re.sub(r'(?s)found duplicate key "(.*?)" with.*', r"\1 is set twice", cause)
         raise ConfigError(f"{path}, line {line + 1}: {cause}.") from None
-    except yaml.YAMLError as error:
+    except YAMLError as error:
         cause = str(error).splitlines()[0]
         raise ConfigError(f"{path} is not UTF-8 text ({cause}). Save it as UTF-8.") from None
     if not isinstance(content, dict):
         found = "is empty" if content in (None, _BLANK) else "does not hold `key: value` settings"
         raise ConfigError(f"{path} {found}. A config has blocks such as model: and data:.")
-    return _settled(content, ())
+    return migrate_config(settled(content))
 
 
 def read_settings(text: str, name: str) -> dict[str, Any]:
     """The settings that the parser has dumped."""
-    return _settled(_load(text, name), ())
+    return settled(_load(text, name))
 
 
 def read_value(text: str, key: str) -> Any:
@@ -118,71 +124,64 @@ def read_value(text: str, key: str) -> Any:
     place = tuple(key.lstrip("-").rstrip("+").split("."))
     try:
         value = _load(text, key)
-    except yaml.YAMLError:
-        if text.count("[") + text.count("{") > MOST_NESTING:
-            raise ConfigError(
-                f"{key} is not valid YAML, or is nested more than {MOST_NESTING} deep."
-            ) from None
+    except YAMLError:
         return text
     # YAML would take '#fff' for a comment.
-    return text if text.lstrip()[:1] in ("", "#") else _settled(value, place)
+    return text if text.lstrip()[:1] in ("", "#") else settled(value, place)
 
 
 def _load(text: str | bytes, name: str) -> Any:
-    _require_limits(text, name)
+    reader = YAML(typ="safe", pure=True)
+    reader.Resolver, reader.Constructor = _Resolver, _Constructor
     try:
-        return yaml.load(text, _Loader)
+        # Before anything is built from it, while each alias is still one node.
+        if (root := reader.compose(text)) is not None:
+            _measure(root, name, {})
+            return reader.constructor.construct_document(root)
+    except RecursionError:
+        raise ConfigError(f"{name} is nested more than {MOST_NESTING} deep.") from None
+    except ConfigError:
+        raise
     except (KeyError, ValueError) as error:
         raise ConfigError(f"{name} has a value that does not fit its YAML type: {error!s:.100}.") from None
 
 
-def _require_limits(text: str | bytes, name: str) -> None:
-    """Measure the config as if its aliases were written out, before anything is built from it."""
-    values = size = 0
-    # For each open container: its anchor, the totals at its start, and the deepest level within it.
-    stack: list[list[Any]] = []
-    anchored: dict[str | None, tuple[int, int, int] | None] = {}
-    for event in yaml.parse(text, _Loader):
-        depth, cause = len(stack), None
-        if isinstance(event, yaml.CollectionStartEvent):
-            stack.append([event.anchor, values, size, depth := depth + 1])
-            values, anchored[event.anchor] = values + 1, None
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, values_before, size_before, depth = stack.pop()
-            anchored[anchor] = values - values_before, size - size_before, depth - len(stack)
-        elif isinstance(event, yaml.ScalarEvent):
-            values, size = values + 1, size + len(event.value)
-            anchored[event.anchor] = 1, len(event.value), 0
-        elif isinstance(event, yaml.AliasEvent):
-            if target := anchored.get(event.anchor, (0, 0, 0)):
-                values, size, depth = values + target[0], size + target[1], depth + target[2]
-            else:
-                cause = f"*{event.anchor} is used inside itself"
-        if stack:
-            stack[-1][3] = max(stack[-1][3], depth)
-        if depth > MOST_NESTING:
-            cause = f"settings are nested more than {MOST_NESTING} deep"
-        elif values > MOST_VALUES or size > MOST_BYTES:
-            cause = f"with aliases written out, it is past {MOST_VALUES:,} values or {MOST_BYTES >> 20} MiB"
-        if cause:
-            assert event.start_mark is not None
-            raise ConfigError(f"{name}, line {event.start_mark.line + 1}: {cause}.")
+def _measure(node: Node, name: str, known: dict[Node, Any], level: int = 0) -> tuple[int, int, int]:
+    """The values, the characters and the depth of ``node``, with its aliases written out."""
+    if isinstance(node, ScalarNode):
+        return 1, len(node.value), 0
+    where = f"{name}, line {node.start_mark.line + 1}"
+    if node not in known:
+        known[node] = None
+        inner = chain(*node.value) if isinstance(node, MappingNode) else node.value
+        parts = [(1, 0, 0), *(_measure(each, name, known, level + 1) for each in inner)]
+        values, sizes, depths = zip(*parts, strict=True)
+        known[node] = sum(values), sum(sizes), 1 + max(depths)
+    if known[node] is None:
+        raise ConfigError(f"{where}: *{node.anchor} is used inside itself.")
+    count, size, depth = known[node]
+    if depth + bool(level) > MOST_NESTING:
+        raise ConfigError(f"{where}: settings are nested more than {MOST_NESTING} deep.")
+    if count > MOST_VALUES or size > MOST_BYTES:
+        limits = f"{MOST_VALUES:,} values or {MOST_BYTES >> 20} MiB"
+        raise ConfigError(f"{where}: with aliases written out, it is past {limits}.")
+    return count, size, depth
 
 
-def _settled(value: Any, place: tuple[Any, ...]) -> Any:
+def settled(value: Any, place: tuple[Any, ...] = ()) -> Any:
     """``value`` without its blank settings, and with its numbers in the type that suits their place."""
     path = [key for key in place[:4] if key != "init_args"]
     in_env = len(path) > 2 and path[0] == "data" and path[1] in FREE_FORM_KEYS
     if isinstance(value, dict):
         # Inside an env's own values a blank is data, and `{size:3}` is a slip that must be named.
         return {
-            _settled(key, (*place, key)): _settled(item, (*place, key))
+            settled(key, (*place, key)): settled(item, (*place, key))
             for key, item in value.items()
             if in_env or item is not _BLANK or not re.fullmatch(r"[\w.]+", str(key))
         }
     if isinstance(value, list):
-        return [_settled(item, (*place, 0)) for item in value if in_env or item is not _BLANK]
-    if isinstance(value, _Scientific):
+        return [settled(item, (*place, 0)) for item in value if in_env or item is not _BLANK]
+    if isinstance(value, Scientific):
         is_count = not in_env and value.is_integer() and abs(value) < 2**53
         return int(value) if is_count else float(value)
     return None if value is _BLANK else value

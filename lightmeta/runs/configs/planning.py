@@ -1,23 +1,25 @@
-"""From the arguments of a training command to the settings of its run."""
+"""From the layers of a run to its checked settings."""
 
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from jsonargparse import Namespace
 from lightning.pytorch import LightningDataModule
 
-from lightmeta.cli.budget import asked_budget, planned
-from lightmeta.cli.config_files import read_settings
-from lightmeta.cli.layers import File, Layer, drop_other_families, read_layers, turn_to_logs, value_of
-from lightmeta.cli.parsing import Parser, blaming, make_parser, parse
-from lightmeta.cli.run_folder import first_budget
+from lightmeta.data import OfflineDataModule
 from lightmeta.errors import ConfigError
 from lightmeta.methods import Method
+from lightmeta.runs.configs.budget import asked_budget, planned
+from lightmeta.runs.configs.layers import File, Layer, drop_other_families, path_of, source_of, turn_to_logs
+from lightmeta.runs.configs.parsing import Parser, blaming, make_parser, parse
+from lightmeta.runs.folder import first_budget
 from lightmeta.settings import checks
-from lightmeta.settings.comparing import Settings
+from lightmeta.settings.comparing import Settings, is_resolved
 from lightmeta.storage.checkpoint import KEY, read_checkpoint
+from lightmeta.storage.recipe import refuse_unused
 
 # These say how many runs to make, and so are no setting of any.
 COMMAND_KEYS = ("seeds", "jobs")
@@ -46,33 +48,51 @@ class Plan:
     """The checked settings of one run.
 
     Attributes:
-        layers: The configs and flags, as they were planned at the run's first launch, or are now.
-        name: That of the first config, or else of the method.
+        given: The configs and flags.
+        layers: Those, as they were planned at the run's first launch, or are now.
+        name: That of the first config file, or else of the method.
         config: What the parser made of them, and ``settings`` the same as plain data.
+        unused: A sentence for each setting of a shipped config that ``build`` found no use for.
     """
 
-    def __init__(self, arguments: Sequence[str]) -> None:
-        layers = read_layers(arguments)
-        if not layers:
+    def __init__(self, given: Sequence[Layer]) -> None:
+        if not given:
             raise ConfigError(
                 "Name a config, as in `lightmeta fit --config pearl.yaml`. `lightmeta list` has more."
             )
-        self.parser = fit_parser()
-        self.name = next((Path(layer.name).stem for layer in layers if isinstance(layer, File)), "")
-        self.layers = self._for_budget(layers)
-        self.config = parse(self.parser, self.layers)
-        self.settings = self._as_settings(self.config)
+        self.given, self.parser, self.unused = list(given), fit_parser(), list[str]()
+        files = [layer for layer in given if isinstance(layer, File) and not layer.is_mapping]
+        self.name = Path(files[0].name).stem if files else ""
+        self.layers = self._for_budget(self.given)
+        self.config, self.settings = self._parsed(self.layers)
+        self._held = self.parser.held
         self.name = self.name or self.config.model.class_path.rpartition(".")[2].lower()
         with blaming(self.layers):
             _check_run_settings(self.config)
 
+    def build(self) -> Any:
+        """The config, with the ``model``, the ``data`` and the Trainer's objects made."""
+
+        def serves_any_env(name: str) -> bool:
+            source = source_of(name, self.layers)
+            return isinstance(source, File) and (source.is_shipped or is_resolved(source.content))
+
+        self.parser.held = self._held
+        with blaming(self.layers), checks.tolerating(serves_any_env) as self.unused:
+            built = self.parser.instantiate(self.config)
+            if isinstance(built.data, OfflineDataModule) and not built.data.stitches:
+                refuse_unused(
+                    built.model, "on logs, where nothing is collected", "exploration", "warmup_stickiness"
+                )
+        return built
+
     def resolve(self, stored: File) -> Settings:
         """A stored config, with the default of each key that was added since."""
-        return self._as_settings(parse(self.parser, [stored]))
+        return self._parsed([stored])[1]
 
-    def _as_settings(self, config: Namespace) -> Settings:
-        settings = read_settings(self.parser.dump(config, skip_unset=False), "The resolved config")
-        return {key: value for key, value in settings.items() if key not in COMMAND_KEYS}
+    def _parsed(self, layers: Sequence[Layer]) -> tuple[Namespace, Settings]:
+        settings = self.parser.settings(config := parse(self.parser, layers))
+        return config, {key: value for key, value in settings.items() if key not in COMMAND_KEYS}
 
     def _for_budget(self, layers: list[Layer]) -> list[Layer]:
         def plan(budget: int | None, few_steps: bool | None) -> list[Layer]:
@@ -80,18 +100,18 @@ class Plan:
             drop_other_families(result)
             return result
 
-        if not any(isinstance(layer, File) and layer.is_shipped for layer in layers):
+        if not any(isinstance(layer, File) and layer.follows_budget for layer in layers):
             return plan(None, few_steps=False)
         # Weights fit only the learner that they came from, whatever the new budget is.
-        start, few_steps = value_of("init_from", layers), None
-        if start and (path := Path(str(start)).expanduser()).exists():
+        start, few_steps = path_of("init_from", layers), None
+        if start and (path := Path(start).expanduser()).exists():
             few_steps = read_checkpoint(path)[KEY]["model"]["class_path"].endswith(".PredictiveSAC")
 
         @cache
         def checked(budget: int | None) -> tuple[list[Layer], Settings]:
             def parsed(result: list[Layer]) -> tuple[list[Layer], Settings]:
                 quiet = [layer for layer in result if not layer.name.startswith("--print_config")]
-                return result, self._as_settings(parse(self.parser, quiet))
+                return result, self._parsed(quiet)[1]
 
             # A setting that only the default's own learner takes keeps that learner.
             with suppress(ConfigError):

@@ -10,21 +10,22 @@ import torch
 from jsonargparse import Namespace
 from lightning.pytorch import Callback, LightningDataModule, Trainer, seed_everything
 from lightning.pytorch.callbacks import LambdaCallback, ProgressBar
+from lightning.pytorch.utilities import rank_zero_only
 
 from lightmeta import internals
 from lightmeta.callbacks import Pictures, StepBudget, StepProgressBar
 from lightmeta.callbacks.checkpoints import RunCheckpoints
 from lightmeta.callbacks.metrics_file import MetricsFile
-from lightmeta.cli.budget import summary
-from lightmeta.cli.parsing import blaming
-from lightmeta.cli.planning import Plan
-from lightmeta.cli.results import about_rewards, report_results, write_results
-from lightmeta.cli.run_folder import LAST, run_folder
-from lightmeta.cli.trainers import as_list, make_trainer
 from lightmeta.data import OfflineDataModule, TaskDataModule
 from lightmeta.data.online import evaluation_of
 from lightmeta.errors import CheckpointError, Interrupted, LightmetaError
 from lightmeta.methods import Method
+from lightmeta.runs.configs.budget import summary
+from lightmeta.runs.configs.parsing import blaming
+from lightmeta.runs.configs.planning import Plan
+from lightmeta.runs.folder import LAST, run_folder
+from lightmeta.runs.results import about_rewards, report_results, write_results
+from lightmeta.runs.trainers import as_list, make_trainer
 from lightmeta.storage.checkpoint import brief
 
 
@@ -38,11 +39,11 @@ def train(
     """
     config = plan.config
     # All that can refuse a setting comes before the folder, so that a mistake leaves none behind.
+    if config.cpu_threads:
+        torch.set_num_threads(config.cpu_threads)
+    seed_everything(config.seed_everything, verbose=False)
+    built = plan.build()
     with blaming(plan.layers):
-        if config.cpu_threads:
-            torch.set_num_threads(config.cpu_threads)
-        seed_everything(config.seed_everything, verbose=False)
-        built = plan.parser.instantiate(config)
         model: Method = built.model
         checkpoints, metrics = RunCheckpoints(config.checkpoint_seconds), MetricsFile(lambda: model.env_steps)
         pictures = Pictures()
@@ -52,8 +53,8 @@ def train(
         internals.set_root_folder(trainer, str(folder))
         if config.init_from and not (folder / LAST).exists():
             model.init_from(Path(config.init_from).expanduser())
-        if config.planned_steps and trainer.is_global_zero:
-            print(summary(plan.settings))
+        for line in ([summary(plan.settings)] if config.planned_steps else []) + plan.unused:
+            rank_zero_only(print)(line)
         metrics.open(folder / "metrics.csv")
         try:
             # Without checkpoints there is nothing to save, so a signal may end the process at once.
@@ -91,6 +92,8 @@ def _make_trainer(
         callbacks.append(checkpoints)
     epochs = -1 if settings["max_epochs"] is None else settings["max_epochs"]
     loggers = [metrics, *as_list(settings["logger"])]
+    # A bar that is given here shows nothing itself, and Lightning would refuse it with bars off.
+    settings |= {"enable_progress_bar": True} if any(isinstance(each, ProgressBar) for each in given) else {}
     trainer = make_trainer(settings, callbacks, logger=loggers, max_epochs=epochs)
     internals.leave_signals_alone(trainer)
     return trainer

@@ -4,18 +4,48 @@ import torch
 from torch import Tensor
 
 from lightmeta.agents.base import Agent, RandomAgent, State
+from lightmeta.errors import ConfigError
+from lightmeta.nn import Part
+from lightmeta.settings import checks
 from lightmeta.spec import Experience, Spec
 
 
-class StrayingAgent(Agent):
-    """Leaves ``agent``'s path with the chance ε, and then holds one random action for a while.
+class Exploration(Part):
+    """The base of an off-policy method's ``exploration``."""
 
-    Each trial draws its own ε, log-uniformly from ``least`` to ``most``. So some trials roam, and others show
-    what follows from making no mistake. Holding is εz-greedy exploration (Dabney et al., 2021).
+    def build(self, spec: Spec) -> None:
+        self.spec = spec
+
+    def around(self, agent: Agent, trial_steps: int) -> Agent:
+        """What gathers training trials, of up to so many steps, in the place of the method's ``agent``."""
+        raise NotImplementedError
+
+
+class EpsilonZGreedy(Exploration):
+    """With the chance ε it turns to a random action, and holds that for a while (Dabney et al., 2021).
+
+    Each trial draws its own ε, log-uniformly. So some trials roam, and others show what follows from making
+    no mistake.
 
     Args:
+        epsilon: The greatest ε. The least makes one turn in four trials.
         stickiness: The chance of holding the action for one more step.
     """
+
+    def __init__(self, *, epsilon: float = 0.05, stickiness: float = 0.85) -> None:
+        super().__init__()
+        checks.fraction(epsilon=epsilon, stickiness=stickiness)
+        if not epsilon:
+            raise ConfigError("epsilon must be above 0. To do without, set exploration to null.")
+        self.epsilon, self.stickiness = epsilon, stickiness
+
+    def around(self, agent: Agent, trial_steps: int) -> Agent:
+        least = min(self.epsilon, 0.25 / max(1, trial_steps))
+        return StrayingAgent(agent, self.spec, least, self.epsilon, self.stickiness)
+
+
+class StrayingAgent(Agent):
+    """``agent`` under ``EpsilonZGreedy``, with an ε from ``least`` to ``most``."""
 
     is_replayable = True
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lightmeta.cli.config_files import find_config, read_config, read_value
 from lightmeta.envs.adapters.variation import Variation, read_variation
 from lightmeta.errors import ConfigError
+from lightmeta.runs.configs.files import find_config, read_config, read_value
 from lightmeta.settings.comparing import PROBLEM_KEYS, Settings, flatten
 
 # How many times smaller or larger than the config's own value each setting is tried, if the method has it.
@@ -32,7 +32,7 @@ def default_space(settings: Settings, *, has_numbers: bool) -> dict[str, Any]:
     flat, space = flatten(settings, without=()), {}
     unused = {"discrete_entropy_weight" if has_numbers else "continuous_entropy_weight"}
     # A tuned temperature forgets its start, and a greedy policy has none.
-    greedy = "model.stray_chance" in flat and not has_numbers
+    greedy = "model.temperature" in flat and not has_numbers
     unused |= {"temperature"} if flat.get("model.tune_temperature") or greedy else set()
     for name, factor in FACTORS.items():
         if (value := flat.get(f"model.{name}")) and name not in unused:

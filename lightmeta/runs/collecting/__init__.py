@@ -1,4 +1,4 @@
-"""``lightmeta collect``."""
+"""A dataset from an agent for each task, behind ``lightmeta collect``."""
 
 import math
 import warnings
@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import yaml
 from jsonargparse import Namespace
 from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.pytorch import Trainer, seed_everything
@@ -17,16 +16,17 @@ from lightning.pytorch import Trainer, seed_everything
 from lightmeta import internals
 from lightmeta.callbacks import StepBudget, StepProgressBar
 from lightmeta.catalog import FAMILIES
-from lightmeta.cli.collect.histories import Histories
-from lightmeta.cli.collect.task_agents import TaskAgents
-from lightmeta.cli.layers import drop_other_families, read_layers
-from lightmeta.cli.parsing import Parser, blaming, make_parser, parse
-from lightmeta.cli.trainers import prepare_process
 from lightmeta.data import TaskDataModule
 from lightmeta.data.collection import join_trials
 from lightmeta.data.formats.writing import collecting, folder_names, write_task
 from lightmeta.envs.adapters.parameters import constructor_arguments
 from lightmeta.envs.tasks import Task
+from lightmeta.runs.collecting.histories import Histories
+from lightmeta.runs.collecting.task_agents import TaskAgents
+from lightmeta.runs.configs.free_form import with_held
+from lightmeta.runs.configs.layers import Layer, drop_other_families
+from lightmeta.runs.configs.parsing import Parser, blaming, make_parser, parse
+from lightmeta.runs.trainers import prepare_process
 from lightmeta.settings import checks
 from lightmeta.training.evaluation import score
 
@@ -53,16 +53,15 @@ def collecting_parser() -> Parser:
     return parser
 
 
-def run(arguments: Sequence[str]) -> None:
+def collect(layers: Sequence[Layer]) -> None:
     prepare_process()
-    layers = read_layers(arguments)
     drop_other_families(layers)
     parser = collecting_parser()
     config = parse(parser, layers)
     with blaming(layers):
         checks.positive(cpu_threads=config.cpu_threads, **{name: config[name] for name in COUNTS})
         checks.non_negative(seed_everything=config.seed_everything, replayed_trials=config.replayed_trials)
-        data = _family(config)
+        data = _family(config, with_held(config.data.as_dict(), parser.held))
         _agents(config, data, 1)
     if config.cpu_threads:
         torch.set_num_threads(config.cpu_threads)
@@ -70,7 +69,7 @@ def run(arguments: Sequence[str]) -> None:
     tasks = data.tasks["train"] or [data.sample_task(rng) for _ in range(FRESH_TASKS)]
     out = Path(config.out).expanduser()
     folders = [out / name for name in folder_names(tasks, config.seed_everything)]
-    settings = yaml.safe_load(parser.dump(config, skip_unset=False))
+    settings = parser.settings(config)
     del settings["out"], settings["cpu_threads"], settings["data"]["workers"]
     with collecting(out, settings, data.spec):
         # Even groups, because an agent alone has no other to replay.
@@ -84,8 +83,7 @@ def run(arguments: Sequence[str]) -> None:
     print(f"The dataset of {len(tasks)} task(s) is in {out}")
 
 
-def _family(config: Namespace) -> TaskDataModule:
-    settings: dict[str, Any] = config.data.as_dict()
+def _family(config: Namespace, settings: dict[str, Any]) -> TaskDataModule:
     data = TaskDataModule(**settings)
     offers = data.env in FAMILIES and "start" in constructor_arguments(type(data.family))
     if config.random_starts and offers:
