@@ -16,7 +16,7 @@ import pytest
 
 import lightmeta
 from documented import DOCS, blocks
-from lightmeta.cli import compare, export, main, report, tune
+from lightmeta.cli import benchmark, compare, export, main, report, tune
 from lightmeta.data.held_out import HeldOutTrials
 from support import TINY, model_in, python, result, table
 
@@ -33,6 +33,7 @@ COMMANDS = {
             "lightmeta export",
             "lightmeta compare",
             "lightmeta tune",
+            "lightmeta benchmark",
         )
     )
 }
@@ -42,7 +43,7 @@ posix = pytest.mark.skipif(sys.platform == "win32", reason="needs bash")
 @pytest.fixture(autouse=True)
 def readers_files(monkeypatch):
     """What the pages ask a reader to save."""
-    Path("mine.py").write_text(blocks("extending.md")[0])
+    Path("mine.py").write_text("\n".join(blocks("extending.md")[:2]))
     Path("motor.py").write_text(blocks("own-env.md")[0])
     Path("gravity.yaml").write_text(blocks("own-env.md", "yaml")[0])
     Path("mine.yaml").write_text(blocks("task-families.md", "yaml")[0])
@@ -67,6 +68,10 @@ def test_each_command_parses(command, capsys):
     _, name, *arguments = shlex.split(command)
     if name == "fit":
         parses(capsys, *arguments)
+    elif name == "benchmark":
+        options, rest = benchmark.make_parser().parse_known_args(arguments)
+        for config in options.methods[0].split(",")[:2]:
+            parses(capsys, f"--config={config}", *rest)
     elif name in ("compare", "tune"):
         parses(capsys, *{"compare": compare, "tune": tune}[name].make_parser().parse_known_args(arguments)[1])
     else:
@@ -83,6 +88,8 @@ def test_no_python_example_is_left_out():
     tested = {
         "extending.md": 5,
         "usage.md": 2,
+        "python.md": 1,
+        "benchmarking.md": 1,
         "tutorial.md": 2,
         "own-env.md": 1,
         "batched-simulators.md": 2,
@@ -104,6 +111,12 @@ def test_training_loading_and_exporting():
     lightmeta.export("agent.ckpt", "agent.onnx")
     exec(blocks("export.md")[0], names)
     assert names["env"].action_space.contains(names["action"][0]) and names["memory"].any()
+
+
+@pytest.mark.parametrize("page", ["python.md", pytest.param("benchmarking.md", marks=pytest.mark.slow)])
+def test_runs_from_python(page):
+    exec(blocks(page)[0].replace("20_000", "200"), names := {})
+    assert names["heavy"].result["test_trials"] if "heavy" in names else len(names["study"].result) == 2
 
 
 def test_the_families_of_ones_own_are_sound(capsys):

@@ -12,6 +12,7 @@ from lightmeta.replay import Replay, Sampling
 from lightmeta.replay.priorities import PrioritizedReplay
 from lightmeta.settings import budget, checks
 from lightmeta.spec import Spec, Steps
+from lightmeta.storage.recipe import refuse_unused
 
 
 class OffPolicyMethod(Method):
@@ -96,7 +97,8 @@ class WatchingMethod(OffPolicyMethod):
     acts = False
 
     def __init__(self, spec: Spec, **kwargs: Any) -> None:
-        super().__init__(spec, discount=1.0, normalize_returns=False, exploration=None, **kwargs)
+        super().__init__(spec, discount=1.0, normalize_returns=False, **kwargs)
+        refuse_unused(self, "on a model that does not act", "exploration")
 
     def agent(self) -> Agent:
         return RandomAgent(self.spec, stickiness=self.warmup_stickiness)

@@ -8,6 +8,7 @@ from lightmeta.agents.world_model import PlanningAgent
 from lightmeta.methods.base import Metrics
 from lightmeta.methods.model_based import ModelBasedMethod
 from lightmeta.spec import Spec
+from lightmeta.storage.recipe import refuse_unused
 
 
 class RSSM(ModelBasedMethod):
@@ -16,6 +17,8 @@ class RSSM(ModelBasedMethod):
     def __init__(self, spec: Spec, **kwargs: Any) -> None:
         super().__init__(spec, **kwargs)
         self.acts = self.planner is not None
+        if not self.acts:
+            refuse_unused(self, "on a model that does not act", "exploration")
 
     def agent(self) -> Agent:
         if self.planner is None:

@@ -105,7 +105,11 @@ def _named(entries: Entries, key: str) -> dict[str, list[Layer]]:
     folders = [_folder_name(name).lower() for name, _ in listed]
     if twice := [name for (name, _), each in zip(listed, folders, strict=True) if folders.count(each) > 1]:
         raise ConfigError(f"{key} has {twice[0]} twice. Give each its own name.")
-    return {name: [each for part in own for each in _layers(part, key)] for name, own in listed}
+    named = {name: [each for part in own for each in _layers(part, key)] for name, own in listed}
+    for layers in named.values() if key == "envs" else ():
+        if not any(layer.data.keys() & {"env", "path"} for layer in layers):
+            raise ConfigError(f"{layers[0].name} is among envs, but sets no data.env.")
+    return named
 
 
 def _parts(entry: Any) -> list[Any]:

@@ -111,14 +111,14 @@ def arguments_of(built: Rebuildable) -> dict[str, Any]:
 
 def refuse_unused(built: Rebuildable, reason: str, *names: str) -> None:
     """Refuse those of these settings that its caller has changed, since they would have no effect."""
-    given, defaults = arguments_of(built), _our_defaults(type(built))
+    given, defaults = arguments_of(built), our_defaults(type(built))
     checks.unused(
         reason,
         **{name: given[name] != defaults[name] for name in names if name in given and name in defaults},
     )
 
 
-def _our_defaults(cls: type) -> dict[str, Any]:
+def our_defaults(cls: type) -> dict[str, Any]:
     """Those of its settings that no class of the user's declares."""
     found: dict[str, Any] = {}
     for base in reversed(cls.__mro__):

@@ -102,7 +102,7 @@ def test_naming_another_env_drops_the_last_ones_settings():
 
 
 def test_a_subclass_and_a_part_are_named_from_the_command_line():
-    Path("mine.py").write_text(documented.blocks("extending.md")[0])
+    Path("mine.py").write_text("\n".join(documented.blocks("extending.md")[:2]))
     fit(
         "--model=mine.FreeBitsPEARL",
         "--model.free_nats=2",

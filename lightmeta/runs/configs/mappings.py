@@ -41,6 +41,8 @@ def _of_mapping(mapping: Mapping[str, Any], name: str) -> list[Layer]:
     """A dotted key changes one setting, as a flag does."""
     if not is_bounded(dict(mapping)):
         raise ConfigError(f"{name} holds itself, or has too many values.")
+    for key in (key for key in map(str, mapping) if key.endswith(".help") or key in ("help", "print_config")):
+        raise ConfigError(f"{key} is not a setting. `lightmeta fit --{key}` prints that.")
     content = {str(key): _plain(value, str(key)) for key, value in mapping.items()}
     flags = [
         _flag(key, settled(value, tuple(key.split(".")))) for key, value in content.items() if "." in key

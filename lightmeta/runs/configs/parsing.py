@@ -4,6 +4,7 @@ import copy
 import difflib
 import inspect
 import re
+import warnings
 from argparse import ArgumentError
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lightmeta import agents, callbacks, internals, nn, planners, replay
 from lightmeta.catalog import METHODS
 from lightmeta.errors import CheckpointError, ConfigError
+from lightmeta.methods import Method
 from lightmeta.runs.configs.files import OTHER_BASE, as_yaml, read_settings
 from lightmeta.runs.configs.free_form import with_held
 from lightmeta.runs.configs.layers import Layer, source_of
@@ -25,7 +27,7 @@ from lightmeta.settings.comparing import Settings
 from lightmeta.spec import Spec
 from lightmeta.storage.files import local_path
 from lightmeta.storage.migrations import MOVED
-from lightmeta.storage.recipe import import_class
+from lightmeta.storage.recipe import import_class, our_defaults
 
 TRAINER_DEFAULTS = {"devices": 1, "inference_mode": False, "num_sanity_val_steps": 0}
 TRAINER_DEFAULTS |= {"enable_model_summary": False, "log_every_n_steps": 1}
@@ -54,7 +56,7 @@ class Parser(LightningArgumentParser):
         def build(cls: type, /, *positional: Any, **settings: Any) -> Any:
             return cls(*positional, **with_held(settings, copy.deepcopy(self.held)))
 
-        kwargs["instantiators"] = [(build, LightningDataModule, True)]
+        kwargs["instantiators"] = [(build, LightningDataModule, True), (_build_method, Method, True)]
         return super().instantiate(namespace, *args, **kwargs)
 
     def settings(self, namespace: Namespace, *args: Any, **kwargs: Any) -> Settings:
@@ -67,6 +69,16 @@ class Parser(LightningArgumentParser):
 
     def dump(self, namespace: Namespace, *args: Any, **kwargs: Any) -> str:
         return as_yaml(self.settings(namespace, *args, **kwargs))
+
+
+def _build_method(cls: type, /, **settings: Any) -> Any:
+    """Without its source, as at Python's prompt, the parser offers a class the settings that it fixes too."""
+    try:
+        inspect.getsource(vars(cls).get("__init__", Method.__init__))
+    except OSError:
+        defaults = our_defaults(cls)
+        settings = {name: value for name, value in settings.items() if value != defaults.get(name, ...)}
+    return cls(**settings)
 
 
 def make_parser(command: str, description: str, *, trainer: bool = True) -> Parser:
@@ -105,7 +117,10 @@ def parse(parser: Parser, layers: Sequence[Layer]) -> Namespace:
 
 def _merged(parser: Parser, layers: Sequence[Layer]) -> Namespace:
     parser.held = {}
-    return parser.parse_args([layer.argument(parser.held) for layer in layers])
+    with warnings.catch_warnings():
+        # That settings carry over to another class is what we document.
+        warnings.filterwarnings("ignore", "(?s).*(JSONARGPARSE_DEPRECATION|Changing class_path)")
+        return parser.parse_args([layer.argument(parser.held) for layer in layers])
 
 
 def _error_of(parser: Parser, layers: Sequence[Layer]) -> str | None:

@@ -1,0 +1,119 @@
+trainer:
+  accelerator: auto
+  strategy: auto
+  devices: 1
+  num_nodes: 1
+  precision: null
+  logger: null
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: null
+  min_epochs: null
+  max_steps: -1
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: null
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: 0
+  log_every_n_steps: 1
+  enable_checkpointing: null
+  enable_progress_bar: null
+  enable_model_summary: false
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: false
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: null
+  enable_autolog_hparams: true
+  model_registry: null
+seed_everything: 0
+total_steps: 200
+planned_steps: 200
+init_from: null
+checkpoint_seconds: 60.0
+cpu_threads: 1
+model:
+  class_path: lightmeta.PredictiveSAC
+  init_args:
+    encoder: null
+    policy: null
+    critic: null
+    discount: auto
+    batch_size: 2048
+    learned_steps: 384
+    window_steps: auto
+    acts_in_windows: auto
+    head_steps: auto
+    informed_critic: auto
+    target_steps: auto
+    gap_weight: auto
+    prediction_weight: 1.0
+    forecast_weight: 20.0
+    stray_chance: 0.05
+    recency: 2.0
+    luck_weight: 1.0
+    updates_per_step: 0.15
+    reward_scale: 1
+    image_encoder: null
+    hidden_sizes:
+    - 8
+    policy_learning_rate: null
+    target_rate: 0.1
+    temperature: 0.02
+    final_temperature: 0.002
+    tune_temperature: false
+    target_entropy: null
+    cql_weight: 0.0
+    cql_samples: 10
+    stray_stickiness: 0.85
+    entropy_decay_steps: 160
+    replay_capacity: 1000000
+    warmup_steps: 20
+    warmup_stickiness: 0.9
+    learning_rate: 0.0015
+    learning_rate_decay_steps: 200
+    max_grad_norm: 1.0
+    normalize_observations: true
+    normalize_returns: true
+    capture: null
+    compile_losses: false
+data:
+  class_path: lightmeta.TaskDataModule
+  init_args:
+    env: HiddenArm
+    env_kwargs: null
+    wrappers: null
+    hide: null
+    hide_reward: false
+    show_task: false
+    clusters: null
+    vary: null
+    test_vary: null
+    task_change_steps: null
+    train_tasks: default
+    val_tasks: default
+    test_tasks: default
+    task_seed: 0
+    episodes_per_trial: null
+    episode_steps: null
+    num_envs: 32
+    steps_per_batch: 2
+    workers: 0
+    overlap: false
+    batches_per_epoch: 8
+    val_trials: 2
+    test_trials: 2

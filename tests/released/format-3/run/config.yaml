@@ -1,0 +1,121 @@
+trainer:
+  accelerator: auto
+  strategy: auto
+  devices: 1
+  num_nodes: 1
+  precision: null
+  logger: null
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: null
+  min_epochs: null
+  max_steps: -1
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: null
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: 0
+  log_every_n_steps: 1
+  enable_checkpointing: null
+  enable_progress_bar: null
+  enable_model_summary: false
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: false
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: null
+  enable_autolog_hparams: true
+  model_registry: null
+seed_everything: 0
+total_steps: 200
+planned_steps: null
+init_from: null
+checkpoint_seconds: 60.0
+cpu_threads: null
+model:
+  class_path: lightmeta.PEARL
+  init_args:
+    encoder: null
+    latent: null
+    latent_size: 5
+    step_latent: null
+    redraw_steps: null
+    learns_without_context: false
+    tasks_per_batch: 16
+    steps_per_task: 32
+    context: trial
+    context_size: 64
+    context_trials: 10
+    next_observation_in_context: true
+    kl_weight: 0.01
+    reward_prediction_weight: 0.0
+    critic_trains_encoder: true
+    critic_reward: observed
+    policy: null
+    critic: null
+    image_encoder: null
+    hidden_sizes:
+    - 8
+    policy_learning_rate: null
+    target_rate: 0.005
+    reward_scale: 1.0
+    temperature: 1.0
+    final_temperature: null
+    entropy_decay_steps: 1000000
+    tune_temperature: true
+    target_entropy: null
+    critic_penalty: null
+    replay_capacity: 1000000
+    warmup_steps: 40
+    warmup_stickiness: 0.0
+    updates_per_step: 0.1
+    exploration: null
+    sampling: null
+    discount: 0.99
+    learning_rate: 0.0003
+    learning_rate_decay_steps: null
+    max_grad_norm: null
+    normalize_observations: false
+    normalize_returns: false
+    capture: null
+    compile_losses: false
+data:
+  class_path: lightmeta.TaskDataModule
+  init_args:
+    env: toys:TwoSides
+    env_kwargs: null
+    wrappers: null
+    hide: null
+    hide_reward: false
+    show_task: false
+    clusters: null
+    vary: null
+    test_vary: null
+    task_change_steps: null
+    train_tasks: default
+    val_tasks: default
+    test_tasks: default
+    task_seed: 0
+    episodes_per_trial: null
+    episode_steps: null
+    num_envs: 4
+    steps_per_batch: null
+    workers: 0
+    overlap: false
+    batches_per_epoch: 2
+    val_trials: null
+    test_trials: 4

@@ -1,0 +1,138 @@
+"""A checkpoint holds resolved settings, and those of earlier releases are resolved as they were then."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import yaml
+
+import lightmeta
+import subclasses
+from lightmeta import Method, PredictiveSAC, nn
+from lightmeta.cli import main
+from lightmeta.methods import predictive_sac
+from lightmeta.settings.comparing import flatten
+from stored_runs import behaviour, recorded
+from support import RELEASED, SaveAt, fit, model_in, result, same_weights, small_data, table, trainer
+
+SMALL = {"warmup_steps": 30, "replay_capacity": 200, "batch_size": 24, "learned_steps": 16}
+STORED = RELEASED / "format-2" / "settings"
+
+
+def body():
+    return small_data("toys:Body", vary={"gain": {"uniform": [1, 3]}}, episode_steps=40, num_envs=1)
+
+
+def change_every_rule(monkeypatch):
+    monkeypatch.setattr(predictive_sac, "FEW_NUMBERS", 99)
+    monkeypatch.setattr(predictive_sac, "DISCOUNTS", (0.1, 0.2))
+    monkeypatch.setattr(predictive_sac, "MOST_TARGET_STEPS", 0.1)
+    for name in ("default_critic", "GRUMemory", "FilterMemory"):
+        monkeypatch.setattr(predictive_sac, name, None)
+    for cls, name, value in [
+        (PredictiveSAC, "normalize_observations", False),
+        (lightmeta.ActorCriticMethod, "reward_scale", 9),
+    ]:
+        monkeypatch.setitem(cls.__init__.__wrapped__.__kwdefaults__, name, value)
+
+
+@pytest.mark.parametrize("make", [lambda spec: PredictiveSAC(spec, **SMALL), subclasses.Narrow])
+def test_a_stored_agent_outlasts_new_rules_and_defaults(make, monkeypatch):
+    model = make((data := body()).spec)
+    fit(model, data, 80).save_checkpoint("agent.ckpt")
+    assert "auto" not in repr(torch.load("agent.ckpt", weights_only=True)["lightmeta"]["model"])
+    change_every_rule(monkeypatch)
+    loaded = Method.load_from_checkpoint("agent.ckpt")
+    names = ("discount", "target_steps", "window_steps", "head_steps", "acts_in_windows", "reward_scale")
+    assert [getattr(loaded, name) for name in names] == [getattr(model, name) for name in names]
+    assert same_weights(model, loaded) and loaded.recipe() == model.recipe()
+
+
+def test_a_loaded_run_follows_its_episodes_again_only_when_it_is_resumed():
+    def data():
+        return small_data("CartPole-v1", episode_steps=200, num_envs=1)
+
+    model = PredictiveSAC(
+        data().spec, hidden_sizes=[4], **SMALL | {"warmup_steps": 0, "updates_per_step": 0.2}
+    )
+    fit(model, data(), 900, callbacks=[SaveAt(1)])
+    resumed = Method.load_from_checkpoint("middle.ckpt")
+    assert not resumed.automatic_discount
+    trainer(900, limit_val_batches=0).fit(resumed, data(), ckpt_path="middle.ckpt")
+    assert resumed.automatic_discount and same_weights(model, resumed)
+
+
+@pytest.mark.parametrize(
+    "path", sorted(RELEASED.glob("format-*/settings/*.ckpt")), ids=lambda path: path.stem
+)
+def test_an_earlier_agent_acts_the_same_under_new_rules(path, monkeypatch):
+    change_every_rule(monkeypatch)
+    trials, expected = recorded(path)
+    np.testing.assert_allclose(behaviour(path, trials), expected, atol=1e-4, rtol=1e-4)
+
+
+def settings_of(path):
+    recipe = Method.load_from_checkpoint(path).recipe()
+    return flatten(recipe["init_args"] | recipe.get("inherited", {}), without=())
+
+
+@pytest.mark.parametrize(
+    ("path", "expected"),
+    [
+        (
+            STORED / "auto-body.ckpt",
+            {"discount": 1 - 2**-3.5, "window_steps": 64, "head_steps": 4, "acts_in_windows": True}
+            | {
+                "informed_critic": True,
+                "temperature": 1,
+                "tune_temperature": True,
+                "normalize_returns": False,
+            }
+            | {"exploration.epsilon": 0.05, "sampling.recency": 2, "critic_penalty": None},
+        ),
+        (
+            STORED / "auto-greedy.ckpt",
+            {"critic.class_path": "lightmeta.nn.CategoricalCritic", "sampling.luck_decay_steps": 500},
+        ),
+        (STORED / "auto-subclass.ckpt", {"recency": "mine", "sampling.recency": 2, "target_rate": 0.005}),
+        (
+            STORED / "tricks.ckpt",
+            {"discount": 0.5, "redraw_steps": 1, "exploration.epsilon": 0.2, "exploration.stickiness": 0.5}
+            | {"sampling.recency": 1, "sampling.luck_weight": 2, "sampling.luck_decay_steps": 400},
+        ),
+        (RELEASED / "format-1/settings/conservative-dqn.ckpt", {"critic_penalty.weight": 0.5}),
+    ],
+    ids=lambda each: getattr(each, "stem", ""),
+)
+def test_an_earlier_checkpoint_keeps_its_settings(path, expected):
+    found = settings_of(path)
+    assert {name: found[name] for name in expected} == pytest.approx(expected)
+
+
+def test_an_earlier_checkpoint_keeps_both_of_its_penalties():
+    gaps, conservative = Method.load_from_checkpoint(STORED / "auto-greedy.ckpt").penalties
+    assert (type(gaps), gaps.weight, type(conservative), conservative.weight) == (
+        nn.AdvantageLearning,
+        0.6,
+        nn.CQL,
+        0.25,
+    )
+
+
+@pytest.mark.parametrize("name", ["default", "pearl"])
+def test_an_earlier_run_continues_by_its_command_and_by_its_config_and_pools_with_new_seeds(name, capsys):
+    run = Path(shutil.copytree(STORED / f"run-{name}", f"runs/{name}/seed-0"))
+    command = ["fit", f"--config={name}.yaml", "--data.env=HiddenArm", "--model.hidden_sizes=[8]"]
+    command += ["--data.test_trials=2", "--data.val_trials=2"]
+    main([*command, "--total_steps=200", "--seed_everything=1"])
+    main(["report", "runs"])
+    assert [row["finished"] for row in table(Path("report.csv"))] == ["2"]
+    shutil.copytree(run, "copy")
+    main([*command, "--total_steps=300"])
+    main(["fit", "--config=copy/config.yaml", "--trainer.default_root_dir=copy", "--total_steps=300"])
+    assert capsys.readouterr().out.count("Continuing") == 2 and result(run)["env_steps"] == 300
+    assert same_weights(model_in(run), model_in("copy"))
+    sampling = yaml.safe_load((run / "config.yaml").read_text())["model"]["init_args"]["sampling"]
+    assert sampling["init_args"]["luck_decay_steps"] == 160
