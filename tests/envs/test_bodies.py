@@ -36,6 +36,24 @@ def test_ant_dir():
     assert len(TaskDataModule("AntDir", env_kwargs={"directions": "any"}).tasks["train"]) == 100
 
 
+def test_an_ant_that_is_blind_to_one_radian_still_earns_its_cosine():
+    tasks = TaskDataModule("AntDir", env_kwargs={"directions": "radian"}).tasks["test"]
+    assert tasks == [{"direction": 1}, {"direction": -1}]
+    only_speed = {"healthy_reward": 0, "ctrl_cost_weight": 0, "contact_cost_weight": 0}
+    left, right, ahead = (walk("AntDir", task, **only_speed)[2] for task in (*tasks, {"direction": 0}))
+    assert (left + right) / 2 == pytest.approx(math.cos(1) * ahead)
+
+
+def test_a_miswired_cheetah_is_the_plain_one_under_other_commands():
+    ours, plain = (gymnasium.make(f"lightmeta/Cheetah{name}-v0").unwrapped for name in ("Miswired", "Dir"))
+    ours.set_task({"signs": [-1, 1, 1, 1, 1, -1], "swapped": 1})
+    plain.set_task({"direction": 1})
+    ours.reset(seed=0), plain.reset(seed=0)
+    wired, meant = ours.step(np.arange(1, 7) / 10), plain.step(np.array([-4, 5, 6, 1, 2, -3]) / 10)
+    assert wired[0] == pytest.approx(meant[0]) and wired[1] == pytest.approx(meant[1])
+    assert len({repr(ours.sample_task(np.random.default_rng(seed))) for seed in range(2000)}) == 128
+
+
 def test_ant_goal_feels_its_contacts():
     effort, observations, rewards, _, _ = walk("AntGoal", {"goal": [2, -1]})
     contacts = observations[:, 29:]

@@ -22,7 +22,8 @@ class AntDir(Ant):
     """The reward is the velocity along a hidden direction, an angle. It observes 27 numbers.
 
     Args:
-        directions: ``two`` is forwards or backwards, and ``any`` is uniform on the circle.
+        directions: ``two`` is forwards or backwards, ``radian`` is one radian to either side, as in RESeL's
+            code, and ``any`` is uniform on the circle.
     """
 
     split_sizes: Mapping[str, int | None] = {"train": 100, "val": 10, "test": 30}
@@ -34,14 +35,17 @@ class AntDir(Ant):
     }
     inherited = (*HEALTH, "contact_force_range")
 
-    def __init__(self, *, directions: Literal["two", "any"] = "two", **kwargs: Any) -> None:
-        checks.one_of(["two", "any"], directions=directions)
-        self.all_tasks = [{"direction": 0.0}, {"direction": math.pi}] if directions == "two" else None
+    def __init__(self, *, directions: Literal["two", "radian", "any"] = "two", **kwargs: Any) -> None:
+        checks.one_of(["two", "radian", "any"], directions=directions)
+        angles = {"two": (0.0, math.pi), "radian": (1.0, -1.0)}.get(directions, ())
+        self.all_tasks = [{"direction": angle} for angle in angles] or None
         super().__init__(**kwargs)
         self._ezpickle_kwargs["directions"] = directions
 
     def sample_task(self, rng: np.random.Generator) -> Task:
-        return {"direction": math.pi * (int(rng.integers(2)) if self.all_tasks else rng.uniform(0, 2))}
+        if self.all_tasks:
+            return dict(self.all_tasks[int(rng.integers(2))])
+        return {"direction": math.pi * rng.uniform(0, 2)}
 
     def _get_obs(self) -> np.ndarray:
         return self.state_vector()[2:]

@@ -57,3 +57,22 @@ class CheetahVel(Cheetah):
 
     def task_reward(self, velocity: float) -> float:
         return -abs(velocity - self.task["velocity"])
+
+
+class CheetahMiswired(Cheetah):
+    """The reward is the forward velocity, but each motor may be reversed, and the two legs' cables swapped.
+
+    A task has the ``signs`` of the six motors, and whether the legs are ``swapped``, as 0 or 1.
+    """
+
+    rewards_vary, dynamics_vary = False, True
+    split_sizes: Mapping[str, int | None] = {"train": None, "val": 10, "test": 30}
+
+    def sample_task(self, rng: np.random.Generator) -> Task:
+        return {"signs": rng.choice([1, -1], 6).tolist(), "swapped": int(rng.integers(2))}
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, Any, bool, bool, dict[str, Any]]:
+        return super().step(np.roll(action, 3 * self.task["swapped"]) * self.task["signs"])
+
+    def task_reward(self, velocity: float) -> float:
+        return velocity
