@@ -55,7 +55,7 @@ class _Pickler(cloudpickle.Pickler):
         if not isinstance(value, Method):
             return super().reducer_override(value)
         parts: Any = value.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
-        return *parts[:2], parts[2] | dict.fromkeys([*stores_of(value), "_estimation"])
+        return *parts[:2], parts[2] | dict.fromkeys([*stores_of(value), "_estimation", "_saving"])
 
 
 def _packed(value: Any) -> bytes:
