@@ -2,7 +2,8 @@
 
     python benchmarks/against.py COMMIT [CONFIG ...]
 
-Both sides run that commit's configs, in turns, on one thread. A time is the least of three runs' CPU time.
+Each side runs its own configs, in turns, on one thread: by default all that both have. A time is the least of
+three runs' CPU time. A config that is not in TIMED makes a few updates, once, and only its bits count.
 """
 
 import contextlib
@@ -10,6 +11,7 @@ import hashlib
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -17,11 +19,11 @@ import time
 from pathlib import Path
 from typing import Any
 
-from pages import markdown_table
+from rendering import markdown_table
 
 ROOT = Path(__file__).resolve().parents[1]
 # The updates of each run, and what keeps its warm-up short.
-CONFIGS = {
+TIMED = {
     "sac": (600, ""),
     "dqn": (1200, ""),
     "iqn": (200, ""),
@@ -39,10 +41,28 @@ CONFIGS = {
     "vae": (200, ""),
     "clustering": (300, ""),
 }
+FEW_UPDATES = 12
+UNSCORED = "--cpu_threads=1 --trainer.limit_val_batches=0 --trainer.limit_test_batches=0"
+# BOReL learns from each side's own logs, and so its bits are also those of collect.yaml.
+COLLECT = "--steps_per_task=240 --replayed_trials=4 --out=logs"
+BOREL = "--data.path=logs --data.env=GridNavi --model.vae_steps=2000"
+
+
+def commands(config: str) -> list[list[str]]:
+    """The arguments of what is run for a shipped config. Each side finds its own by that name."""
+    path = ROOT / "configs" / f"{config}.yaml"
+    warms_up = re.search(r"warmup_steps: \d{5}", path.read_text(encoding="utf-8"))
+    updates, flags = TIMED.get(config, (FEW_UPDATES, "--model.warmup_steps=2000" if warms_up else ""))
+    first = []
+    if config == "borel":
+        first = [["collect", "--config=collect.yaml", *COLLECT.split()]]
+        updates, flags = 200, BOREL
+    flags += f" --trainer.max_steps={updates} --trainer.default_root_dir=run {UNSCORED}"
+    return [*first, ["fit", f"--config={config}.yaml", *flags.split()]]
 
 
 def serve() -> None:
-    """Make a run for each line of arguments. It uses only documented names, so any commit can."""
+    """Make a run for each line of commands. It uses only documented names, so any commit can."""
     import lightning
 
     import lightmeta
@@ -60,13 +80,22 @@ def serve() -> None:
     lightmeta.Method.training_step = timed
     for line in sys.stdin:
         laps.clear()
-        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-            cli.main(["fit", *json.loads(line), f"--trainer.default_root_dir={folder}"])
-            method = lightmeta.Method.load_from_checkpoint(Path(folder, "checkpoints", "last.ckpt"))
+        try:
+            with (
+                tempfile.TemporaryDirectory() as folder,
+                contextlib.chdir(folder),
+                contextlib.redirect_stdout(io.StringIO()),
+            ):
+                for arguments in json.loads(line):
+                    cli.main(arguments)
+                method = lightmeta.Method.load_from_checkpoint(Path("run", "checkpoints", "last.ckpt"))
+        except SystemExit:  # The command has said why, such as that an extra is missing.
+            print(json.dumps([0, ""]), flush=True)
+            continue
         weights = b"".join(
             each.detach().numpy().tobytes() for each in method.parameters() if each.requires_grad
         )
-        updates, seconds = map(sum, zip(*laps, strict=True))
+        updates, seconds = map(sum, zip(*laps or [(1, 0)], strict=True))
         print(json.dumps([1000 * seconds / updates, hashlib.sha256(weights).hexdigest()]), flush=True)
 
 
@@ -84,28 +113,26 @@ def compare(commit: str, *configs: str) -> None:
             for root in (old, str(ROOT))
         ]
 
+        folders = [Path(root, "configs") for root in (old, ROOT)]
+        names = set.intersection(
+            *(
+                {each.relative_to(at).with_suffix("").as_posix() for each in at.rglob("*.yaml")}
+                for at in folders
+            )
+        )
+
         def run(side: subprocess.Popen, config: str) -> tuple[float, str]:
-            updates, flags = CONFIGS[config]
-            arguments = [
-                f"--config={old}/configs/{config}.yaml",
-                f"--trainer.max_steps={updates}",
-                *flags.split(),
-            ]
-            arguments += [
-                "--cpu_threads=1",
-                "--trainer.limit_val_batches=0",
-                "--trainer.limit_test_batches=0",
-            ]
-            print(json.dumps(arguments), file=side.stdin, flush=True)
+            print(json.dumps(commands(config)), file=side.stdin, flush=True)
             return json.loads(side.stdout.readline())
 
         rows = []
-        for config in configs or CONFIGS:
-            before, after = map(
-                min, zip(*([run(side, config) for side in sides] for _ in range(3)), strict=True)
-            )
-            times = {f"ms at {commit}": before[0], "ms now": after[0], "Ratio": after[0] / before[0]}
-            rows.append({"Config": config, **times, "Same bits": "yes" if before[1] == after[1] else "no"})
+        for config in configs or sorted(names - {"collect"}):
+            turns = ([run(side, config) for side in sides] for _ in range(3 if config in TIMED else 1))
+            (before, old_bits), (after, bits) = map(min, zip(*turns, strict=True))
+            times = [before, after, after / before] if config in TIMED and before and after else [""] * 3
+            same = "not run" if not (old_bits and bits) else "yes" if old_bits == bits else "no"
+            headings = ["Config", f"ms at {commit}", "ms now", "Ratio", "Same bits"]
+            rows.append(dict(zip(headings, [config, *times, same], strict=True)))
     print(markdown_table(rows))
 
 

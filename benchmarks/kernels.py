@@ -45,7 +45,8 @@ def _profile(flags: str, rounds: int = 40) -> dict[str, Any]:
 
     with patch.object(Kernel, "call", noted), patch.object(recording, "replay_of", kept):
         fit(flags)
-    update, calls = Laps.milliseconds_per_update(), replays[-1]
+    # The agent's step is replayed too, and has far fewer kernels.
+    update, calls = Laps.milliseconds_per_update(), max(replays, key=len)
 
     def milliseconds(calls: list[Call]) -> Counter[str]:
         laps: dict[Call, list[float]] = {call: [] for call in calls}

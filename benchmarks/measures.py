@@ -1,8 +1,7 @@
-"""What is measured of a finished run: through ``lightmeta.load``, on Gymnasium envs, with fresh tasks."""
+"""What is measured of finished runs."""
 
 import csv
 import math
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -11,15 +10,14 @@ import torch
 import yaml
 
 import lightmeta
-from lightmeta import planners
+from case import Figures
+from lightmeta import Run, planners
 from lightmeta.agents.base import Agent, Experience, RandomAgent, State
 from lightmeta.agents.stepping import select_rows
 from lightmeta.catalog import FAMILIES
 from lightmeta.nn.models.world_model import Arrivals
 from lightmeta.planners import CEM, MPPI
 from lightmeta.training.evaluation import score
-
-LAST = "checkpoints/last.ckpt"
 
 
 class Played(NamedTuple):
@@ -32,18 +30,19 @@ class Played(NamedTuple):
     last_observations: np.ndarray
 
 
-def data_settings(folder: Path) -> dict[str, Any]:
-    return yaml.safe_load((folder / "config.yaml").read_text())["data"]["init_args"]
+def data_settings(run: Run) -> dict[str, Any]:
+    return yaml.safe_load((run.folder / "config.yaml").read_text())["data"]["init_args"]
 
 
-def logged(folder: Path, column: str) -> list[tuple[int, float]]:
+def logged(run: Run, column: str) -> list[tuple[int, float]]:
     """The env steps and the value in each row of ``metrics.csv`` that has this ``column``."""
-    with (folder / "metrics.csv").open(newline="") as file:
+    with (run.folder / "metrics.csv").open(newline="") as file:
         return [(int(row["env_steps"]), float(row[column])) for row in csv.DictReader(file) if row[column]]
 
 
-def play(folder: Path, trials: int, **overrides: Any) -> Played:
-    data = data_settings(folder)
+def play(run: Run, trials: int, **overrides: Any) -> Played:
+    """Through ``lightmeta.load``, on Gymnasium envs, with tasks that no split has seen."""
+    data = data_settings(run)
     name = f"lightmeta/{data['env']}-v0" if data["env"] in FAMILIES else data["env"]
     envs = [gymnasium.make(name, **data["env_kwargs"] or {}) for _ in range(trials)]
     family, rng = lightmeta.TaskDataModule(data["env"]).family, np.random.default_rng(20_260_101)
@@ -54,7 +53,7 @@ def play(folder: Path, trials: int, **overrides: Any) -> Played:
         if task:
             env.unwrapped.set_task(task)
 
-    agent = lightmeta.load(folder / LAST, seed=0, num_envs=trials, **overrides)
+    agent = run.agent(seed=0, num_envs=trials, **overrides)
     returns = np.zeros((trials, agent.spec.episodes_per_trial))
     for episode in returns.T:
         observations = [env.reset(seed=int(rng.integers(2**31)))[0] for env in envs]
@@ -97,34 +96,35 @@ class Settled(Agent):
         return select_rows(state["episodes_begun"] <= self.episodes, informed, state)
 
 
-def settled_success(folder: Path) -> dict[str, float]:
+def settled_success(run: Run) -> Figures:
     """The success if, as in Meta-World's own evaluator, scored episodes show the agent no reward."""
-    data = lightmeta.TaskDataModule(**data_settings(folder))
-    model = lightmeta.Method.load_from_checkpoint(folder / LAST).eval()
+    data = lightmeta.TaskDataModule(**data_settings(run))
+    model = lightmeta.Method.load_from_checkpoint(run.checkpoint).eval()
     agent = Settled(model.agent(), data.family.test_protocol[0])
     return {"settled": on_test_tasks(data, agent, "success").mean()}
 
 
-def swing(folder: Path, _: Played) -> dict[str, float]:
+def swing(run: Run) -> Figures:
     """The highest validation return less the lowest, in the last fifth of the run."""
-    curve = logged(folder, "val/return")
+    curve = logged(run, "val/return")
     return {"swing": np.ptp([value for steps, value in curve if steps > 0.8 * curve[-1][0]])}
 
 
-def risk_taking(folder: Path, played: Played) -> dict[str, float]:
+def risk_taking(run: Run) -> Figures:
     """RiskyPoint's last episode: the share of double moves in its first two steps, and how near it ends."""
+    played = play(run, 420)
     gaps = np.linalg.norm(played.last_observations - [task["goal"] for task in played.tasks], axis=1)
     doubles = (played.actions[:2, :, 2] > 0).mean()
     return {"double_moves": doubles, "final_distance": gaps.mean(), "share_within_0.2": (gaps <= 0.2).mean()}
 
 
 @torch.no_grad()
-def model_quality(folder: Path, played: Played) -> dict[str, float]:
+def model_quality(run: Run) -> Figures:
     """The planners' returns, and the squared error 15 steps ahead as a share of that of standing still.
 
     The error is taken along random actions, from the 5th, the 50th and the 150th step.
     """
-    method, data = lightmeta.Method.load_from_checkpoint(folder / LAST), data_settings(folder)
+    method, data = lightmeta.Method.load_from_checkpoint(run.checkpoint), data_settings(run)
     trials = lightmeta.TaskDataModule(data["env"], task_seed=1).evaluation_trials
     steps = [trials(RandomAgent(method.spec), "test", batch) for batch in range(6)]
     arrivals, model = Arrivals.along(lightmeta.Steps.from_trials(torch.cat(steps))), method.world_model
@@ -140,17 +140,15 @@ def model_quality(folder: Path, played: Played) -> dict[str, float]:
             .mean((1, 2))
         )
     search = {"horizon": 8, "candidates": 48, "elites": 6, "iterations": 2}
-    returns = {kind.__name__: play(folder, 50, planner=kind(**search)).returns.mean() for kind in (CEM, MPPI)}
+    returns = {kind.__name__: play(run, 50, planner=kind(**search)).returns.mean() for kind in (CEM, MPPI)}
     return {"open_loop_error": float(errors[0] / errors[1]), **returns}
 
 
-def success_rates(
-    folder: Path, batches: int, choices: dict[str, planners.Planner | None]
-) -> dict[str, float]:
+def success_rates(run: Run, batches: int, choices: dict[str, planners.Planner | None]) -> Figures:
     """Each planner's share of goals reached with the run's model, on the first ``batches`` of its test."""
-    data, rates = lightmeta.TaskDataModule(**data_settings(folder)), {}
+    data, rates = lightmeta.TaskDataModule(**data_settings(run)), {}
     for name, planner in choices.items():
-        agent = lightmeta.TDM.load_from_checkpoint(folder / LAST, planner=planner).eval().agent()
+        agent = lightmeta.TDM.load_from_checkpoint(run.checkpoint, planner=planner).eval().agent()
         rates[name] = (
             score(torch.cat([data.evaluation_trials(agent, "test", batch) for batch in range(batches)]))
             .success.mean()
@@ -159,7 +157,7 @@ def success_rates(
     return rates
 
 
-def other_planners(folder: Path) -> dict[str, float]:
+def other_planners(run: Run) -> Figures:
     searches = [
         planners.RandomShooting(horizon=3, candidates=128),
         planners.GradientSearch(horizon=1, candidates=4, iterations=10),
@@ -167,21 +165,72 @@ def other_planners(folder: Path) -> dict[str, float]:
         planners.Collocation(stride=5),
         planners.GoalSampling(),
     ]
-    return success_rates(folder, 1, {type(planner).__name__: planner for planner in searches})
+    return success_rates(run, 1, {type(planner).__name__: planner for planner in searches})
 
 
-def wall_planners(folder: Path) -> dict[str, float]:
-    return success_rates(folder, 5, {"GraphSearch": planners.GraphSearch(), "none": None})
+def wall_planners(run: Run) -> Figures:
+    return success_rates(run, 5, {"GraphSearch": planners.GraphSearch(), "none": None})
 
 
-def coverage(folder: Path) -> dict[str, float]:
-    return {"coverage": logged(folder, "train/coverage")[-1][1]}
+def coverage(run: Run) -> Figures:
+    return {"coverage": logged(run, "train/coverage")[-1][1]}
 
 
-def coverage_and_hard_test(folder: Path) -> dict[str, float]:
+def coverage_and_hard_test(run: Run) -> Figures:
     """Also the success of a run on the wall if it starts inside the cup, with the goal just under it."""
-    settings = data_settings(folder)
+    settings = data_settings(run)
     settings["env_kwargs"]["hard_test"] = True
-    agent = lightmeta.Method.load_from_checkpoint(folder / LAST).eval().agent()
+    agent = lightmeta.Method.load_from_checkpoint(run.checkpoint).eval().agent()
     success = on_test_tasks(lightmeta.TaskDataModule(**settings), agent, "success")
-    return coverage(folder) | {"hard_test": success.mean()}
+    return coverage(run) | {"hard_test": success.mean()}
+
+
+def last_episode(run: Run) -> Figures:
+    """The return of the agent and of each reference in the test's last episode."""
+    everyone = {"agent": run.result["returns_by_episode"], **run.result["references"]}
+    return {f"last {name}": each[-1] for name, each in everyone.items()}
+
+
+def paired_gain(runs: list[Run], controls: list[Run]) -> Figures:
+    """An agent and its control meet the same test tasks and starts, so their trials are compared in pairs."""
+
+    def returns(run: Run) -> list[float]:
+        with (run.folder / "tasks.csv").open(newline="", encoding="utf-8") as file:
+            return [float(row["return"]) for row in csv.DictReader(file)]
+
+    gains = np.subtract([*map(returns, runs)], [*map(returns, controls)]).mean(0)
+    return {"gain": gains.mean(), "standard_error": gains.std(ddof=1) / len(gains) ** 0.5}
+
+
+def estimate(run: Run) -> Figures:
+    """How good the estimate of the task's one number is after an episode."""
+    (found,) = run.result["task_estimate"].values()
+    return found["first_episode"]
+
+
+def errors_after_changes(run: Run) -> Figures:
+    """The estimate's root-mean-square error after 0, 10 and 30 steps in a new task that lasts so long."""
+    (name,) = run.result["task_estimate"]
+    columns = np.genfromtxt(run.folder / "traces.csv", delimiter=",", names=True, deletechars="")
+    trial, task, guess = columns["trial"], columns[f"task.{name}"], columns[f"estimate.{name}"]
+    starts = 1 + np.flatnonzero((np.diff(task) != 0) & (np.diff(trial) == 0))
+    starts = np.array([each for each in starts if np.sum(task[each : each + 30] == task[each]) == 30])
+    return {f"error_{n}": np.sqrt(np.mean((guess[starts + n - 1] - task[starts]) ** 2)) for n in (0, 10, 30)}
+
+
+def long_flight(runs: list[Run], _: list[Run]) -> Figures:
+    """One episode of 100 trials' length: the mean errors in its second such stretch and in its last."""
+    from drone import Drone
+
+    errors, payloads = [], np.linspace(0.1, 1.4, 8)
+    for run in runs:
+        agent = run.agent(num_envs=len(payloads))
+        envs = gymnasium.vector.SyncVectorEnv([lambda each=each: Drone(each) for each in payloads])
+        observation, _ = envs.reset(seed=0)
+        for _ in range(8000):
+            observation, reward, terminated, truncated, _ = envs.step(agent.act(observation))
+            agent.observe(None, observation, terminated, truncated)
+            errors.append([-reward.mean(), np.abs(agent.task_estimate["payload"]["mean"] - payloads).mean()])
+    by_trial = np.reshape(errors, (len(runs), 100, 80, 2)).mean((0, 2))
+    names = ("early_distance", "early_error", "late_distance", "late_error")
+    return dict(zip(names, by_trial[[1, -1]].flat, strict=True))

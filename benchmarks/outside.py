@@ -21,7 +21,7 @@ from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 import lightmeta
 from lightmeta.callbacks import StepBudget
 from lightmeta.data.collection import TrialCollector
-from pages import markdown_table
+from rendering import markdown_table
 
 Rows = list[dict[str, Any]]
 FOLDER = Path("runs/benchmarks/outside")

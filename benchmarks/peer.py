@@ -4,6 +4,7 @@ It sees a trial as one episode, reads the last action and reward and the start o
 observations and returns normalised. It is tested on the same tasks as lightmeta, greedily.
 """
 
+import time
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -75,17 +76,17 @@ def training_envs(data: lightmeta.TaskDataModule, count: int) -> VecNormalize:
     return VecNormalize(DummyVecEnv(makers), gamma=SETTINGS["gamma"])
 
 
-def train_and_test(
-    settings: dict[str, Any], steps: int, seed: int
-) -> tuple[list[float], dict[str, list[float]], int]:
-    """The mean test return of each episode, those of the family's references, and the steps that it took."""
+def train_and_test(settings: dict[str, Any], steps: int, seed: int) -> dict[str, Any]:
+    """What a run's ``result.json`` would say of its cost and its test."""
     torch.set_num_threads(1)
     data = lightmeta.TaskDataModule(**settings)
     envs = training_envs(data, ENVS)
     model = RecurrentPPO(
         "MlpLstmPolicy", envs, policy_kwargs={"lstm_hidden_size": 64}, seed=seed, device="cpu", **SETTINGS
     )
+    start = time.perf_counter()
     model.learn(steps)
+    cost = {"env_steps": model.num_timesteps, "seconds": time.perf_counter() - start}
 
     tasks = data.tasks["test"][:TEST_TRIALS]
     trials = [Trial(data, [task]) for task in tasks * -(-100 // len(tasks))]
@@ -97,4 +98,5 @@ def train_and_test(
             observations[row], _, terminated, truncated, _ = trials[row].step(actions[row])
             over[row] = terminated or truncated
     references = {name: each.returns.mean(0).tolist() for name, each in data.reference_scores().items()}
-    return np.mean([trial.returns for trial in trials], 0).tolist(), references, model.num_timesteps
+    returns = np.mean([trial.returns for trial in trials], 0).tolist()
+    return cost | {"returns_by_episode": returns, "references": references, "test_trials": len(trials)}

@@ -12,7 +12,6 @@ import importlib.metadata
 import json
 import os
 import platform
-import re
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,8 @@ import torch
 import kernels
 import timings
 import together
-from pages import markdown_table, render
+from machine import processor
+from rendering import markdown_table, render
 
 HERE = Path(__file__).parent
 RESULTS, PAGE = HERE / "results" / "speed.json", HERE.parent / "docs" / "speed.md"
@@ -52,10 +52,7 @@ TABLES = {
 
 
 def machine() -> str:
-    cpu_info = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.*)", cpu_info.read_text()) if cpu_info.exists() else None
-    cpu = named[1] if named else platform.processor()
-    cpu += f" ({os.cpu_count()} cores, {torch.backends.cpu.get_cpu_capability()})"
+    cpu = f"{processor()} ({os.cpu_count()} cores, {torch.backends.cpu.get_cpu_capability()})"
     gpu = [torch.cuda.get_device_name()] if timings.DEVICE == "cuda" else []
     versions = [f"{name} {importlib.metadata.version(name)}" for name in ("torch", "stable-baselines3")]
     return ", ".join([*gpu, cpu, platform.system(), *versions])

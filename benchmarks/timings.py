@@ -24,9 +24,9 @@ import torch
 import lightmeta
 from lightmeta import cli
 from lightmeta.catalog import shipped_configs
-from lightmeta.cli.layers import read_layers
 from lightmeta.data.collection import TrialCollector
 from lightmeta.nn import GRUMemory
+from lightmeta.runs.configs.layers import read_file
 
 Rows = list[dict[str, Any]]
 
@@ -54,7 +54,7 @@ class Laps(lightning.Callback):
 
 def fit(arguments: str) -> dict[str, Any]:
     """The ``result.json`` of ``lightmeta fit``, on one thread, with the config's own ratios and batches."""
-    (config,) = read_layers(arguments.split()[:1])
+    config = read_file(arguments.split()[0].removeprefix("--config="))
     arguments += f" --planned_steps={config.content['total_steps']}"
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         fixed = [
@@ -223,7 +223,7 @@ def full_runs() -> Rows:
     """What each paper's run would take without evaluation, at the pace of its start."""
     rows = []
     for name in sorted(each for each in shipped_configs() if re.match("paper/(pearl|varibad)", each)):
-        (config,) = read_layers([f"--config={name}"])
+        config = read_file(name)
         steps, model = config.content["total_steps"], config.content["model"]["init_args"]
         ratio = model.get("updates_per_step")
         # PEARL's updates are so large that capturing saves nothing, and a few suffice.
