@@ -16,6 +16,8 @@ from torch.nn.functional import pad
 from lightmeta.errors import ConfigError
 from lightmeta.spaces import Codec, Field
 
+# Before the name of each number that an env reports, in a batch of evaluation trials.
+INFO = "info."
 GOAL_KEYS = ("observation", "achieved_goal", "desired_goal")
 # How far back a memory that keeps every step looks in each episode, if the env declares no limit.
 OPEN_ENDED_WINDOW = 256

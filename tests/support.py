@@ -87,6 +87,10 @@ CASES = {
         {
             "encoder": JOINED,
             "head_steps": 1,
+            "learning_rate": 1e-3,
+            "target_rate": 0.005,
+            "temperature": 1.0,
+            "warmup_stickiness": 0.0,
             "window_steps": 4,
             "final_temperature": 0.1,
             "tune_temperature": False,

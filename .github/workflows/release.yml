@@ -22,7 +22,14 @@ jobs:
         with:
           python-version: "3.11"
           activate-environment: true
-      - run: uv build
+      - name: PyPI resolves no relative link, and shows the project's own
+        run: |
+          home="$GITHUB_SERVER_URL/$GITHUB_REPOSITORY"
+          cp README.md pyproject.toml "$RUNNER_TEMP"
+          sed -Ei "s#(!\[[^]]*\]\()docs/#\1$home/raw/$GITHUB_REF_NAME/docs/#g; s#\]\(docs/#]($home/blob/$GITHUB_REF_NAME/docs/#g" README.md
+          printf '\n[project.urls]\nSource = "%s"\nDocumentation = "%s"\n' "$home" "$home/tree/$GITHUB_REF_NAME/docs" >> pyproject.toml
+          uv build
+          cp "$RUNNER_TEMP/README.md" "$RUNNER_TEMP/pyproject.toml" .
       - run: uvx twine check --strict dist/*
       - name: Install the built wheel
         run: uv pip install pip "$(echo dist/*.whl)[test]"

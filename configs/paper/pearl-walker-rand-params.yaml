@@ -23,6 +23,7 @@ model:
       init_args: {hidden_sizes: [200, 200, 200]}
 data:
   env: WalkerRandParams
+  env_kwargs: {frame_skip: 8}    # the original's step of 0.016 s
   episodes_per_trial: 3
   num_envs: 8
   batches_per_epoch: 150

@@ -9,13 +9,13 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from lightmeta.agents.probing import estimates_along
-from lightmeta.data.collection import INFO, join_trials
+from lightmeta.data.collection import join_trials
 from lightmeta.data.online import evaluation_of
 from lightmeta.functional.sequences import episode_index
 from lightmeta.methods import Method
 from lightmeta.report.traces import Traces
 from lightmeta.spaces import Codec
-from lightmeta.spec import Spec, Steps
+from lightmeta.spec import INFO, Spec, Steps
 from lightmeta.training.randomness import separate_streams
 from lightmeta.training.ranks import Ranks
 

@@ -20,12 +20,11 @@ from lightmeta.envs.trials import FLAGS, SIGNALS, TrialEnv
 from lightmeta.errors import TrainingError
 from lightmeta.functional.choices import opened
 from lightmeta.functional.sequences import episode_index, gather_steps
-from lightmeta.spec import Spec
+from lightmeta.spec import INFO, Spec
 from lightmeta.training.randomness import separate_streams
 
 # The steps that the Collector takes in one call. Its buffer is that long, whatever the time limit.
 STRETCH = 128
-INFO = "info."
 
 
 class TrialCollector:

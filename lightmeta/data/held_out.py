@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -32,6 +33,7 @@ class HeldOutTrials(LightningDataModule):
     cuts: Cuts
     task_seed: int
     task_change_steps: int | None
+    _keeps_env = False
     _splits: Splits
     _least_trials: Mapping[str, int]
     _collectors: dict[tuple[Any, ...], TrialCollector]
@@ -45,6 +47,25 @@ class HeldOutTrials(LightningDataModule):
             self._close_collectors()
             self.family.read_as(model)
             self.spec = spec
+
+    @property
+    def samples_test_tasks(self) -> bool:
+        return self._splits.is_sampled("test")
+
+    @contextmanager
+    def keeping_env(self) -> Iterator[None]:
+        """Inside, the env outlives a fit or a test. Some simulators cannot be made twice in one process."""
+        self._keeps_env = True
+        try:
+            yield
+        finally:
+            self._keeps_env = False
+            self.teardown("test")
+
+    def teardown(self, stage: str) -> None:
+        self._close_collectors()
+        if not self._keeps_env:
+            self.family.close()
 
     def val_dataloader(self) -> Any:
         return self._evaluation_batches("val")
@@ -96,7 +117,7 @@ class HeldOutTrials(LightningDataModule):
                 env_seed + first,
                 deterministic=True,
                 changes=self._changes(split),
-                with_info=split == "test",
+                with_info=split != "train",
             )
 
     def reference_scores(

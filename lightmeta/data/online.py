@@ -137,6 +137,7 @@ class TaskDataModule(Rebuildable, HeldOutTrials):
             num_envs=num_envs,
             workers=workers,
         )
+        declares_trials = "episodes_per_trial" in vars(family)
         self.family = family = ClusterFamily(family, clusters) if clusters else family
         self._splits = Splits(family, settings, task_seed)
         self.tasks = self._splits.tasks
@@ -145,7 +146,7 @@ class TaskDataModule(Rebuildable, HeldOutTrials):
         self.spec = family.spec()
         if self._splits.training_varies:
             example = self.sample_task(np.random.default_rng(0))
-            episodes = family.episodes_per_trial if self.spec.has_tasks else max(2, family.episodes_per_trial)
+            episodes = max(family.episodes_per_trial, 1 if self.spec.has_tasks or declares_trials else 2)
             self.spec = dataclasses.replace(
                 self.spec, has_tasks=True, task_size=len(task_numbers(example)), episodes_per_trial=episodes
             )
@@ -264,8 +265,7 @@ class TaskDataModule(Rebuildable, HeldOutTrials):
     def teardown(self, stage: str) -> None:
         if self.ahead:
             self.ahead.finish()
-        self._close_collectors()
-        self.family.close()
+        super().teardown(stage)
 
     def on_exception(self, exception: BaseException) -> None:
         if self.ahead:

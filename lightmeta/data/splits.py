@@ -1,6 +1,6 @@
 """The training, validation and test tasks."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -83,6 +83,11 @@ class Splits:
         """Whether these settings make tasks, whatever the env does itself."""
         return bool(self.settings.variations["train"] or self._pool)
 
+    def is_sampled(self, split: str) -> bool:
+        """Whether its tasks stand for others too, and so are no list and no whole finite family."""
+        known = self._known(split)
+        return not (self.settings.listed(split) or (known and len(known) == len(self.tasks[split] or ())))
+
     def sample(self, split: str, rng: np.random.Generator) -> Task:
         """A fresh task from the distribution of ``split``."""
         pool = self._pool or (self.family.split_tasks or {}).get(split)
@@ -106,10 +111,13 @@ class Splits:
     def _listed(self, split: str) -> list[Task]:
         return [with_arrays(task, self._example) for task in self.settings.listed(split)]
 
+    def _known(self, split: str) -> Sequence[Task] | None:
+        """All the tasks that ``split`` can have, if they are few."""
+        known = self._pool or (self.family.split_tasks or {}).get(split) or self.family.all_tasks
+        return None if self.settings.variations[split] else known
+
     def _make(self, split: str) -> list[Task] | None:
-        setting, known = self.settings.tasks[split], None
-        if not self.settings.variations[split]:
-            known = self._pool or (self.family.split_tasks or {}).get(split) or self.family.all_tasks
+        setting, known = self.settings.tasks[split], self._known(split)
         if listed := self._listed(split):
             return listed
         if setting == "default":

@@ -13,6 +13,8 @@ from lightmeta.spec import Experience, Spec
 
 # All other fields are given as float32.
 RAW_TYPES = {"discrete": torch.int64, "image": torch.uint8}
+# The memory's first number, once the agent has acted: on a whole observation, or on one that was held.
+SOUND, HELD = 1.0, 2.0
 
 
 def _named(prefix: str, field: Field) -> str:
@@ -24,6 +26,9 @@ class AgentStep(nn.Module):
 
     The memory is one tensor ``[batch, n]``: the agent's state, its last observation and action, and
     whether it has acted at all. So zeros begin a trial.
+
+    A model cannot raise. So it acts on the last finite value of a reading that is NaN or infinite, and learns
+    nothing from a step that held one.
     """
 
     def __init__(self, agent: Agent, spec: Spec, probe: TaskProbe | None = None) -> None:
@@ -31,8 +36,7 @@ class AgentStep(nn.Module):
         self.agent, self.spec, self.probe = agent, spec, probe
         initial = agent.initial_state(1, torch.device("cpu"))
         self.initial = {name: each.detach() for name, each in initial.items()}
-        remembers = bool(self.initial)
-        self.sizes = [1, spec.observation_size * remembers, spec.action_size * remembers]
+        self.sizes = [1, spec.observation_size, spec.action_size]
         self.sizes += [value.numel() for value in self.initial.values()]
 
     def example_inputs(self, batch: int) -> dict[str, Tensor]:
@@ -68,19 +72,27 @@ class AgentStep(nn.Module):
         mask = pad(raw[-1].float(), (spec.actions.numbers, 0), value=1.0) if spec.has_action_mask else None
         acted, *parts = memory.split(self.sizes, 1)
         stored = zip(self.initial.items(), parts[2:], strict=True)
+        before = {name: part.reshape(-1, *like.shape[1:]).to(like.dtype) for (name, like), part in stored}
+        is_read = observation.isfinite()
+        observation = observation.where(is_read, parts[0])
+        is_sound = (acted[:, 0] == SOUND) & arrival.isfinite().all(1) & reward.isfinite()
         _, state, action = advance(
             agent,
             spec,
-            {name: part.reshape(-1, *like.shape[1:]).to(like.dtype) for (name, like), part in stored},
+            before,
             observation,
             last=Experience(parts[0], parts[1], reward, arrival) if self.initial else None,
-            carry=lambda state: select_rows(acted[:, 0] > 0, state, self.initial),
+            carry=lambda state: select_rows(
+                acted[:, 0] > 0, select_rows(is_sound, state, before), self.initial
+            ),
             starts=episode_start | (acted[:, 0] == 0),
             noise=noise[:, : agent.noise_size],
             mask=mask,
         )
         kept = [state[name].reshape(-1, like.numel()).float() for name, like in self.initial.items()]
-        next_memory = torch.cat([torch.ones_like(acted), *([observation, action, *kept] if kept else [])], 1)
+        next_memory = torch.cat(
+            [torch.where(is_read.all(1, keepdim=True), SOUND, HELD), observation, action, *kept], 1
+        )
         beliefs = [value.clone() for value in agent.belief(state).values()]
         parts = self.probe(knowledge(agent, state)) if self.probe else ()
         estimates = [value for part in parts for value in spec.split_task(part).values()]

@@ -16,7 +16,8 @@ from lightmeta.errors import ConfigError, TrainingError
 from lightmeta.functional.choices import as_action, within
 from lightmeta.spec import Spec
 
-CHECKED_STEPS = 6
+# The first steps that are compared; and, if tasks start alike, the most.
+CHECKED_STEPS = (6, 1000)
 
 
 class Changes(NamedTuple):
@@ -56,14 +57,14 @@ def require_changeable(family: TaskFamily, spec: Spec, tasks: Sequence[Task], va
     same = partial(np.array_equal, equal_nan=True)
     try:
         with keeping_streams(), closing(family.simulator(rows, torch.device("cpu"))) as simulator:
-            play = partial(_play, simulator, spec, rows)
-            kept = play(first)
-            # An env that does not repeat itself, or whose tasks start alike, gives no evidence.
-            ignored = [
-                what
-                for what, task in others.items()
-                if same(kept, play(first, task)) and not same(kept, play(task))
-            ]
+            ignored: list[str] = []
+            for steps in sorted({min(steps, spec.episode_steps) for steps in CHECKED_STEPS}):
+                play = partial(_play, simulator, spec, rows, steps)
+                kept = play(first) if others else np.zeros(0)
+                # An env that does not repeat itself, or whose tasks play alike, gives no evidence.
+                others = {what: task for what, task in others.items() if same(kept, play(first, task))}
+                ignored += [what for what, task in others.items() if not same(kept, play(task))]
+                others = {what: task for what, task in others.items() if what not in ignored}
     except (ConfigError, TrainingError) as error:
         raise ConfigError(f"task_change_steps cannot be used. {error}") from None
     if ignored:
@@ -73,12 +74,12 @@ def require_changeable(family: TaskFamily, spec: Spec, tasks: Sequence[Task], va
         )
 
 
-def _play(simulator: Simulator, spec: Spec, rows: int, task: Task, *then: Task) -> np.ndarray:
+def _play(simulator: Simulator, spec: Spec, rows: int, steps: int, task: Task, *then: Task) -> np.ndarray:
     every, seen, rng = np.ones(rows, dtype=bool), [], np.random.default_rng(0)
     simulator.start([task] * rows, 0)
     for other in then:
         simulator.change_tasks([other] * rows, every)
-    for _ in range(min(CHECKED_STEPS, spec.episode_steps)):
+    for _ in range(steps):
         action = torch.from_numpy(rng.uniform(0.1, 1, (rows, spec.action_size))).float()
         mask, groups = simulator.action_mask(), spec.actions.groups
         action = as_action(action, groups) if mask is None else within(action, mask.float(), groups)

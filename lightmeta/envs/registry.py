@@ -145,7 +145,10 @@ def _unknown_env(env: str, error: BaseException) -> str:
 
 def _missing_dependency(env: str, error: Exception) -> str:
     if getattr(error, "name", None) == "metaworld":
-        return f"env {env} needs Meta-World. Install the metaworld extra: pip install metaworld"
+        return (
+            f"env {env} needs Meta-World, which pins an older MuJoCo. Install the metaworld extra in a fresh "
+            "environment, or first run: pip uninstall mujoco mujoco-core mujoco-studio mujoco-studio-wasm"
+        )
     if getattr(error, "name", None) == "mujoco" or "mujoco is not installed" in str(error).lower():
         return f'env {env} needs MuJoCo. Install the mujoco extra: pip install "gymnasium[mujoco]"'
     return f"env {env!r} cannot be loaded: {error}"

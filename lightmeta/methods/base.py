@@ -436,7 +436,8 @@ class Method(Rebuildable, LightningModule):
         if evaluation is None or trainer.sanity_checking:
             return
         self.scores[split], self.losses[split] = evaluation.finish(Ranks(trainer.world_size))
-        summary = {f"{split}/{name}": value for name, value in self.summary(split).items()}
+        infos = evaluation.info_means(Ranks(trainer.world_size)) if split == "val" and self.acts else {}
+        summary = {f"{split}/{name}": value for name, value in (self.summary(split) | infos).items()}
         # For callbacks that monitor a value, and for what Trainer.validate and Trainer.test return.
         fitting = trainer.state.fn == TrainerFn.FITTING
         self.log_dict(summary, logger=False if fitting else None, sync_dist=trainer.world_size > 1)

@@ -35,9 +35,7 @@ def find_runs(
     # A copy or a repeat is no further evidence. The one that got furthest stands for the seed.
     seeds: dict[tuple[str, object], Run] = {}
     for run in sorted(runs, key=lambda run: (not run.result, -len(run.curve), len(run.folder.parts))):
-        if (
-            first := seeds.setdefault((run.experiment, run.folder if run.seed is None else run.seed), run)
-        ) is not run:
+        if (first := seeds.setdefault((run.experiment, run.origin), run)) is not run:
             left_out.append(f"{run.folder} has the settings and the seed of {first.folder}.")
     return list(seeds.values()), list(dict.fromkeys(left_out))
 

@@ -55,6 +55,13 @@ class Run:
         return self.chosen_name or (folder.parent.name if numbered else folder.name)
 
     @property
+    def origin(self) -> object:
+        """Equal for the same seed, and for tests of one checkpoint, which repeat its training's record."""
+        if self.seed is None and self.result and "checkpoint" in self.result:
+            return repr([self.result[key] for key in ("updates", "seconds_by_phase", "returns_by_episode")])
+        return self.folder if self.seed is None else self.seed
+
+    @property
     def experiment(self) -> str:
         """Equal for seeds of the same settings, also where a later release has added one that is off."""
         given = sorted(item for item in self.settings.items() if item[1] is not None and item[1] is not False)

@@ -8,8 +8,6 @@ import numpy as np
 from scipy.special import stdtrit  # Student's quantiles. scipy.stats takes a second more to import.
 
 CURVE_POINTS = 200
-# Fewer test tasks than this are taken to be all that there are, as with two directions.
-SAMPLE_OF_TASKS = 10
 mean_of_runs: Callable[[np.ndarray], Any] = partial(np.mean, axis=0)
 
 
@@ -41,16 +39,16 @@ def estimate(runs: np.ndarray, statistic: Callable[[np.ndarray], np.ndarray] = m
     return Estimate(value, value - margin, value + margin)
 
 
-def over_seeds_and_tasks(scores: np.ndarray) -> Estimate:
-    """The mean of ``scores [seeds, tasks]``, whose interval counts the luck of both, with Welch's freedom."""
-    by_seed, by_task = scores.mean(1), scores.mean(0)
-    samples = [by_seed, by_task] if len(by_task) >= SAMPLE_OF_TASKS or len(by_seed) == 1 else [by_seed]
-    parts = [(each.var(ddof=1) / len(each), len(each) - 1) for each in samples if len(each) > 1]
-    mean, variance, margin = scores.mean(), sum(part for part, _ in parts), 0.0 if parts else np.nan
-    if variance:
-        margin = stdtrit(variance**2 / sum(part**2 / freedom for part, freedom in parts), 0.975) * np.sqrt(
-            variance
-        )
+def over_seeds_and_tasks(scores: np.ndarray, *, sampled: bool) -> Estimate:
+    """The mean of ``scores [seeds, tasks, ...]``, with the luck of the seeds, and of ``sampled`` tasks.
+
+    The two margins add in squares (Banerjee, 1961). Welch's freedom would be too sure with two or three of
+    either. With only one there is no interval.
+    """
+    mean, samples = scores.mean((0, 1)), [scores.mean(1), *[scores.mean(0)] * sampled]
+    variances = (each.var(0, ddof=1) / len(each) if len(each) > 1 else np.nan for each in samples)
+    quantiles = (stdtrit(len(each) - 1, 0.975) for each in samples)
+    margin = np.sqrt(sum(t**2 * variance for t, variance in zip(quantiles, variances, strict=True)))
     return Estimate(mean, mean - margin, mean + margin)
 
 

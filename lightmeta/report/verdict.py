@@ -18,10 +18,11 @@ class Verdict(NamedTuple):
     seeds: int
 
     @classmethod
-    def of(cls, adaptive: np.ndarray, memoryless: np.ndarray, told: np.ndarray) -> Self:
-        """For returns ``[seeds, tasks]``."""
-        first, second, third, gain = map(
-            over_seeds_and_tasks, (adaptive, memoryless, told, adaptive - memoryless)
+    def of(cls, adaptive: np.ndarray, memoryless: np.ndarray, told: np.ndarray, *, sampled: bool) -> Self:
+        """For returns ``[seeds, tasks]``, on tasks that were ``sampled``, or else are all that matter."""
+        first, second, third, gain = (
+            over_seeds_and_tasks(each, sampled=sampled)
+            for each in (adaptive, memoryless, told, adaptive - memoryless)
         )
         return cls(first, second, third, gain, len(adaptive))
 
@@ -41,18 +42,11 @@ class Verdict(NamedTuple):
         def written(number: float) -> str:
             return f"{number:z,.{places}f}".replace("-", "−")
 
-        opening = (
-            "Adapting paid"
-            if low > 0
-            else "Adapting did harm"
-            if high < 0
-            else "Adapting did not clearly pay"
-        )
-        amount = f"{written(abs(gain))} {'more' if gain >= 0 else 'less'} per trial"
-        interval = (
-            "no interval"
-            if math.isnan(low)
-            else f"95% interval of the gain {written(low)} to {written(high)}"
-        )
-        seeds = f"{self.seeds} seeds" if self.seeds > 1 else "one seed, so without the luck of training"
-        return f"{opening}: with its memory the agent earned {amount} than without ({interval}; {seeds})."
+        side = "more" if gain >= 0 else "less"
+        amount = f"with its memory the agent earned {written(abs(gain))} {side} per trial"
+        if math.isnan(low):
+            lone = "seed" if self.seeds == 1 else "sampled task"
+            return f"One {lone} gives no verdict: {amount} than without, which may be luck."
+        opening = "paid" if low > 0 else "did harm" if high < 0 else "did not clearly pay"
+        interval = f"95% interval of the gain {written(low)} to {written(high)}"
+        return f"Adapting {opening}: {amount} than without ({interval}; {self.seeds} seeds)."

@@ -14,7 +14,7 @@ from lightmeta.report.grid import grid_cells, grid_rows
 from lightmeta.report.page import write_report
 from lightmeta.report.tables import table_row, write_csv
 from lightmeta.runs.configs.budget import names_method
-from lightmeta.runs.configs.layers import Layer, source_of
+from lightmeta.runs.configs.layers import File, Layer, source_of, value_of
 from lightmeta.runs.configs.mappings import Config, layers_of
 from lightmeta.runs.configs.planning import Plan
 from lightmeta.runs.folder import require_continuable
@@ -23,7 +23,7 @@ from lightmeta.runs.reporting import group_in, print_grid
 from lightmeta.runs.run import Run, Study
 from lightmeta.runs.several import SEEDS, build, in_folder, seed_jobs, study_folder
 from lightmeta.runs.trainers import as_command
-from lightmeta.settings.comparing import PROBLEM_KEYS
+from lightmeta.settings.comparing import PROBLEM_KEYS, is_resolved
 from lightmeta.storage.files import publishing
 
 # Each a config, or several of which the later win. A mapping gives them names.
@@ -139,6 +139,10 @@ def _layers(part: Any, key: str) -> list[Layer]:
 
 def _planned(method: str, env: str, layers: list[Layer], folder: Path) -> Pair:
     """A pair whose runs can all start or continue."""
+    if not any(isinstance(layer, File) and layer.follows_budget for layer in layers):
+        # That is for the other methods.
+        own = [layer for layer in layers if isinstance(layer, File) and is_resolved(layer.content)]
+        layers = [*layers, *layers_of([], {"planned_steps": value_of("planned_steps", own)})]
     try:
         # No run is in that folder itself, so every seed is planned for the budget that is asked for now.
         built = build(plan := Plan([*layers, in_folder(folder)]))

@@ -11,13 +11,15 @@ from lightmeta.data import TaskDataModule
 from lightmeta.errors import ConfigError
 from lightmeta.report.page import write_report
 from lightmeta.report.verdict import Verdict
+from lightmeta.runs.configs.files import read_config
 from lightmeta.runs.configs.layers import Flag
 from lightmeta.runs.configs.mappings import Config, layers_of
 from lightmeta.runs.configs.planning import Plan
-from lightmeta.runs.pool import run_all
+from lightmeta.runs.folder import CONFIG
+from lightmeta.runs.pool import Job, run_all
 from lightmeta.runs.reporting import group_in
 from lightmeta.runs.run import Run, Study
-from lightmeta.runs.several import SEEDS, build, seed_jobs, study_folder
+from lightmeta.runs.several import SEEDS, build, in_folder, seed_jobs, study_folder
 from lightmeta.runs.trainers import as_command
 from lightmeta.storage.files import publishing
 
@@ -32,28 +34,46 @@ def compare(
     with as_command(trust):
         plan = Plan(layers_of(configs, settings))
         folder = study_folder(out or plan.config.trainer.default_root_dir or f"runs/{plan.name}-compare")
+        # No run is in that folder itself, so this is planned for the budget that is asked for now.
+        plan = Plan([*plan.given, in_folder(folder)])
         controls = {"memoryless": _without_memory(plan), "told": [Flag("--data.show_task", "true")]}
         plans = {name: Plan([*plan.given, *flags]) for name, flags in controls.items()}
         # Before any of them trains.
-        for control in plans.values():
-            build(control)
+        _, told = map(build, plans.values())
         jobs = {
             name: seed_jobs(each, plan.config.seeds or SEEDS, folder / name, name)
             for name, each in ({"adaptive": plan} | plans).items()
         }
-        run_all([job for seed in zip(*jobs.values(), strict=True) for job in seed], plan)
+        queue = [job for seed in zip(*jobs.values(), strict=True) for job in seed]
+        _require_one_plan(queue, plan)
+        run_all(queue, plan)
 
     groups = [group_in(name, [job.folder for job in own]) for name, own in jobs.items()]
-    verdict = Verdict.of(*(np.array([run.task_scores for run in group.runs]) for group in groups))
+    scores = (np.array([run.task_scores for run in group.runs]) for group in groups)
+    verdict = Verdict.of(*scores, sampled=told.data.samples_test_tasks)
     with publishing(folder / "comparison.json") as file:
         file.write(json.dumps(verdict.to_dict(), indent=2) + "\n")
     page, *_ = write_report(groups, folder / "report.html", verdict=verdict)
     print(verdict.sentence())
-    if not (verdict.gain.low > 0 or verdict.gain.high < 0):
-        print(f"More seeds narrow the interval. With --seeds={verdict.seeds + 2}, only the new ones train.")
     print(jobs["adaptive"][0].kind, f"Wrote {page} and comparison.json", sep="\n")
     runs = {name: [Run.read(job.folder) for job in own] for name, own in jobs.items()}
     return Study(folder.absolute(), verdict.to_dict(), runs)
+
+
+def _require_one_plan(jobs: Sequence[Job], plan: Plan) -> None:
+    """A run that has begun keeps its first plan, and with default.yaml its learner. A new one would not."""
+    now = plan.settings["planned_steps"]
+    configs = [job.folder / CONFIG for job in jobs]
+    plans = {
+        path.parent: read_config(path).get("planned_steps") if path.is_file() else now for path in configs
+    }
+    if len({*plans.values()}) > 1:
+        folder = next(folder for folder in plans if plans[folder] != now)
+        steps = plans[folder] or "its config's total_steps"
+        raise ConfigError(
+            f"{folder} was planned for another budget, so the runs would differ in more than their memory. "
+            f"Choose another --out, or set planned_steps to {steps}."
+        )
 
 
 def _without_memory(plan: Plan) -> list[Flag]:

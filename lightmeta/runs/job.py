@@ -1,7 +1,6 @@
 """One run in a process of its own, which tells its parent how it is going."""
 
 import importlib.util
-import multiprocessing
 import os
 import re
 import signal
@@ -21,6 +20,7 @@ from lightning.pytorch import Trainer
 
 from lightmeta import internals
 from lightmeta.callbacks import StepProgressBar
+from lightmeta.envs.adapters.processes import is_orphan
 from lightmeta.errors import STOP_SIGNALS, ConfigError, Interrupted, LightmetaError, TrainingError
 from lightmeta.methods import Method
 from lightmeta.runs.cluster import starts_ranks
@@ -67,7 +67,7 @@ def work(layers: Sequence[Layer], tests: bool, gpus: str | None, trust: list[str
         os.setpgrp()
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_DFL)
-    threading.Thread(target=_stop_with_parent, daemon=True).start()
+    threading.Thread(target=_stop_when_asked, args=(pipe,), daemon=True).start()
     if gpus is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = gpus
     torch.set_num_threads(1)
@@ -77,7 +77,7 @@ def work(layers: Sequence[Layer], tests: bool, gpus: str | None, trust: list[str
             with as_command(trust), TemporaryDirectory() as scratch:
                 if starts_ranks((plan := Plan(layers)).config.trainer):
                     _command_ranks(plan, Path(scratch), trust)
-                folder = train(plan, [_Relay(pipe)], tests=tests, retests=False)
+                folder = train(plan, [_Relay(pipe)], tests=tests)
             _tell(pipe, {"folder": folder, "is_done": True})
         except Interrupted:
             pass
@@ -100,14 +100,15 @@ def _command_ranks(plan: Plan, scratch: Path, trust: list[str]) -> None:
 
 def _tell(pipe: Connection, news: dict[str, Any]) -> None:
     # A run whose parent has died still has to save.
-    with suppress(BrokenPipeError):
+    with suppress(ConnectionError):
         pipe.send(news)
 
 
-def _stop_with_parent() -> None:
-    """An orphan would go on holding its folder."""
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    while os.getppid() == parent.pid and parent.is_alive():
-        time.sleep(0.5)
-    os.kill(os.getpid(), signal.SIGTERM)
+def _stop_when_asked(pipe: Connection) -> None:
+    """On Windows a signal from outside would kill it unsaved. An orphan would go on holding its folder."""
+    with suppress(EOFError, ConnectionError):
+        while not (is_orphan() or pipe.poll(0.5)):
+            pass
+        if pipe.poll():
+            pipe.recv()
+    signal.raise_signal(signal.SIGTERM)

@@ -5,7 +5,7 @@ import os
 import signal
 import time
 from collections.abc import Callable, Generator, Iterable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -134,7 +134,7 @@ def side_by_side(
         try:
             while not stop.number:
                 while free and (job := next(waiting, None)):
-                    (ours, theirs), place = context.Pipe(duplex=False), free.pop(0)
+                    (ours, theirs), place = context.Pipe(), free.pop(0)
                     process = context.Process(
                         target=work, args=(job.layers, job.tests, place, trusted(), theirs)
                     )
@@ -166,8 +166,8 @@ def _follow(job: Job, process: Any, pipe: Any, drops: Callable[[Job], bool]) -> 
             vars(job).update(news := pipe.recv())
             if "validation" in news and not job.is_dropped and drops(job):
                 job.is_dropped = True
-                process.terminate()
-    except (EOFError, BrokenPipeError):  # The second on Windows.
+                _ask_to_stop(pipe)
+    except (EOFError, ConnectionError):
         process.join()
         alive = False
     if not (alive or job.is_done or job.is_dropped or job.error):
@@ -175,12 +175,17 @@ def _follow(job: Job, process: Any, pipe: Any, drops: Callable[[Job], bool]) -> 
     return alive
 
 
+def _ask_to_stop(pipe: Any) -> None:
+    with suppress(ConnectionError):
+        pipe.send("stop")
+
+
 def _stop(running: dict[Any, tuple[Job, Any, str | None]]) -> None:
     """Let each run save and end. A second Ctrl-C does not wait for that."""
     processes = [process for _, process, _ in running.values()]
     try:
-        for process in processes:
-            process.terminate()
+        for pipe in running:
+            _ask_to_stop(pipe)
         for process in processes:
             process.join()
     finally:

@@ -47,8 +47,8 @@ def default_space(settings: Settings, *, has_numbers: bool) -> dict[str, Any]:
     return space
 
 
-def users_space(given: str) -> dict[str, Any]:
-    """That in a file, or in braces."""
+def users_space(given: str, settings: Settings) -> dict[str, Any]:
+    """That in a file, or in braces. A range with ``scale`` multiplies the value in ``settings``."""
     space = (
         read_value(given, "--space") if given.lstrip().startswith("{") else read_config(find_config(given))
     )
@@ -59,7 +59,12 @@ def users_space(given: str) -> dict[str, Any]:
     for key in space:
         if any(f"{key}.".startswith(f"{fixed}.") for fixed in FIXED):
             raise ConfigError(f"--space cannot vary {key}: its trials' returns could not be compared.")
-    return dict(space)
+    flat, space = flatten(settings, without=()), dict(space)
+    for key, each in ((key, each) for key, each in distributions(space).items() if each.scales):
+        if not all(type(value) in (int, float) for value in (flat.get(key), *each.values)):
+            raise ConfigError(f"--space can scale only numbers by numbers, but {key} is {flat.get(key)}.")
+        space[key] = {each.kind: [flat[key] * factor for factor in each.values]}
+    return space
 
 
 def distributions(space: Mapping[str, Any]) -> Variation:

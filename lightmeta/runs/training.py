@@ -1,8 +1,7 @@
 """One run: from its plan to its results."""
 
-import json
 from collections.abc import Sequence
-from contextlib import closing, nullcontext, suppress
+from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -29,13 +28,10 @@ from lightmeta.runs.trainers import as_list, make_trainer
 from lightmeta.storage.checkpoint import brief
 
 
-def train(
-    plan: Plan, callbacks: Sequence[Callback] = (), *, tests: bool = True, retests: bool = True
-) -> Path:
+def train(plan: Plan, callbacks: Sequence[Callback] = (), *, tests: bool = True) -> Path:
     """Start or continue the run, and give its folder. Unless it ``tests``, it meets no test task.
 
-    Args:
-        retests: Whether a run that was finished and tested before is tested again.
+    A finished run is tested again, since its env may have been edited.
     """
     config = plan.config
     # All that can refuse a setting comes before the folder, so that a mistake leaves none behind.
@@ -49,7 +45,11 @@ def train(
         pictures = Pictures()
         trainer = _make_trainer(built, [*callbacks, pictures], checkpoints, metrics)
 
-    with run_folder(plan.settings, plan.name, plan.resolve, writes=trainer.is_global_zero) as folder:
+    simulator = evaluation_of(built.data)
+    with (
+        simulator.keeping_env() if simulator else nullcontext(),
+        run_folder(plan.settings, plan.name, plan.resolve, writes=trainer.is_global_zero) as folder,
+    ):
         internals.set_root_folder(trainer, str(folder))
         if config.init_from and not (folder / LAST).exists():
             model.init_from(Path(config.init_from).expanduser())
@@ -61,20 +61,13 @@ def train(
             saves = checkpoints in trainer.checkpoint_callbacks
             with checkpoints.stop_request if saves else nullcontext(), closing(metrics):
                 _train(trainer, model, built.data, folder, checkpoints)
-            if tests and (retests or not _is_tested(model, folder)):
+            if tests:
                 _report(trainer, model, built.data, folder, pictures)
         except Interrupted:
             # Lightning's launcher kills rank 0 if another rank fails, so only rank 0 reports the signal.
             if trainer.is_global_zero:
                 raise
     return folder
-
-
-def _is_tested(model: Method, folder: Path) -> bool:
-    with suppress(OSError, ValueError, KeyError):
-        result = json.loads((folder / "result.json").read_bytes())
-        return (result["env_steps"], result["updates"]) == (model.env_steps, model.updates)
-    return False
 
 
 def _make_trainer(

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -18,7 +19,7 @@ from lightmeta.runs.configs.files import as_yaml, read_config
 from lightmeta.runs.configs.layers import Flag, Layer
 from lightmeta.runs.configs.planning import Plan
 from lightmeta.runs.folder import CONFIG
-from lightmeta.runs.pool import Job, side_by_side
+from lightmeta.runs.pool import Job, places, side_by_side
 from lightmeta.runs.several import build, in_folder, study_folder
 from lightmeta.runs.trainers import prepare_process
 from lightmeta.settings import checks
@@ -30,6 +31,7 @@ from lightmeta.storage.migrations import migrate_config
 STAGES, FIRST_STAGE, FINISHED_FIRST = 10, 4, 4
 # A score is the mean of so many of the last validations, since one alone can be luck.
 LAST_VALIDATIONS = 3
+LEAST_ROUNDS = 5
 DIVERGED = "became NaN or infinite"
 
 
@@ -41,6 +43,8 @@ def tune(layers: Sequence[Layer], out: str | None, trials: int, ranges: str | No
     # So that it takes its budget from its own first trial, and from no run in the default folder.
     plan = Plan([*layers, in_folder(folder / "trial-0")])
     checks.positive(trials=trials)
+    # TPE learns only from trials that have ended. All at once, they would be a random search.
+    plan.config.jobs = plan.config.jobs or min(len(places(plan)), max(2, trials // LEAST_ROUNDS))
     if importlib.util.find_spec("optuna") is None:
         raise ConfigError("tune needs the tune extra. Install it: pip install optuna")
     if plan.config.seeds or not plan.config.total_steps:
@@ -49,7 +53,7 @@ def tune(layers: Sequence[Layer], out: str | None, trials: int, ranges: str | No
     if evaluation_of(built.data) is None:
         raise ConfigError("tune needs validation tasks to score on. Set data.env.")
     own = search_space.default_space(plan.settings, has_numbers=bool(built.data.spec.actions.numbers))
-    space = search_space.users_space(ranges) if ranges else own
+    space = search_space.users_space(ranges, plan.settings) if ranges else own
     example = {
         key: each.sample(np.random.default_rng(0)) for key, each in search_space.distributions(space).items()
     }
@@ -86,7 +90,10 @@ class Search:
         self.folder, self.plan, self.states = folder, plan, optuna.trial.TrialState
         self.variation, self.trials = search_space.distributions(space), dict[Job, Any]()
         # One line for each event, so a kill loses at most the last. The folder's own lock guards it.
-        journal = JournalFileBackend(str(folder / "study.log"), _NoLock())  # type: ignore[arg-type]
+        if (log := folder / "study.log").exists():
+            # Optuna would append to half a line, and never read the file again.
+            os.truncate(log, log.read_bytes().rfind(b"\n") + 1)
+        journal = JournalFileBackend(str(log), _NoLock())  # type: ignore[arg-type]
         self.storage = optuna.storages.JournalStorage(journal)
         pruner = optuna.pruners.MedianPruner(n_startup_trials=FINISHED_FIRST, n_warmup_steps=FIRST_STAGE)
         self.study = optuna.create_study(

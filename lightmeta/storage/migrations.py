@@ -203,6 +203,15 @@ def migrate_config(config: Settings) -> Settings:
     return config | {"model": config["model"] | {"init_args": parts | kept}}
 
 
+def with_trial_length(stored: Settings, wanted: Settings) -> Settings:
+    """A run's ``stored`` config, with the two episodes that a varied env had then, if ``wanted`` says so."""
+    there, here = (each["data"].get("init_args", {}) for each in (stored, wanted))
+    is_varied = there.get("vary") or isinstance(there.get("train_tasks"), list)
+    if is_varied and there.get("episodes_per_trial", 0) is None and here.get("episodes_per_trial") == 2:
+        return stored | {"data": stored["data"] | {"init_args": there | {"episodes_per_trial": 2}}}
+    return stored
+
+
 MIGRATIONS: dict[int, Callable[[Checkpoint, dict[str, Any]], None]] = {1: _from_format_1, 2: _from_format_2}
 
 

@@ -9,7 +9,10 @@ from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
 from lightmeta.functional.sequences import episode_index
+from lightmeta.spec import INFO
 from lightmeta.training.ranks import Ranks
+
+MOST_INFOS = 32
 
 
 class Scores(NamedTuple):
@@ -90,11 +93,23 @@ class Evaluation:
     def __init__(self, device: torch.device) -> None:
         self._scores = TrialScores().to(device)
         self._losses: list[tuple[int, dict[str, float]]] = []
+        self._infos: list[tuple[str, float, int]] = []
 
     def add(self, trials: Mapping[str, Tensor], losses: Mapping[str, Tensor]) -> None:
         self._scores.update(trials)
         if len(trials):
             self._losses.append((len(trials), {name: float(loss) for name, loss in losses.items()}))
+            for name, column in ((name, each) for name, each in trials.items() if name.startswith(INFO)):
+                known = column[trials["valid"] & column.isfinite()]
+                self._infos += [(name, float(known.sum()), len(known))] * bool(len(known))
+
+    def info_means(self, ranks: Ranks) -> dict[str, float]:
+        """The mean of each of the first numbers in the env's ``info``, over the steps that had it."""
+        totals: dict[str, tuple[float, int]] = {}
+        for name, total, count in (each for rank in ranks.share(self._infos) for each in rank):
+            before = totals.get(name, (0, 0))
+            totals[name] = before[0] + total, before[1] + count
+        return {name: total / count for name, (total, count) in [*totals.items()][:MOST_INFOS]}
 
     def finish(self, ranks: Ranks) -> tuple[Scores, dict[str, float]]:
         """Every trial's scores, and the mean of each loss with their sum as ``loss``."""

@@ -13,7 +13,7 @@ from lightmeta.cli import main
 from lightmeta.cli.arguments import read_layers
 from lightmeta.runs.configs.budget import planned
 from lightmeta.settings.comparing import flatten
-from support import Rows, SaveAt, fit, model_in, result, same_weights, table, trainer
+from support import Rows, SaveAt, fit, model_in, refusal, result, same_weights, table, trainer
 
 QUICK = ["--data.env=HiddenArm", "--model.hidden_sizes=[8]", "--data.test_trials=2", "--data.val_trials=2"]
 
@@ -110,6 +110,21 @@ def test_a_run_keeps_its_first_plan_and_continues_exactly(capsys):
         ]
     )
     assert same_weights(model_in(run), model_in("whole")) and model_in(run).learning_rate_decay_steps == 400
+
+
+def test_a_quoted_budget_is_planned_for(capsys):
+    Path("mine.yaml").write_text('total_steps: "20000"')
+    settings = printed(capsys, "--config=default.yaml", "--config=mine.yaml")
+    assert settings["model.learning_rate_decay_steps"] == 20_000
+
+
+def test_a_config_of_fixed_numbers_cannot_be_planned_anew(capsys):
+    with pytest.raises(SystemExit):
+        main(["fit", "--config=pearl.yaml", "--total_steps=100", "--print_config"])
+    Path("saved.yaml").write_text(capsys.readouterr().out)
+    assert printed(capsys, "--config=saved.yaml", "--planned_steps=100", "--total_steps=300")
+    said = refusal(capsys, "fit", "--config=saved.yaml", "--planned_steps=300")
+    assert "--planned_steps=300: planned_steps would have no effect" in said
 
 
 def test_a_run_from_before_plans_continues_with_the_configs_own_numbers():

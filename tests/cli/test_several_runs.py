@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ import torch
 import yaml
 
 import lightmeta
+import toys
 from lightmeta.cli import main
 from lightmeta.cli.arguments import read_layers
 from lightmeta.data.held_out import HeldOutTrials
@@ -24,6 +26,8 @@ from lightmeta.runs.pool import places
 from support import RUN, TINY, model_in, refusal, result, same_weights, table
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+# Of a gain: between seeds, between tasks, and between their pairs.
+SPREADS = [(0.3, 1, 0.1), (1, 0.3, 0.1), (1, 1, 0.1), (0, 0, 1)]
 
 
 @pytest.fixture(autouse=True)
@@ -62,35 +66,71 @@ def test_runs_share_the_cores_or_the_gpus(flags, gpus, expected, monkeypatch):
     assert places(Plan(read_layers(["--config=tiny.yaml", *flags]))) == expected
 
 
-def test_the_interval_counts_seeds_and_tasks():
+def test_the_interval_counts_seeds_and_sampled_tasks():
     seeds, tasks = np.array([[-1.0], [0], [1]]), np.resize([-1.0, 1], 10)
-    margins = [
-        float(over_seeds_and_tasks(each + 5).high - 5) for each in (seeds + 0 * tasks, 0 * seeds + tasks)
+    margins = [4.3027 / 3**0.5, 2.2622 / 3]
+    found = [
+        over_seeds_and_tasks(each + 5, sampled=True).high - 5
+        for each in (seeds + 0 * tasks, 0 * seeds + tasks)
     ]
-    assert margins == pytest.approx([4.3027 / 3**0.5, 2.2622 / 3], rel=1e-4)
-    # A variance of 1/3 + 1/9, with 3.47 degrees of freedom.
-    assert over_seeds_and_tasks(seeds + tasks).high == pytest.approx(2.952 * 2 / 3, rel=2e-3)
-    assert over_seeds_and_tasks(0 * seeds + tasks[:2]).high == 0
+    assert found == pytest.approx(margins, rel=1e-4)
+    assert over_seeds_and_tasks(seeds + tasks, sampled=True).high == pytest.approx(
+        np.hypot(*margins), rel=1e-4
+    )
+    assert over_seeds_and_tasks(seeds + tasks, sampled=False).high == pytest.approx(margins[0], rel=1e-4)
+    assert over_seeds_and_tasks(0 * seeds + tasks[:2], sampled=True).high == pytest.approx(12.7062, rel=1e-4)
+
+
+@pytest.mark.parametrize("sampled", [True, False])
+@pytest.mark.parametrize("seeds", [2, 3, 5, 9])
+def test_without_a_true_gain_a_verdict_is_given_in_at_most_6_percent(seeds, sampled):
+    rng, repeats = np.random.default_rng(seeds), 10_000
+    for tasks, (of_seeds, of_tasks, of_both) in product([2, 3, 5, 10, 100], SPREADS):
+        # Listed tasks differ in their gains too, but are all that matter, so those sum to 0.
+        by_task = of_tasks * rng.normal(size=(1, tasks, repeats))
+        gains = by_task - by_task.mean(1) * (not sampled) + of_seeds * rng.normal(size=(seeds, 1, repeats))
+        gains = gains + of_both * rng.standard_normal((seeds, tasks, repeats), np.float32)
+        found = over_seeds_and_tasks(gains, sampled=sampled)
+        assert np.mean((found.low > 0) | (found.high < 0)) <= 0.06, (tasks, of_seeds, of_tasks, of_both)
+
+
+@pytest.mark.parametrize(
+    ("env", "settings", "sampled"),
+    [
+        ("PointRobot", {"test_tasks": 5}, True),
+        ("PointRobot", {"test_tasks": [{"goal": [0, 1]}] * 20}, False),
+        ("GridNavi", {}, False),
+        ("GridNavi", {"test_tasks": 3}, True),
+        ("toys:Cart", {"vary": {"gain": {"choice": [1, 2]}}}, True),
+    ],
+)
+def test_test_tasks_are_sampled_unless_they_are_listed_or_all(env, settings, sampled):
+    assert lightmeta.TaskDataModule(env, **settings).samples_test_tasks == sampled
 
 
 def test_the_gain_is_paired_by_task():
     rng = np.random.default_rng(0)
     hard, luck = 100 * rng.normal(size=50), rng.normal(size=(3, 50))
-    paid, unclear, harmful = (Verdict.of(hard + luck + gain, hard + 0 * luck, luck) for gain in (2, 0, -2))
+    paid, unclear, harmful = (
+        Verdict.of(hard + luck + gain, hard + 0 * luck, luck, sampled=True) for gain in (2, 0, -2)
+    )
     assert paid.adaptive.low < paid.memoryless.value and 1.5 < paid.gain.low < 2 < paid.gain.high < 2.5
     openings = [each.sentence().partition(":")[0] for each in (paid, unclear, harmful)]
     assert openings == ["Adapting paid", "Adapting did not clearly pay", "Adapting did harm"]
-    assert "one seed" in Verdict.of(*[luck[:1]] * 3).sentence()
+    for few, lone in [(luck[:1], "One seed"), (luck[:, :1], "One sampled task")]:
+        assert Verdict.of(few + 9, few, few, sampled=True).sentence().startswith(f"{lone} gives no verdict")
 
 
 def test_compare_trains_one_learner_in_three_ways(capsys):
     flags = ["--data.env=toys:Cart", "--data.vary={gain: {uniform: [1, 3]}}", "--data.test_tasks=12"]
-    main(["compare", "--config=tiny.yaml", *flags, "--seeds=1", "--out=out"])
+    main(["compare", "--config=tiny.yaml", *flags, "--seeds=2", "--out=out"])
     found, folders = json.loads(Path("out/comparison.json").read_text()), sorted(Path("out").glob("*/seed-0"))
     assert [*found] == ["adaptive", "memoryless", "told", "gain"]
     assert all(each["low"] < each["mean"] < each["high"] for each in found.values())
     for folder in folders:
-        assert found[folder.parent.name]["mean"] == pytest.approx(sum(result(folder)["returns_by_episode"]))
+        assert found[folder.parent.name]["mean"] == pytest.approx(
+            np.mean([sum(result(each)["returns_by_episode"]) for each in folder.parent.glob("seed-*")])
+        )
     assert found["gain"]["mean"] == pytest.approx(found["adaptive"]["mean"] - found["memoryless"]["mean"])
     kinds = [(type(model.encoder).__name__, model.spec.observation_size) for model in map(model_in, folders)]
     assert kinds == [("ProductEncoder", 1), ("NoContext", 1), ("ProductEncoder", 2)]
@@ -133,6 +173,19 @@ def test_a_mistake_is_named_and_leaves_no_folder(arguments, cause, capsys):
     assert cause in refusal(capsys, command, "--config=tiny.yaml", *flags) and not Path("runs").exists()
 
 
+def test_compare_never_mixes_plans_and_tests_its_runs_again(capsys, monkeypatch):
+    command = ["compare", "--config=default.yaml", "--data.env=toys:TwoSides", "--out=out"]
+    command += ["--data.test_trials=2", "--data.test_tasks=2", "--data.val_tasks=2"]
+    main([*command, "--seeds=1", "--total_steps=40"])
+    assert "set planned_steps to 40" in refusal(capsys, *command, "--seeds=2", "--total_steps=80")
+    monkeypatch.setattr(toys.TwoSides, "apply", lambda *_: (1000.0, False, {}))
+    main([*command, "--seeds=1", "--total_steps=40"])
+    edited = json.loads(Path("out/comparison.json").read_text())["adaptive"]["mean"]
+    # Only a forked run sees the edit that this test can make.
+    assert edited == 2000 * toys.TwoSides.episode_steps or sys.platform != "linux"
+    assert "More seeds" not in capsys.readouterr().out
+
+
 SPACE = "{model.learning_rate: {log_uniform: [1e-5, 1e-2]}, model.hidden_sizes: {choice: [[4], [8, 8]]}}"
 TUNE = ["tune", "--config=tiny.yaml", "--out=search", f"--space={SPACE}"]
 
@@ -151,6 +204,22 @@ def test_tune_scores_on_validation_tasks_and_writes_the_best(capsys, monkeypatch
     main(["fit", "--config=search/best.yaml"])
     assert same_weights(model_in("runs/best/seed-0"), model_in(f"search/trial-{best['trial']}"))
     assert "total_steps is 200 there" in refusal(capsys, *TUNE, "--total_steps=300")
+
+
+def test_a_search_scales_the_configs_value_and_outlasts_a_torn_log_and_another_run():
+    flags = ["--config=sac.yaml", "--data.env=toys:Peak", "--data.val_trials=1", "--model.hidden_sizes=[4]"]
+    command = [
+        "tune",
+        *flags,
+        "--total_steps=20",
+        "--space={model.learning_rate: {uniform: [2, 3], scale: true}}",
+    ]
+    main([*command, "--trials=1"])
+    main(["fit", *flags, "--total_steps=10", "--data.test_trials=1"])
+    with Path("runs/sac-tune/study.log").open("a") as log:
+        log.write('{"op_code": 4, "wor')
+    main([*command, "--trials=2"])
+    assert 2e-3 <= model_in("runs/sac-tune/trial-1").learning_rate <= 3e-3
 
 
 @pytest.mark.slow

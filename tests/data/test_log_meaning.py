@@ -217,3 +217,23 @@ def test_a_run_continues_only_on_its_own_logs():
     save("logs/task", {"rewards": np.ones(20)})
     with pytest.raises(CheckpointError, match="The logs in logs have changed"):
         fit("logs", 2, ckpt_path="last.ckpt")
+
+
+@pytest.mark.parametrize("flagged", [True, False])
+def test_a_step_that_seems_to_lead_to_a_reset_is_left_out_unless_it_terminated(flagged):
+    clock, terminals = np.arange(41.0)[:, None] % 10, np.arange(40) == 19
+    steps = {
+        "obs": clock[:-1],
+        "next_obs": clock[1:],
+        "actions": np.linspace(-1, 1, 40),
+        "terminals": terminals,
+    }
+    save("logs/task", steps | {"rewards": np.ones(40)} | ({"timeouts": clock[1:, 0] == 0} if flagged else {}))
+    with pytest.warns(UserWarning, match="next_obs at an episode's end"):
+        data = OfflineDataModule("logs", episode_steps=10)
+    assert data.logs[0].episodes.tolist() == [[0, 9], [10, 10], [20, 9], [30, 9]]
+
+
+def test_a_plant_that_runs_on_across_its_episodes_keeps_every_step():
+    save("logs/task", arrays())
+    assert OfflineDataModule("logs").logs[0].episodes[:, 1].tolist() == [5] * 4

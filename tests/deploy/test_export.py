@@ -13,6 +13,7 @@ from lightmeta.agents.probing import knowledge
 from lightmeta.cli import main
 from lightmeta.data.online import evaluation_of
 from lightmeta.deploy.exporting import _erfinv
+from lightmeta.deploy.step import AgentStep
 from lightmeta.planners import CEM
 from lightmeta.runs.results import about_rewards
 from support import ACTING, FRAMES, PLANNING, SKEWED, TESTS, fit, make, python, small_data
@@ -131,3 +132,29 @@ def test_what_cannot_be_exported_is_explained(monkeypatch):
     with pytest.raises(ConfigError, match="pip install onnx"):
         lightmeta.export("agent.ckpt", "agent.onnx")
     assert not Path("agent.onnx").exists()
+
+
+@pytest.mark.parametrize("case", ["predictive-sac", "pearl", "sac"])
+@pytest.mark.parametrize("fault", [torch.nan, torch.inf])
+def test_a_faulty_reading_is_held_and_never_enters_the_memory(case, fault):
+    model, _ = make(case)
+    step = AgentStep(model.eval().agent(), model.spec)
+
+    def play(*readings):
+        """The last action and the agent's state, after observations and the rewards before them."""
+        inputs = step.example_inputs(1)
+        for observation, reward in readings:
+            for name in (name for name in inputs if name.startswith(("observation", "arrival"))):
+                inputs[name][:] = observation if inputs[name].is_floating_point() else 0
+            inputs["reward"][:] = reward
+            with torch.no_grad():
+                action, inputs["memory"], *_ = step(*inputs.values())
+            assert action.isfinite().all() and inputs["memory"].isfinite().all()
+        return action, inputs["memory"][:, sum(step.sizes[:3]) :]
+
+    sound = [(0.1, 0), (0.2, 1)]
+    action, state = play(*sound)
+    assert all(map(torch.equal, play(*sound, (fault, 1)), (action, state)))
+    assert torch.equal(play(*sound, (fault, 1), (0.5, 1))[1], state)
+    assert torch.equal(play(*sound, (0.5, fault))[1], state)
+    assert not state.numel() or not torch.equal(play(*sound, (fault, 1), (0.5, 1), (0.7, 1))[1], state)

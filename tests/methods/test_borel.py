@@ -14,6 +14,7 @@ import lightmeta
 from lightmeta import SAC, ConfigError, OfflineDataModule, nn
 from lightmeta.agents.base import RandomAgent
 from lightmeta.cli import main
+from lightmeta.settings import checks
 from lightmeta.spec import Steps, Transitions
 from support import (
     COLLECT,
@@ -233,7 +234,9 @@ def test_the_average_is_resumed_and_loaded(monkeypatch):
 
 
 def test_a_greedy_policy_has_no_average():
-    assert make("borel", averaged_share=0.5)[0].state_dict().keys() == make("borel")[0].state_dict().keys()
+    with checks.tolerating(lambda _: True):
+        shipped = make("borel", averaged_share=0.5)[0]
+    assert shipped.state_dict().keys() == make("borel")[0].state_dict().keys()
 
 
 @pytest.mark.parametrize("updates", [1, 3, 9])

@@ -145,7 +145,9 @@ def test_each_trial_strays_by_its_own_log_uniform_chance():
 )
 def test_the_horizon_follows_the_longest_episode_so_far(longest, discount, steps):
     spec = small_data("toys:TwoArms").spec
-    model, loaded, fixed = (PredictiveSAC(spec, discount=each) for each in ("auto", "auto", 0.5))
+    model, loaded, fixed = (
+        PredictiveSAC(spec, discount=each, normalize_observations=False) for each in ("auto", "auto", 0.5)
+    )
     for length in (longest, 3):
         starts = (torch.arange(2 * length) % length == 0)[None].float()
         for each in (model, fixed):
@@ -167,7 +169,7 @@ def test_a_bodys_critic_reads_the_task_and_its_heads_take_more_steps():
     plain = model.trunk.transitions(trials, torch.zeros(2, 9, 0))
     batch = model.n_step_transitions(plain, trials.valid, torch.ones(2, 9, 64), steps)
     informed = model.informed(batch, trials, steps)
-    assert torch.equal(informed.features[:, -1:], trials.task[:, 0])
+    assert torch.equal(informed.features[:, -1:], model.normalizer.task(trials.task[:, 0]))
     assert all(map(torch.equal, informed.for_actor(), (batch.features, batch.next_features)))
     assert PredictiveSAC(small_data("toys:TwoSides").spec).shares_features
 
@@ -253,6 +255,7 @@ def test_a_target_loses_a_share_of_its_actions_gap_to_the_best_allowed(mask, exp
         small_data("strangers:Doors").spec,
         encoder=nn.NoMemory(),
         critic_penalty=nn.AdvantageLearning(weight=0.5),
+        normalize_returns=False,
     )
     last, zeros, ones = model.target_critic.network.layers[-1], torch.zeros(3, 4), torch.ones(3)
     last.weight.zero_()

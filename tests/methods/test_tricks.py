@@ -9,6 +9,7 @@ import torch
 import lightmeta
 from lightmeta import SAC, ConfigError, nn
 from lightmeta.agents import EpsilonZGreedy
+from lightmeta.catalog import shipped_configs
 from lightmeta.cli import main
 from lightmeta.replay import HeldTrials, PrioritizedSampling, Sampling
 from lightmeta.spec import Transitions
@@ -138,6 +139,15 @@ def test_a_shipped_config_serves_any_env_and_says_what_it_leaves_unused(capsys):
     main(command)
     assert "The config's final_temperature has no effect on a greedy policy." in capsys.readouterr().out
     main(["fit", "--config=runs/predictive-sac/seed-0/config.yaml", "--trainer.default_root_dir=again"])
+    main(
+        [
+            *command,
+            f"--config={shipped_configs()['predictive-sac.yaml']}",
+            "--data.env=HiddenArm",
+            "--data.num_envs=1",
+            "--total_steps=1",
+        ]
+    )
     said = refusal(capsys, *command, "--model.final_temperature=0.001")
     assert "--model.final_temperature=0.001: final_temperature would have no effect" in said
 

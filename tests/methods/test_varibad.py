@@ -121,7 +121,7 @@ def test_off_policy_varibad_with_dqn_is_bayes_optimal(belief_reward_samples):
     settings = {
         "policy": nn.EpsilonGreedyPolicy(),
         "belief_reward_samples": belief_reward_samples,
-        **OFF_POLICY,
+        **{name: value for name, value in OFF_POLICY.items() if name != "temperature"},
     }
     assert returns_after(OffPolicyVariBAD, "toys:TwoArms", 5000, vae=vae(), **settings)[1] == [3.5, 4]
 

@@ -11,6 +11,8 @@ import yaml
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
 from lightmeta.cli import main
+from lightmeta.report.figures.comparison import compare
+from lightmeta.report.runs import Group, read_run
 from lightmeta.report.statistics import estimate, interquartile_mean, mean_curve
 from support import make, python, trainer
 
@@ -234,3 +236,29 @@ def test_tests_and_runs_from_python_are_read_and_overlaid():
     assert rows["again"]["finished"] == "1"
     assert len({row["problem"] for row in rows.values()}) == 1
     assert {"Return against the task", "Reward within a trial"} <= set(Page().text)
+
+
+def test_small_returns_keep_their_digits():
+    write_run("run", 0, [-0.00312])
+    main(["report", "run"])
+    assert "| −0.00312 |" in Path("report.md").read_text(encoding="utf-8") and "−0.00312" in Page().text
+
+
+def test_a_repeated_test_of_one_checkpoint_is_no_second_seed():
+    for name, seconds in [("first", 1.0), ("again", 1.0), ("other", 2.0)]:
+        result = {"env_steps": 9, "updates": 1, "seconds": seconds, "seconds_by_phase": {"updating": seconds}}
+        result |= {"returns_by_episode": [1.0], "settings": {}, "checkpoint": "agent.ckpt"}
+        Path(name).mkdir()
+        Path(name, "result.json").write_text(json.dumps(result))
+    main(["report", "mine=first", "mine=again", "mine=other"])
+    assert [row["finished"] for row in csv.DictReader(Path("report.csv").read_text().splitlines())] == ["2"]
+
+
+def test_long_names_stay_inside_their_figure():
+    write_run(name := "a long name " * 12, 0, [1.0], env="module:Plant, " * 20)
+    figure = compare(
+        [Group(name, [read_run(Path(name), yaml.safe_load(Path(name, "config.yaml").read_text()))])]
+    )
+    figure.draw_without_rendering()
+    for text in (*figure.texts, *figure.legends):
+        assert all(figure.bbox.contains(*corner) for corner in text.get_window_extent().corners())

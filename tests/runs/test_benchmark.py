@@ -14,7 +14,7 @@ import yaml
 import documented
 import lightmeta
 from lightmeta.cli import main
-from support import TINY, contents, model_in, refusal, result, same_weights, table
+from support import TINY, model_in, refusal, result, same_weights, table
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 GRID = ["benchmark", "--methods=tiny.yaml,mine.yaml", "--envs=toys:TwoArms,cart.yaml", "--total_steps=60"]
@@ -50,16 +50,16 @@ def test_a_grid_is_the_runs_that_fit_makes_and_trains_only_what_is_new(capsys):
     assert 'id="grid"' in page and page.count('alt="Curves, on ') == 2
     assert "[8 of 8]" in capsys.readouterr().out
 
-    before = contents("out/cart/tiny")
+    before = model_in("out/cart/tiny/seed-0")
     methods = {"tiny": "tiny.yaml", "<b>=wider": ["tiny.yaml", {"model.hidden_sizes": [9]}]}
     study = lightmeta.benchmark(methods=methods, envs="cart.yaml", total_steps=60, seeds=1, out="out")
     assert [(row["method"], row["seeds"], row["low"]) for row in study.result] == [
         (name, 1, None) for name in methods
     ]
     assert model_in(study.runs["<b>=wider", "cart"][0].folder).policy.network[0].out_features == 9
-    assert {name: text for name, text in contents("out/cart/tiny").items() if text != before[name]} == {}
+    assert same_weights(before, model_in("out/cart/tiny/seed-0"))
     assert "<b>" not in Path("out/report.html").read_text(encoding="utf-8")
-    assert "planned for another" not in refusal(capsys, *GRID, "--model.discount=0.5", "--out=out")
+    assert "holds a run with other settings" in refusal(capsys, *GRID, "--model.discount=0.5", "--out=out")
 
 
 class Diverging(lightmeta.SAC):
@@ -102,7 +102,13 @@ def test_a_mistake_is_named_before_anything_trains(flags, cause, capsys):
 
 
 def test_a_larger_budget_never_mixes_plans(capsys):
-    command = ["benchmark", "--methods=pearl.yaml", "--envs=HiddenArm", "--data.test_trials=2", "--seeds=1"]
+    command = [
+        "benchmark",
+        "--methods=pearl.yaml,mine.yaml",
+        "--envs=HiddenArm",
+        "--data.test_trials=2",
+        "--seeds=1",
+    ]
     main([*command, "--total_steps=40"])
     assert "set planned_steps to 40" in refusal(capsys, *command, "--total_steps=80")
     main([*command, "--total_steps=80", "--planned_steps=40"])

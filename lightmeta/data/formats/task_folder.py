@@ -1,6 +1,7 @@
 """One task's folder of arrays, in BOReL's layouts or with a file of timeouts."""
 
 import re
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,6 +17,8 @@ REQUIRED = ("obs", "next_obs", "actions", "rewards", "terminals")
 STEP_NAMES = frozenset([*REQUIRED, "observations"])
 # BOReL's transformed files end with another encoder's mean and log-variance, which no agent here could use.
 BELIEF_COLUMNS = 10
+# A reset shows as a change that is so many times the usual one, in up to so many steps.
+JUMP, CHECKED_ENDS = 3, 4096
 
 
 class TaskFolder:
@@ -54,6 +57,7 @@ class TaskFolder:
         self.flags_goals = bool((stops & ~ends)[:-1].any())
         self.longest = int(self.episodes[:, 1].max())
         self._skip_stale_starts()
+        self._skip_steps_into_resets(stops)
 
     def _has(self, name: str) -> bool:
         return exists(self._source / f"{name}.npy")
@@ -130,6 +134,24 @@ class TaskFolder:
             repeats = self.obs[starts] == self.next_obs[np.maximum(starts - 1, 0)]
             stale = repeats[:, : self.size + 1].all(1) & (starts > 0) & (lengths > 1)
             self.episodes = self.episodes + np.outer(stale, [1, -1])
+
+    def _skip_steps_into_resets(self, stops: np.ndarray) -> None:
+        """If ``next_obs`` was taken from each next row, an episode's last step seems to lead to the reset."""
+        starts, lengths = self.episodes.T
+        is_cut = ~stops[last := starts + lengths - 1] & (lengths > 1)
+        ends = last[:-1][is_cut[:-1]][:CHECKED_ENDS]
+        if not (len(ends) and (self.next_obs[ends] == self.obs[ends + 1]).all()):
+            return
+        # A plant that runs on across the end of an episode moves there as it does elsewhere.
+        inner = np.setdiff1d(np.linspace(0, self.obs.rows - 1, CHECKED_ENDS).astype(int), last)
+        jump, usual = (np.abs(self.next_obs[rows] - self.obs[rows])[:, : self.size] for rows in (ends, inner))
+        if len(inner) and (jump.mean(0) > JUMP * usual.mean(0) + usual.max(0) / len(ends)).any():
+            self.episodes = self.episodes - np.outer(is_cut, [0, 1])
+            warnings.warn(
+                "In these logs, next_obs at an episode's end is the next episode's first observation. Each "
+                "such step is left out. Log where it really led, to learn from it too.",
+                stacklevel=1,
+            )
 
 
 def archives_in(folder: Path) -> list[Path]:

@@ -95,6 +95,15 @@ def require_announced(info: Mapping[str, Any], actions: Codec) -> None:
         )
 
 
+def unpacked(result: Any, call: str) -> tuple[Any, ...]:
+    """What an env's ``reset`` or ``step`` gave, which in Gym before 0.26 was less."""
+    names = ["observation", *["reward", "terminated", "truncated"] * (call == "step"), "info"]
+    if not (isinstance(result, tuple | list) and len(result) == len(names)):
+        given = f"{len(result)} values" if isinstance(result, tuple) else f"a {type(result).__name__}"
+        raise ConfigError(f"Its {call} must return ({', '.join(names)}), as in Gymnasium, but gave {given}.")
+    return tuple(result)
+
+
 def _number(value: Any) -> float:
     """A scalar, or an array or a tensor of one element."""
     return (value if hasattr(value, "item") else np.array(value)).item()
@@ -203,13 +212,13 @@ class EnvGroup:
         env = self.envs[row]
         if seed is not None and (set_task := attribute(env, "set_task")):
             set_task(self.tasks[row])
-        observation, info = env.reset() if seed is None else env.reset(seed=seed)
+        observation, info = unpacked(env.reset() if seed is None else env.reset(seed=seed), "reset")
         return observation, 0, False, False, info
 
     def advance(self, actions: np.ndarray, rows: np.ndarray, reported: np.ndarray | None = None) -> Results:
         """Take flat ``actions [envs, action_size]``, and keep the ``info`` of the ``reported`` rows."""
         raw = self.reading.actions.decode_each(actions)
-        return self._each(rows, lambda row: self.envs[row].step(raw[row]), "step", reported)
+        return self._each(rows, lambda row: unpacked(self.envs[row].step(raw[row]), "step"), "step", reported)
 
     def _each(
         self,

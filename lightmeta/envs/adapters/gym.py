@@ -27,6 +27,8 @@ ENV_DEFAULTS = (
     *("episodes_per_trial", "evaluation_trials", "test_protocol", "all_tasks", "split_tasks", "split_sizes"),
     *("rewards_vary", "dynamics_vary", "has_dense_reward"),
 )
+# What other meta-RL code calls those two.
+OTHER_NAMES = ("sample_tasks", "reset_task", "get_all_task_idx")
 
 
 class EnvFamily(TaskFamily):
@@ -46,6 +48,13 @@ class EnvFamily(TaskFamily):
             raise ConfigError(f"The env must define both sample_task(rng) and {setter}, or neither.")
         if self.has_tasks:
             self.episodes_per_trial = 2
+        elif not self.parameters and (
+            found := [name for name in OTHER_NAMES if callable(attribute(own, name))]
+        ):
+            raise ConfigError(
+                f"The env offers tasks by {' and '.join(found)}, and would run only one. Give it "
+                f"sample_task(rng), which returns one task, and {setter}."
+            )
         else:
             self.all_tasks = [{}]
         for name in ENV_DEFAULTS:

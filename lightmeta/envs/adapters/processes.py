@@ -2,9 +2,12 @@
 
 import atexit
 import gc
+import multiprocessing
 import os
 import signal
 import sys
+import threading
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -12,12 +15,27 @@ from multiprocessing.connection import wait
 from typing import Any
 
 import gymnasium
+import psutil
 import torch
 
 from lightmeta.errors import STOP_SIGNALS, LightmetaError, TrainingError
 
 # TorchRL makes spawn the default, under which each worker would take seconds to import torch again.
 START_METHOD = "fork" if sys.platform == "linux" else "spawn"
+
+
+def is_orphan() -> bool:
+    """Whether the process that started this one has died."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    return os.getppid() != parent.pid or not parent.is_alive()
+
+
+def _end_with_parent() -> None:
+    """A worker would otherwise step its env, which may be hardware, to the end of its batch."""
+    while not is_orphan():
+        time.sleep(0.5)
+    psutil.Process().kill()
 
 
 class _Host(gymnasium.Env):
@@ -35,6 +53,7 @@ class _Host(gymnasium.Env):
             # A terminal or a scheduler signals every process, and the parent needs its workers to finish.
             for number in STOP_SIGNALS:
                 signal.signal(number, signal.SIG_IGN)
+            threading.Thread(target=_end_with_parent, daemon=True).start()
 
     def run(self, *arguments: Any) -> Any:
         """An error of ours is returned, not raised, which would print its traceback."""

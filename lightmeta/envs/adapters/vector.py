@@ -9,7 +9,14 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from torch import Tensor
 
 from lightmeta.envs.adapters.fields import Hide
-from lightmeta.envs.adapters.group import attribute, info_values, mask_of, naming_crashes, require_announced
+from lightmeta.envs.adapters.group import (
+    attribute,
+    info_values,
+    mask_of,
+    naming_crashes,
+    require_announced,
+    unpacked,
+)
 from lightmeta.envs.adapters.gym import EnvFamily
 from lightmeta.envs.family import SEED_LIMIT, Maker, Outcome, Simulator, host_flags
 from lightmeta.envs.tasks import Task
@@ -40,6 +47,9 @@ class VectorFamily(EnvFamily):
         env = self.env
         self.observation_space, self.action_space = env.single_observation_space, env.single_action_space
         limit = episode_steps or attribute(env, "episode_steps") or attribute(env, "max_episode_steps")
+        # EnvPool has it here.
+        config = attribute(env, "config")
+        limit = limit or (config.get("max_episode_steps") if isinstance(config, Mapping) else None)
         limits = _of_sub_envs(env, "_max_episode_steps") or _of_sub_envs(env, "episode_steps")
         limit = limit or (max(limits) if limits and all(limits) else None)
         self.episode_steps, self.parallel_envs = int(limit) if limit else None, num_envs
@@ -145,7 +155,9 @@ class VectorSimulator(Simulator):
 
     def step(self, action: Tensor, rows: np.ndarray) -> Outcome:
         with naming_crashes(lambda: "step"):
-            observation, reward, terminated, truncated, info = self.env.step(self.family.raw_actions(action))
+            observation, reward, terminated, truncated, info = unpacked(
+                self.env.step(self.family.raw_actions(action)), "step"
+            )
             terminated, truncated = host_flags(terminated), host_flags(truncated)
             reward = self._tensor(reward).reshape(-1).clone()
             arrival = self._read(observation, info)
@@ -161,7 +173,15 @@ class VectorSimulator(Simulator):
             if ended.any() and self.family.mode is AutoresetMode.DISABLED:
                 # It refuses to step a finished row.
                 outcome, mask = outcome._replace(observation=arrival.clone()), self._mask
-                self._read(*self.env.reset(options={"reset_mask": ended.copy()}))
+                after = self._read(*self.env.reset(options={"reset_mask": ended.copy()}))
+                if not torch.equal(
+                    self._where(rows & ~ended, after, outcome.observation).nan_to_num(),
+                    outcome.observation.nan_to_num(),
+                ):
+                    raise ConfigError(
+                        'Its reset(options={"reset_mask": mask}) also changed rows outside the mask. Reset '
+                        "only those inside, and return the others' observations as they were."
+                    )
                 self._mask = self._where(ended, self._mask, mask)
             return outcome
 

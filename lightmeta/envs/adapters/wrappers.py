@@ -22,8 +22,8 @@ Wrapping = tuple[Callable[..., Any], dict[str, Any]]
 
 # Each copy of the env would keep statistics of its own, and no checkpoint would hold them.
 STATEFUL = {
-    (stock.NormalizeObservation, stock.vector.NormalizeObservation): "normalize_observations",
-    (stock.NormalizeReward, stock.vector.NormalizeReward): "normalize_returns",
+    (stock.NormalizeObservation, stock.vector.NormalizeObservation): ("obs_rms", "normalize_observations"),
+    (stock.NormalizeReward, stock.vector.NormalizeReward): ("return_rms", "normalize_returns"),
 }
 
 
@@ -91,7 +91,12 @@ def make_wrapped(
             f"env must give a {expected}, but gave a {type(env).__name__}. A vector env, and only that, "
             "takes an argument num_envs."
         )
-    if wrappers and isinstance(env, gymnasium.Env) and not attribute(env, "_max_episode_steps"):
+    if (
+        wrappers
+        and kind is gymnasium.Env
+        and isinstance(env, gymnasium.Env)
+        and not attribute(env, "_max_episode_steps")
+    ):
         # Without a TimeLimit, wrappers such as TimeAwareObservation look for the limit here.
         spec, limit = env.unwrapped.spec or EnvSpec("Unregistered"), limit or attribute(env, "episode_steps")
         env.unwrapped.spec = dataclasses.replace(spec, max_episode_steps=limit or spec.max_episode_steps)
@@ -106,11 +111,17 @@ def make_wrapped(
 
 
 def _require_stateless(env: Any) -> None:
-    for classes, setting in STATEFUL.items():
-        if isinstance(env, classes) and getattr(env, "update_running_mean", True):
+    for classes, (statistics, setting) in STATEFUL.items():
+        # Another process's wrappers show only by their attributes.
+        is_remote = isinstance(env, gymnasium.vector.AsyncVectorEnv) and all(
+            all(env.call("has_wrapper_attr", name)) for name in (statistics, "update_running_mean")
+        )
+        if (isinstance(env, classes) and getattr(env, "update_running_mean", True)) or (
+            is_remote and any(env.call("update_running_mean"))
+        ):
             raise ConfigError(
-                f"env is wrapped in {type(env).__name__}, whose running statistics no checkpoint would hold. "
-                f"Remove it, and set model.{setting} to true."
+                f"env is wrapped in {classes[0].__name__}, whose running statistics no checkpoint would "
+                f"hold. Remove it, and set model.{setting} to true."
             )
     if isinstance(env, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
         _require_stateless(env.env)

@@ -1,5 +1,6 @@
 """The figures that compare groups of runs."""
 
+import textwrap
 from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any
@@ -15,6 +16,8 @@ from lightmeta.report.statistics import Estimate, estimate, mean_curve
 
 STYLES = ["--", "-.", ":"]
 TREND_POINTS = 8
+# The characters that fit across a figure.
+TITLE_WIDTH = 85
 
 
 def _band(axes: Axes, x: np.ndarray, found: Estimate, index: int, **style: Any) -> Any:
@@ -54,11 +57,12 @@ def compare(groups: Sequence[Group]) -> Figure:
 
 
 def _finished(figure: Figure, title: str, legend: dict[str, Any]) -> Figure:
-    texts = [figure.suptitle(title), *(axes.xaxis.label for axes in figure.axes)]
+    texts = [figure.suptitle(textwrap.fill(title, TITLE_WIDTH)), *(axes.xaxis.label for axes in figure.axes)]
     if legend:
-        columns = 4 if max(map(len, legend)) < 20 else 2
+        names = [textwrap.fill(name, TITLE_WIDTH) for name in legend]
+        columns = min(4, max(1, TITLE_WIDTH // (5 + max(map(len, names)))))
         texts += figure.legend(
-            legend.values(), legend, loc="outside lower center", ncols=columns, frameon=False
+            legend.values(), names, loc="outside lower center", ncols=columns, frameon=False
         ).texts
     for text in texts:
         # Names are the user's, and a dollar sign in one is no formula.

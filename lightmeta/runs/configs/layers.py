@@ -80,7 +80,7 @@ class Flag:
     def argument(self, held: dict[str, Any]) -> str:
         if self.value is None:
             return self.key
-        value, place = read_value(self.value, self.key), self.key.lstrip("-").rstrip("+").split(".")
+        value, place = read_value(self.value, self.key), self.key.lstrip("-").split(".")
         if self.key.endswith("+") and not isinstance(value, list):
             value = [value]
         hidden = set_aside(value, place, held)

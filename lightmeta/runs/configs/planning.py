@@ -9,11 +9,20 @@ from typing import Any
 from jsonargparse import Namespace
 from lightning.pytorch import LightningDataModule
 
+from lightmeta.catalog import shipped_configs
 from lightmeta.data import OfflineDataModule
 from lightmeta.errors import ConfigError
 from lightmeta.methods import Method
 from lightmeta.runs.configs.budget import asked_budget, planned
-from lightmeta.runs.configs.layers import File, Layer, drop_other_families, path_of, source_of, turn_to_logs
+from lightmeta.runs.configs.layers import (
+    File,
+    Layer,
+    drop_other_families,
+    path_of,
+    source_of,
+    turn_to_logs,
+    value_of,
+)
 from lightmeta.runs.configs.parsing import Parser, blaming, make_parser, parse
 from lightmeta.runs.folder import first_budget
 from lightmeta.settings import checks
@@ -75,7 +84,12 @@ class Plan:
 
         def serves_any_env(name: str) -> bool:
             source = source_of(name, self.layers)
-            return isinstance(source, File) and (source.is_shipped or is_resolved(source.content))
+            if not isinstance(source, File):
+                return False
+            by_path = Path(source.name).expanduser().resolve() in map(
+                Path.resolve, shipped_configs().values()
+            )
+            return source.is_shipped or by_path or is_resolved(source.content)
 
         self.parser.held = self._held
         with blaming(self.layers), checks.tolerating(serves_any_env) as self.unused:
@@ -101,6 +115,7 @@ class Plan:
             return result
 
         if not any(isinstance(layer, File) and layer.follows_budget for layer in layers):
+            _refuse_new_plan(layers)
             return plan(None, few_steps=False)
         # Weights fit only the learner that they came from, whatever the new budget is.
         start, few_steps = path_of("init_from", layers), None
@@ -122,6 +137,17 @@ class Plan:
             asked_budget(layers), lambda budget: checked(budget)[1], self.name, self.resolve
         )
         return checked(budget)[0]
+
+
+def _refuse_new_plan(layers: Sequence[Layer]) -> None:
+    """No config follows the budget here. A run's own only records the one that it was planned for."""
+    saved = [layer for layer in layers if isinstance(layer, File) and is_resolved(layer.content)]
+    source = source_of("planned_steps", layers)
+    if source and value_of("planned_steps", layers) not in (None, value_of("planned_steps", saved)):
+        raise ConfigError(
+            f"{source.name}: planned_steps would have no effect, since these configs' numbers are fixed. "
+            "Start from a shipped config, or from one that says follows_budget: true."
+        )
 
 
 def _check_run_settings(config: Namespace) -> None:
