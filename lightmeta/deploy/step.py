@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from lightmeta.agents.base import Agent
+from lightmeta.agents.base import Agent, State
 from lightmeta.agents.probing import knowledge
 from lightmeta.agents.stepping import advance, select_rows
 from lightmeta.nn.inference.probe import TaskProbe
@@ -15,6 +15,7 @@ from lightmeta.spec import Experience, Spec
 RAW_TYPES = {"discrete": torch.int64, "image": torch.uint8}
 # The memory's first number, once the agent has acted: on a whole observation, or on one that was held.
 SOUND, HELD = 1.0, 2.0
+CLOCKS = {"clock"}
 
 
 def _named(prefix: str, field: Field) -> str:
@@ -76,15 +77,20 @@ class AgentStep(nn.Module):
         is_read = observation.isfinite()
         observation = observation.where(is_read, parts[0])
         is_sound = (acted[:, 0] == SOUND) & arrival.isfinite().all(1) & reward.isfinite()
+
+        def learned(state: State) -> State:
+            """Time passes also in a step that teaches nothing."""
+            return select_rows(
+                is_sound, state, before | {name: state[name] for name in state.keys() & CLOCKS}
+            )
+
         _, state, action = advance(
             agent,
             spec,
             before,
             observation,
             last=Experience(parts[0], parts[1], reward, arrival) if self.initial else None,
-            carry=lambda state: select_rows(
-                acted[:, 0] > 0, select_rows(is_sound, state, before), self.initial
-            ),
+            carry=lambda state: select_rows(acted[:, 0] > 0, learned(state), self.initial),
             starts=episode_start | (acted[:, 0] == 0),
             noise=noise[:, : agent.noise_size],
             mask=mask,

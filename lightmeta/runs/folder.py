@@ -17,7 +17,7 @@ from lightmeta.runs.configs.layers import File
 from lightmeta.settings.comparing import BUDGET_KEYS, SURROUNDING_KEYS, Settings, differences, flatten
 from lightmeta.storage.checkpoint import KEY, read_checkpoint
 from lightmeta.storage.files import is_foreign, numbered, record, replacing, set_aside
-from lightmeta.storage.migrations import unrecorded_outputs, with_trial_length
+from lightmeta.storage.migrations import meant_alike, unrecorded_outputs
 
 # These may change when a run continues.
 FREE_KEYS = (*BUDGET_KEYS, *SURROUNDING_KEYS)
@@ -159,7 +159,7 @@ def _obstacle(folder: Path, settings: Settings, resolve: Resolve) -> str | None:
         stored = _stored_settings(_settings_file(folder), settings, resolve)
     except ConfigError as error:
         return f"holds a run with other settings: {str(error).rstrip('.')}. Repeat that run's settings"
-    if changed := differences(with_trial_length(stored, settings), settings, without=FREE_KEYS):
+    if changed := differences(stored, settings, without=(*FREE_KEYS, *meant_alike(stored, settings))):
         return f"holds a run with other settings: {'; '.join(changed)}. Repeat that run's settings"
     return _past_budget(folder / LAST, stored, settings) if LAST in present else None
 

@@ -5,12 +5,15 @@ Reports read through it, so it imports torch only where there are weights.
 
 import inspect
 import math
+import pkgutil
 import re
+import sys
 from collections.abc import Callable, Container, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from lightmeta.settings.comparing import Settings, is_resolved
+from lightmeta.settings.comparing import Settings, flatten, is_resolved
 from lightmeta.storage.files import RECORD
 
 Checkpoint = dict[str, Any]
@@ -94,9 +97,7 @@ def migrate_recipe(checkpoint: Checkpoint, entry: dict[str, Any], cls: type) -> 
     if not entry.get("has_flat_settings"):
         return recipe
     ours = {base.__name__ for base in cls.__mro__ if base.__module__.startswith("lightmeta.")}
-    # A user's own argument may have the name of one that moved.
-    theirs = [vars(base).get("__init__") for base in cls.__mro__ if base.__name__ not in ours]
-    own = {name for each in filter(inspect.isfunction, theirs) for name in inspect.signature(each).parameters}
+    own = _own_arguments(cls)
     given = {name: value for name, value in recipe["init_args"].items() if name not in own}
     inherited: Settings = {}
     if "PredictiveSAC" in ours:
@@ -124,6 +125,13 @@ MOVED = {
     "cql_weight": "critic_penalty.weight",
     "cql_samples": "critic_penalty.samples",
 }
+
+
+def _own_arguments(cls: Any) -> set[str]:
+    """Those that a user's class declares, which may have the name of one that moved."""
+    theirs = [base for base in getattr(cls, "__mro__", ()) if not base.__module__.startswith("lightmeta.")]
+    constructors = filter(inspect.isfunction, (vars(base).get("__init__") for base in theirs))
+    return {name for each in constructors for name in inspect.signature(each).parameters}
 
 
 def _parts(flat: Settings, **more: Any) -> Settings:
@@ -190,26 +198,44 @@ def _predictive_sac(stored: Settings, weights: dict[str, Any], given: Settings) 
     }
 
 
-def migrate_config(config: Settings) -> Settings:
-    """A run's ``config.yaml`` in today's settings. Any other config stays as it is."""
+def migrate_config(config: Settings, *, imports: bool = False) -> Settings:
+    """A run's ``config.yaml``, or a search's record, in today's settings. Any other config stays as it is.
+
+    Args:
+        imports: Whether a user's method may be imported, to see which settings are its own.
+    """
     model = config.get("model")
     flat = model.get("init_args") if isinstance(model, dict) else None
     # Such a file has every setting, and only DQN and the SAC family had this one.
     if not (is_resolved(config) and isinstance(flat, dict) and "cql_samples" in flat):
         return config
-    moved = MOVED if "stray_stickiness" in flat else ("cql_weight", "cql_samples")
+    path, own = str(config["model"].get("class_path")), set()
+    if not path.startswith("lightmeta.") and (imports or path.rpartition(".")[0] in sys.modules):
+        # The parser names what cannot be imported.
+        with suppress(Exception):
+            own = _own_arguments(pkgutil.resolve_name(path))
+    moved = {*(MOVED if "stray_stickiness" in flat else ("cql_weight", "cql_samples"))} - own
+    if "space" in config:
+        names = {f"model.{old}": f"model.{MOVED[old]}" for old in moved}
+        config = config | {"space": {names.get(key, key): each for key, each in config["space"].items()}}
     parts = _parts({name: flat[name] for name in (*moved, "entropy_decay_steps") if name in flat})
     kept = {name: value for name, value in flat.items() if name not in moved}
     return config | {"model": config["model"] | {"init_args": parts | kept}}
 
 
-def with_trial_length(stored: Settings, wanted: Settings) -> Settings:
-    """A run's ``stored`` config, with the two episodes that a varied env had then, if ``wanted`` says so."""
-    there, here = (each["data"].get("init_args", {}) for each in (stored, wanted))
-    is_varied = there.get("vary") or isinstance(there.get("train_tasks"), list)
-    if is_varied and there.get("episodes_per_trial", 0) is None and here.get("episodes_per_trial") == 2:
-        return stored | {"data": stored["data"] | {"init_args": there | {"episodes_per_trial": 2}}}
-    return stored
+def meant_alike(stored: Settings, wanted: Settings) -> tuple[str, ...]:
+    """The keys in which an earlier run's ``stored`` settings and the ``wanted`` ones only seem to differ."""
+    there, here = (flatten(each, without=()) for each in (stored, wanted))
+    is_varied = any(key.startswith("data.vary.") for key in there) or isinstance(
+        there.get("data.train_tasks"), list
+    )
+    lengths = there.get("data.episodes_per_trial"), here.get("data.episodes_per_trial")
+    alike = {
+        # A varied env had two episodes, even if it declared one.
+        "data.episodes_per_trial": is_varied and lengths == (None, 2),
+        "model.sampling.luck_decay_steps": not there.get("model.sampling.luck_weight"),
+    }
+    return tuple(filter(alike.get, alike))
 
 
 MIGRATIONS: dict[int, Callable[[Checkpoint, dict[str, Any]], None]] = {1: _from_format_1, 2: _from_format_2}

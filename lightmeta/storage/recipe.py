@@ -68,11 +68,9 @@ class Rebuildable:
     def recipe(self) -> Recipe:
         """The class and its settings. Those that are not plain data are named under ``omitted``.
 
-        What its constructor may not take, as a subclass of the user's may not, is under ``inherited``.
+        Those that were left to its bases are under ``inherited``, since a subclass may fix or not take them.
         """
-        own = inspect.getfullargspec(inspect.unwrap(type(self).__init__))
-        is_ours = _is_ours(type(self).__module__)
-        taken = {name for name in self._resolved if is_ours and (own.varkw or name in own.kwonlyargs)}
+        taken = self._resolved.keys() & self._arguments.keys() if _is_ours(type(self).__module__) else set()
         init_args, omitted = {}, []
         for name, value in (self._arguments | {name: self._resolved[name] for name in sorted(taken)}).items():
             try:

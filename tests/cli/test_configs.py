@@ -89,6 +89,11 @@ def test_a_blank_is_ignored_and_null_is_not():
     }
 
 
+def test_a_tab_may_follow_a_key_or_a_value():
+    Path("mine.yaml").write_text("total_steps:\t1000\t# enough\n")
+    assert read_config(Path("mine.yaml")) == {"total_steps": 1000}
+
+
 def chain(count, item):
     return "a0: &a0 x\n" + "".join(
         f"a{n + 1}: &a{n + 1} {item.replace('@', f'*a{n}')}\n" for n in range(count)

@@ -150,11 +150,15 @@ def test_a_faulty_reading_is_held_and_never_enters_the_memory(case, fault):
             with torch.no_grad():
                 action, inputs["memory"], *_ = step(*inputs.values())
             assert action.isfinite().all() and inputs["memory"].isfinite().all()
-        return action, inputs["memory"][:, sum(step.sizes[:3]) :]
+        state = dict(zip(step.initial, inputs["memory"].split(step.sizes, 1)[3:], strict=True))
+        assert state.pop("clock", len(readings) - 1) == len(readings) - 1
+        return action, torch.cat([action[:, :0], *state.values()], 1)
 
     sound = [(0.1, 0), (0.2, 1)]
     action, state = play(*sound)
-    assert all(map(torch.equal, play(*sound, (fault, 1)), (action, state)))
+    held, kept = play(*sound, (fault, 1))
+    # The first reads the clock too.
+    assert torch.equal(kept, state) and (case == "predictive-sac" or torch.equal(held, action))
     assert torch.equal(play(*sound, (fault, 1), (0.5, 1))[1], state)
     assert torch.equal(play(*sound, (0.5, fault))[1], state)
     assert not state.numel() or not torch.equal(play(*sound, (fault, 1), (0.5, 1), (0.7, 1))[1], state)

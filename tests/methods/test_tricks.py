@@ -160,3 +160,5 @@ def test_nothing_explores_on_logs(capsys):
 def test_a_flat_setting_of_an_earlier_release_is_pointed_to_its_part(capsys):
     Path("tiny.yaml").write_text(TINY)
     assert "now critic_penalty.weight" in refusal(capsys, "fit", "-c", "tiny.yaml", "--model.cql_weight=1")
+    default = ["fit", "--config=default.yaml", "--total_steps=1e5", "--model.luck_weight=0"]
+    assert "of PredictiveSAC. It is now sampling.luck_weight" in refusal(capsys, *default)

@@ -121,7 +121,9 @@ def test_a_method_of_ones_own_follows_the_budget_as_it_declares(capsys):
     Path("own.yaml").write_text(re.sub(r"\bmine\.", "own.", config))
     with pytest.raises(SystemExit):
         main(["fit", "--config=own.yaml", "--data.env=Wind", "--total_steps=25e3", "--print_config"])
-    found = yaml.safe_load(capsys.readouterr().out)["model"]["init_args"]
+    settings = yaml.safe_load(capsys.readouterr().out)
+    found = settings["model"]["init_args"]
+    assert settings["data"]["init_args"]["steps_per_batch"] == 2500
     assert [found[key] for key in ("warmup_steps", "updates_per_step", "learning_rate_decay_steps")] == [
         1000,
         0.2,

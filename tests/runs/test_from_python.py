@@ -18,6 +18,8 @@ import lightmeta
 import toys
 from lightmeta import ConfigError, nn
 from lightmeta.cli import main
+from lightmeta.runs.configs.mappings import layers_of
+from lightmeta.runs.configs.planning import Plan
 from support import RUN, TINY, model_in, python, result, same_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -63,6 +65,16 @@ def test_later_configs_win_and_keywords_win_over_all():
     assert (run.folder, stored["total_steps"], model_in(RUN).discount) == (RUN.absolute(), 60, 0.25)
     assert repr(stored["data"]["init_args"]["env_kwargs"]) == "{'reward': 1000.0}"
     assert first == {"model": {"init_args": {"discount": 0.5}}, "data": {"env": "toys:Constant"}}
+
+
+def test_a_mapping_reads_as_the_file_that_it_came_from():
+    text = TINY + "follows_budget: true\ntrainer: {limit_val_batches: 1.0, val_check_interval: 1.0}\n"
+    Path("whole.yaml").write_text(text.replace("3e-4", "0.0003"))
+    plans = [
+        Plan(layers_of([each], {"total_steps": 1e2}))
+        for each in ("whole.yaml", yaml.safe_load(Path("whole.yaml").read_text()))
+    ]
+    assert repr(plans[0].settings) == repr(plans[1].settings) and plans[1].settings["planned_steps"] == 100
 
 
 def test_each_interface_continues_the_others_run(capsys):

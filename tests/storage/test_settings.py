@@ -14,6 +14,7 @@ from lightmeta import Method, PredictiveSAC, nn
 from lightmeta.cli import main
 from lightmeta.methods import predictive_sac
 from lightmeta.settings.comparing import flatten
+from lightmeta.storage.migrations import migrate_config
 from stored_runs import behaviour, recorded
 from support import RELEASED, SaveAt, fit, model_in, result, same_weights, small_data, table, trainer
 
@@ -136,3 +137,28 @@ def test_an_earlier_run_continues_by_its_command_and_by_its_config_and_pools_wit
     assert same_weights(model_in(run), model_in("copy"))
     sampling = yaml.safe_load((run / "config.yaml").read_text())["model"]["init_args"]["sampling"]
     assert sampling["init_args"]["luck_decay_steps"] == 160
+
+
+class Fixing(lightmeta.SAC):
+    def __init__(self, spec, **kwargs):
+        super().__init__(spec, target_rate=0.02, **kwargs)
+
+
+class Closed(lightmeta.SAC):
+    def __init__(self, spec, *, batch_size=8, recency=0.0):
+        super().__init__(spec, batch_size=batch_size)
+
+
+def test_a_subclass_that_fixes_or_hides_settings_loads_its_bases_checkpoint():
+    data = small_data("toys:TwoSides")
+    fit(model := lightmeta.SAC(data.spec, batch_size=8), data, 1).save_checkpoint("agent.ckpt")
+    fixing, closed = (cls.load_from_checkpoint("agent.ckpt") for cls in (Fixing, Closed))
+    assert same_weights(model, closed) and (fixing.target_rate, closed.target_rate) == (0.02, 0.005)
+
+
+def test_a_subclass_keeps_its_own_setting_in_an_earlier_config_and_a_search_its_space():
+    config = yaml.safe_load((STORED / "run-pearl/config.yaml").read_text())
+    assert migrate_config(config | {"space": {"model.recency": 1}})["space"] == {"model.sampling.recency": 1}
+    config["model"]["class_path"] = "test_settings.Closed"
+    settings = migrate_config(config)["model"]["init_args"]
+    assert (settings["recency"], settings["sampling"]["init_args"]["recency"]) == (1, 0)

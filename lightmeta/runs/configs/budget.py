@@ -71,6 +71,7 @@ def _fit(file: File, budget: int, *, faithful: bool) -> None:
             block[name] = rule(block[name], share)
     if share >= 1:
         return
+    file.content.setdefault("data", {})
     data = file.data
 
     def shrink(key: str, factor: float, least: int) -> None:

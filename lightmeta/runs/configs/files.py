@@ -3,17 +3,10 @@
 import difflib
 import re
 import sys
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import yaml
-from ruamel.yaml import YAML
-from ruamel.yaml.constructor import SafeConstructor
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
-from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
-from ruamel.yaml.resolver import VersionedResolver
-from ruamel.yaml.tag import Tag
 
 from lightmeta.catalog import shipped_configs
 from lightmeta.errors import ConfigError
@@ -22,7 +15,7 @@ from lightmeta.settings.limits import MOST_BYTES, MOST_NESTING, MOST_VALUES
 from lightmeta.storage.migrations import migrate_config
 
 SCIENTIFIC = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
-# The parser's YAML 1.1 reads 1:3 as 63 and 010 as 8. In a config they are text and ten.
+# YAML 1.1 reads 1:3 as 63 and 010 as 8. Here they are text and ten, as in YAML 1.2.
 OTHER_BASE = re.compile(r"(?<![\w.])[-+]?(?:\d[\d_]*(?::[0-5]?\d)+(?:\.[\d_]*)?|0[0-7_]+)(?![\w.])")
 
 
@@ -33,34 +26,42 @@ class Scientific(float):
 _BLANK = object()
 
 
-class _Resolver(VersionedResolver):
-    """YAML 1.2, but a blank is not null, a date is text, and ``no`` is false, as people mean it."""
+class _Loader(yaml.CSafeLoader):
+    """Reads scientific notation, keeps dates as text, tells blank from null, and refuses a repeated key.
 
-    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
-        if kind is ScalarNode and implicit[0]:
-            if not value or SCIENTIFIC.match(value):
-                return Tag(suffix="!scientific" if value else "!blank")
-            if re.fullmatch("[Yy]es|YES|[Nn]o|NO|[Oo]n|ON|[Oo]ff|OFF", value):
-                return Tag(suffix="tag:yaml.org,2002:bool")
+    A YAML 1.2 library would need the first three too, and ruamel's refuses a tab before a comment.
+    """
+
+    def resolve(self, kind: type, value: Any, implicit: Any) -> str:
+        if kind is yaml.ScalarNode and implicit[0] and (not value or SCIENTIFIC.match(value)):
+            return "!scientific" if value else "!blank"
+        if kind is yaml.ScalarNode and implicit[0] and OTHER_BASE.fullmatch(value):
+            return "tag:yaml.org,2002:str" if ":" in value else "!decimal"
         return super().resolve(kind, value, implicit)
 
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
+        seen = set()
+        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
+            if (name := (key.tag, str(key.value))) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
+            seen.add(name)
+        return super().construct_mapping(node, deep)
 
-class _Constructor(SafeConstructor): ...
 
-
-_Constructor.add_constructor("!scientific", lambda _, node: Scientific(node.value))
-_Constructor.add_constructor("!blank", lambda *_: _BLANK)
-_Constructor.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+_Loader.add_constructor("!scientific", lambda _, node: Scientific(node.value))
+_Loader.add_constructor("!decimal", lambda _, node: int(node.value.replace("_", "")))
+_Loader.add_constructor("!blank", lambda *_: _BLANK)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
 class _Dumper(yaml.SafeDumper):
-    """Writes what YAML 1.1 and 1.2 read alike, since people read a run's config.yaml with either."""
+    """Quotes the text that ``_Loader`` would take for a number."""
 
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
 
-_Dumper.add_implicit_resolver("!number", re.compile(r"[-+]?(0o|\.?\d)[\d_.eE+-]*$"), [*"-+.0123456789"])
+_Dumper.add_implicit_resolver("!scientific", SCIENTIFIC, [*"-+.0123456789"])
 # Only a checkpoint's settings hold such values: paths and NumPy's.
 _Dumper.add_multi_representer(object, lambda dumper, value: dumper.represent_str(str(value)))
 
@@ -89,7 +90,8 @@ def find_config(name: str) -> Path:
     raise ConfigError(f"{name} is neither a file nor a shipped config. {hint}`lightmeta list` shows those.")
 
 
-def read_config(path: Path) -> dict[str, Any]:
+def read_config(path: Path, *, imports: bool = False) -> dict[str, Any]:
+    """Its settings in today's format. ``imports`` if the user has named it, and so its classes."""
     try:
         with path.open("rb") as file:
             text = file.read(MOST_BYTES + 1)
@@ -99,19 +101,18 @@ def read_config(path: Path) -> dict[str, Any]:
         raise ConfigError(f"{path} is larger than {MOST_BYTES >> 20} MiB, the limit for a config.")
     try:
         content = _load(text, str(path))
-    except MarkedYAMLError as error:
+    except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
         has_tab = re.match(rb" *\t", b"".join(text.splitlines()[line : line + 1]))
-        cause = "there is a tab; YAML needs spaces" if has_tab else str(error.problem)
-        cause = re.sub(r'(?s)found duplicate key "(.*?)" with.*', r"\1 is set twice", cause)
+        cause = "there is a tab; YAML needs spaces" if has_tab else error.problem
         raise ConfigError(f"{path}, line {line + 1}: {cause}.") from None
-    except YAMLError as error:
+    except yaml.YAMLError as error:
         cause = str(error).splitlines()[0]
         raise ConfigError(f"{path} is not UTF-8 text ({cause}). Save it as UTF-8.") from None
     if not isinstance(content, dict):
         found = "is empty" if content in (None, _BLANK) else "does not hold `key: value` settings"
         raise ConfigError(f"{path} {found}. A config has blocks such as model: and data:.")
-    return migrate_config(settled(content))
+    return migrate_config(settled(content), imports=imports)
 
 
 def read_settings(text: str, name: str) -> dict[str, Any]:
@@ -124,48 +125,55 @@ def read_value(text: str, key: str) -> Any:
     place = tuple(key.lstrip("-").rstrip("+").split("."))
     try:
         value = _load(text, key)
-    except YAMLError:
+    except yaml.YAMLError:
+        if text.count("[") + text.count("{") > MOST_NESTING:
+            raise ConfigError(
+                f"{key} is not valid YAML, or is nested more than {MOST_NESTING} deep."
+            ) from None
         return text
     # YAML would take '#fff' for a comment.
     return text if text.lstrip()[:1] in ("", "#") else settled(value, place)
 
 
 def _load(text: str | bytes, name: str) -> Any:
-    reader = YAML(typ="safe", pure=True)
-    reader.Resolver, reader.Constructor = _Resolver, _Constructor
+    _require_limits(text, name)
     try:
-        # Before anything is built from it, while each alias is still one node.
-        if (root := reader.compose(text)) is not None:
-            _measure(root, name, {})
-            return reader.constructor.construct_document(root)
-    except RecursionError:
-        raise ConfigError(f"{name} is nested more than {MOST_NESTING} deep.") from None
-    except ConfigError:
-        raise
+        return yaml.load(text, _Loader)
     except (KeyError, ValueError) as error:
         raise ConfigError(f"{name} has a value that does not fit its YAML type: {error!s:.100}.") from None
 
 
-def _measure(node: Node, name: str, known: dict[Node, Any], level: int = 0) -> tuple[int, int, int]:
-    """The values, the characters and the depth of ``node``, with its aliases written out."""
-    if isinstance(node, ScalarNode):
-        return 1, len(node.value), 0
-    where = f"{name}, line {node.start_mark.line + 1}"
-    if node not in known:
-        known[node] = None
-        inner = chain(*node.value) if isinstance(node, MappingNode) else node.value
-        parts = [(1, 0, 0), *(_measure(each, name, known, level + 1) for each in inner)]
-        values, sizes, depths = zip(*parts, strict=True)
-        known[node] = sum(values), sum(sizes), 1 + max(depths)
-    if known[node] is None:
-        raise ConfigError(f"{where}: *{node.anchor} is used inside itself.")
-    count, size, depth = known[node]
-    if depth + bool(level) > MOST_NESTING:
-        raise ConfigError(f"{where}: settings are nested more than {MOST_NESTING} deep.")
-    if count > MOST_VALUES or size > MOST_BYTES:
-        limits = f"{MOST_VALUES:,} values or {MOST_BYTES >> 20} MiB"
-        raise ConfigError(f"{where}: with aliases written out, it is past {limits}.")
-    return count, size, depth
+def _require_limits(text: str | bytes, name: str) -> None:
+    """Measure the config as if its aliases were written out, before anything is built from it."""
+    values = size = 0
+    # For each open container: its anchor, the totals at its start, and the deepest level within it.
+    stack: list[list[Any]] = []
+    anchored: dict[str | None, tuple[int, int, int] | None] = {}
+    for event in yaml.parse(text, _Loader):
+        depth, cause = len(stack), None
+        if isinstance(event, yaml.CollectionStartEvent):
+            stack.append([event.anchor, values, size, depth := depth + 1])
+            values, anchored[event.anchor] = values + 1, None
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, values_before, size_before, depth = stack.pop()
+            anchored[anchor] = values - values_before, size - size_before, depth - len(stack)
+        elif isinstance(event, yaml.ScalarEvent):
+            values, size = values + 1, size + len(event.value)
+            anchored[event.anchor] = 1, len(event.value), 0
+        elif isinstance(event, yaml.AliasEvent):
+            if target := anchored.get(event.anchor, (0, 0, 0)):
+                values, size, depth = values + target[0], size + target[1], depth + target[2]
+            else:
+                cause = f"*{event.anchor} is used inside itself"
+        if stack:
+            stack[-1][3] = max(stack[-1][3], depth)
+        if depth > MOST_NESTING:
+            cause = f"settings are nested more than {MOST_NESTING} deep"
+        elif values > MOST_VALUES or size > MOST_BYTES:
+            cause = f"with aliases written out, it is past {MOST_VALUES:,} values or {MOST_BYTES >> 20} MiB"
+        if cause:
+            assert event.start_mark is not None
+            raise ConfigError(f"{name}, line {event.start_mark.line + 1}: {cause}.")
 
 
 def settled(value: Any, place: tuple[Any, ...] = ()) -> Any:

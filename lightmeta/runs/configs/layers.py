@@ -104,11 +104,16 @@ def _as_json(content: Any, source: str) -> str:
 
 def read_file(name: str) -> File:
     """A file of the user's, or else a shipped config."""
-    content = read_config(path := find_config(name))
+    content = read_config(path := find_config(name), imports=True)
     is_shipped = path != Path(name).expanduser()
-    if not isinstance(follows := content.pop("follows_budget", is_shipped), bool):
+    return File(name, content, is_shipped, follows_budget=pop_follows_budget(content, name) or is_shipped)
+
+
+def pop_follows_budget(content: dict[str, Any], name: str) -> bool:
+    """Take that key out of a config's ``content``, since it is about the config and not about the run."""
+    if not isinstance(follows := content.pop("follows_budget", False), bool):
         raise ConfigError(f"{name}: follows_budget must be true or false, but is {follows!r}.")
-    return File(name, content, is_shipped, follows)
+    return follows
 
 
 def drop_other_families(layers: Sequence[Layer]) -> None:

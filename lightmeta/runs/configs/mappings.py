@@ -10,7 +10,7 @@ import numpy as np
 from lightmeta.errors import ConfigError
 from lightmeta.runs.configs.files import Scientific, as_yaml, settled
 from lightmeta.runs.configs.free_form import FREE_FORM_KEYS
-from lightmeta.runs.configs.layers import File, Flag, Layer, read_file
+from lightmeta.runs.configs.layers import File, Flag, Layer, pop_follows_budget, read_file
 from lightmeta.settings.limits import is_bounded
 from lightmeta.storage.migrations import migrate_config
 from lightmeta.storage.recipe import Rebuildable, arguments_of, class_path
@@ -47,8 +47,10 @@ def _of_mapping(mapping: Mapping[str, Any], name: str) -> list[Layer]:
     flags = [
         _flag(key, settled(value, tuple(key.split(".")))) for key, value in content.items() if "." in key
     ]
-    rest = migrate_config(settled({key: value for key, value in content.items() if "." not in key}))
-    return [File(name, rest, is_mapping=True), *flags]
+    rest = migrate_config(
+        settled({key: value for key, value in content.items() if "." not in key}), imports=True
+    )
+    return [File(name, rest, follows_budget=pop_follows_budget(rest, name), is_mapping=True), *flags]
 
 
 def _flag(key: str, value: Any) -> Flag:
@@ -71,8 +73,8 @@ def _plain(value: Any, key: str) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, float):
-        # Python has no other way to write 3e5 for a count.
-        return Scientific(value)
+        # 3e5 may be a count. 1.0 is none, and to the Trainer it means all.
+        return Scientific(value) if value and value % 10 == 0 else float(value)
     if value is None or type(value) in (bool, int, str):
         return value
     module, name = getattr(value, "__module__", ""), getattr(value, "__qualname__", "")

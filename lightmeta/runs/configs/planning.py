@@ -1,7 +1,6 @@
 """From the layers of a run to its checked settings."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -129,9 +128,14 @@ class Plan:
                 return result, self._parsed(quiet)[1]
 
             # A setting that only the default's own learner takes keeps that learner.
-            with suppress(ConfigError):
-                return parsed(plan(budget, few_steps=few_steps))
-            return parsed(plan(budget, few_steps=False))
+            errors = []
+            for learner in (few_steps, False):
+                try:
+                    return parsed(plan(budget, few_steps=learner))
+                except ConfigError as error:
+                    errors.append(error)
+            # If both refuse the same layer, the budget's own learner says why.
+            raise errors[len({str(error).partition(": ")[0] for error in errors}) - 1]
 
         budget = first_budget(
             asked_budget(layers), lambda budget: checked(budget)[1], self.name, self.resolve
