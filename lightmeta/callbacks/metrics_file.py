@@ -1,16 +1,17 @@
 """A run's ``metrics.csv``."""
 
-import csv
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
-from lightmeta.errors import ConfigError, TrainingError
+from lightmeta.errors import TrainingError
 from lightmeta.storage.files import numbered, replacing, write_rows
+from lightmeta.storage.tables import read_rows
 
 
 class MetricsFile(Logger):
@@ -38,11 +39,8 @@ class MetricsFile(Logger):
         """Write to ``path``, after the rows that it has."""
         self._path = path
         if path.exists():
-            try:
-                with path.open(encoding="utf-8-sig", newline="") as file:
-                    self._rows = [{**row, "env_steps": int(row["env_steps"])} for row in csv.DictReader(file)]
-            except (KeyError, TypeError, ValueError):
-                raise ConfigError(f"{path} was changed, and has no whole env_steps. Move it away.") from None
+            rows = sorted(read_rows(path, "env_steps"), key=itemgetter("env_steps"))
+            self._rows = [row | {"env_steps": int(row["env_steps"])} for row in rows]
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:

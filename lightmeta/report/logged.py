@@ -9,8 +9,9 @@ import numpy as np
 import yaml
 
 from lightmeta.errors import ConfigError
-from lightmeta.report.runs import Run, csv_rows, reading
+from lightmeta.report.runs import Run, reading
 from lightmeta.settings.comparing import SURROUNDING_KEYS, flatten
+from lightmeta.storage.tables import read_rows
 
 SETTINGS, EVENTS = "hparams.yaml", "events.out.tfevents.*"
 # For each name, the env steps and the value of each of its entries.
@@ -69,7 +70,7 @@ def read_logged_run(folder: Path) -> Run:
 
 def _from_csv(path: Path) -> Series:
     series: Series = {}
-    for row in csv_rows(path):
+    for row in read_rows(path):
         for name in filter(row.get, row):
             series.setdefault(name, []).append((float(row["step"]), float(row[name])))
     return series

@@ -1,6 +1,5 @@
 """Reading run folders, finished or not, and grouping their seeds."""
 
-import csv
 import json
 import os
 import re
@@ -8,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from operator import itemgetter
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -18,6 +18,7 @@ from lightmeta.errors import ConfigError
 from lightmeta.settings.comparing import PROBLEM_KEYS, SURROUNDING_KEYS, Settings, flatten
 from lightmeta.settings.entries import task_entries
 from lightmeta.storage.migrations import correct_budget, tested_settings
+from lightmeta.storage.tables import read_rows
 
 
 @dataclass
@@ -104,22 +105,22 @@ class Group:
 def reading(path: Path) -> Iterator[Path]:
     try:
         yield path
-    except (KeyError, TypeError, ValueError, csv.Error, yaml.YAMLError) as error:
+    except ConfigError:
+        raise
+    except (KeyError, TypeError, ValueError, yaml.YAMLError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
+        cause = f"{error.doc!r:.40} is not JSON" if isinstance(error, json.JSONDecodeError) else cause
         raise ConfigError(f"{path} is not as lightmeta wrote it: {cause}.") from None
-
-
-def csv_rows(path: Path) -> list[dict[str, str]]:
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        return list(csv.DictReader(file))
 
 
 def read_run(folder: Path, config: Settings) -> Run:
     with reading(folder / "metrics.csv") as path:
-        rows = csv_rows(path) if path.exists() else []
+        rows = read_rows(path, "env_steps", numbers=("val/return", "val/loss")) if path.exists() else []
+        # A spreadsheet may have sorted them by another column.
+        rows.sort(key=itemgetter("env_steps"))
         measure = "loss" if rows and "val/loss" in rows[0] and "val/return" not in rows[0] else "return"
         logged = max((int(row["env_steps"]) for row in rows), default=0)
-        points = [(row["env_steps"], value) for row in rows if (value := row.get(f"val/{measure}"))]
+        points = [(row["env_steps"], value) for row in rows if (value := row.get(f"val/{measure}", "")) != ""]
         curve = np.array(points, dtype=float).reshape(-1, 2)
     settings = flatten(config, without=("seed_everything", *SURROUNDING_KEYS))
     correct_budget(settings, [int(row["env_steps"]) for row in rows])
@@ -156,12 +157,16 @@ def _with_result(run: Run, logged: int) -> Run:
         run.task_scores = np.array([sum(returns) if returns else result["losses"]["loss"]])
     if returns and (run.folder / "tasks.csv").exists():
         with reading(run.folder / "tasks.csv") as path:
-            rows = csv_rows(path)
-            run.task_scores = np.array([float(row["return"]) for row in rows])
+            rows = sorted(
+                read_rows(path, "return", numbers=["task_id"]), key=lambda row: row.get("task_id", 0)
+            )
+            if not rows:
+                raise ConfigError(f"{path} has no rows. Restore it, or delete it.")
+            run.task_scores = np.array([row["return"] for row in rows])
             run.tasks = [task_entries(json.loads(row["task"])) for row in rows if "task" in row]
     if returns and (run.folder / "steps.csv").exists():
         with reading(run.folder / "steps.csv") as path:
-            run.step_rewards = [float(row["reward"]) for row in csv_rows(path)]
+            run.step_rewards = [row["reward"] for row in read_rows(path, "reward")]
     return run
 
 

@@ -204,11 +204,13 @@ def test_a_mistake_gets_one_line_and_leaves_nothing(flags, expected, capsys):
         ("num_envs: 4", "num_envs: -4", "tiny.yaml: num_envs must be above 0"),
         ("  num_envs", "\tnum_envs", "tiny.yaml, line 11: there is a tab"),
         ("test_trials", "num_envs", "tiny.yaml, line 13: num_envs is set twice"),
+        ("model:", "```yaml\nmodel:", "line 2: found character that cannot start any token, in '```yaml'"),
+        ("total_steps: ", "total_steps:\xa0", "no-break space"),
         (TINY, "", "tiny.yaml is empty"),
     ],
 )
 def test_a_mistake_in_a_file_names_the_file(old, new, expected, capsys):
-    Path("tiny.yaml").write_text(TINY.replace(old, new))
+    Path("tiny.yaml").write_text(TINY.replace(old, new), encoding="utf-8")
     assert expected in refusal(capsys, "fit", "--config=tiny.yaml")
 
 

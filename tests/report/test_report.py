@@ -14,7 +14,7 @@ from lightmeta.cli import main
 from lightmeta.report.figures.comparison import compare
 from lightmeta.report.runs import Group, read_run
 from lightmeta.report.statistics import estimate, interquartile_mean, mean_curve
-from support import make, python, trainer
+from support import make, python, refusal, trainer
 
 
 def write_run(folder, seed, scores=None, steps=(10, 20), env="PointRobot", **model):
@@ -179,7 +179,7 @@ def test_a_real_run_brings_its_pictures_and_the_report_needs_no_torch():
             "metrics.csv",
             "step;return\n1;2\n",
             ["run"],
-            "metrics.csv is not as lightmeta wrote it: it has no 'env_steps'",
+            "metrics.csv has no column env_steps",
         ),
         ("result.json", "{", ["run"], "result.json is not as lightmeta wrote it"),
     ],
@@ -262,3 +262,35 @@ def test_long_names_stay_inside_their_figure():
     figure.draw_without_rendering()
     for text in (*figure.texts, *figure.legends):
         assert all(figure.bbox.contains(*corner) for corner in text.get_window_extent().corners())
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeffenv_steps, val/return \r\n10, 0\r\n20, 2\r\n",
+        "env_steps,val/return\n,\n   \n10.0,0\n\n2E+1,2,\n",
+        "env_steps,val/return\n20,2\n15,\n10,0\n",
+    ],
+)
+def test_a_table_that_was_saved_again_reads_the_same(text):
+    write_run("run", 0, [1.0])
+    Path("run/metrics.csv").write_bytes(text.encode())
+    Path("run/tasks.csv").write_text("task_id,return\n10,7\n2,5\n")
+    run = read_run(Path("run"), {})
+    assert (run.curve.tolist(), run.task_scores.tolist()) == ([[10, 0], [20, 2]], [5, 7])
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"env_steps;val/return\n10;0,5\n", "begins with 'env_steps;val/return'. Its first line must"),
+        (b"My run\nenv_steps,val/return\n", "has no column env_steps, and begins with 'My run'"),
+        (b"env_steps,val/return\n10,0,5\n", "line 2: it has more cells than names"),
+        (b"env_steps,val/return\n\n10,#DIV/0!\n", "line 3: val/return is '#DIV/0!', not a number"),
+        ("env_steps\n".encode("utf-16"), "Save it as CSV UTF-8"),
+    ],
+)
+def test_a_table_that_cannot_be_read_says_where_and_why(content, cause, capsys):
+    write_run("run", 0, [1.0])
+    Path("run/metrics.csv").write_bytes(content)
+    assert cause in refusal(capsys, "report", "run")

@@ -103,8 +103,14 @@ def read_config(path: Path, *, imports: bool = False) -> dict[str, Any]:
         content = _load(text, str(path))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
-        has_tab = re.match(rb" *\t", b"".join(text.splitlines()[line : line + 1]))
-        cause = "there is a tab; YAML needs spaces" if has_tab else error.problem
+        shown = b"".join(text.splitlines()[line : line + 1]).decode(errors="replace")
+        cause = (
+            "there is a tab; YAML needs spaces"
+            if re.match(" *\t", shown)
+            else f"{error.problem}, in {shown.strip(' ')!r:.60}"
+        )
+        if "\xa0" in text.decode(errors="replace"):
+            cause += ". The file has a no-break space, as a web page leaves; YAML needs plain ones"
         raise ConfigError(f"{path}, line {line + 1}: {cause}.") from None
     except yaml.YAMLError as error:
         cause = str(error).splitlines()[0]
