@@ -38,6 +38,8 @@ class OffPolicyVariBAD(ActorCriticMethod):
         encoded_trials: The trials that one round's RL updates draw from, summed over the devices.
         belief_reward_samples: Above 0, the critic learns from the reward that q_t expects, averaged over
             this many samples of z, in place of the reward that the step earned.
+        updates_per_step: RL updates for each environment step. At SAC's one, the VAE is left far behind.
+        normalize_observations: Standardise what the networks read, by running statistics.
     """
 
     encoded: WorkingSet
@@ -55,6 +57,8 @@ class OffPolicyVariBAD(ActorCriticMethod):
         batch_size: int = 256,
         encoded_trials: int = 256,
         belief_reward_samples: int = 0,
+        updates_per_step: float = 0.05,
+        normalize_observations: bool = True,
         **kwargs: Any,
     ) -> None:
         checks.instance_of(BeliefVAE, vae=vae)
@@ -65,7 +69,13 @@ class OffPolicyVariBAD(ActorCriticMethod):
         )
         vae = vae or self._chosen("vae", BeliefVAE())
         extra_features = BeliefTrunk.extra_features(2 * vae.latent_size)
-        super().__init__(spec, extra_features=extra_features, **kwargs)
+        super().__init__(
+            spec,
+            extra_features=extra_features,
+            updates_per_step=updates_per_step,
+            normalize_observations=normalize_observations,
+            **kwargs,
+        )
         self.vae = vae.seeing(kwargs.get("image_encoder")).built(spec)
         self.summary_size = self.vae.encoder.size
         if belief_reward_samples and not self.vae.decoder(RewardDecoder):

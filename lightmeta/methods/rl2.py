@@ -30,6 +30,7 @@ class RL2(OnPolicyMethod):
         encoder: A ``Memory``, or one with its own embedding; by default a ``GRUEncoder``.
         window_steps: Trials that are longer than both this and ``batch_size`` are cut into windows of this
             length. A GRU begins each with the memory that it had there, and its gradient stops there.
+        gae_lambda: λ. It is below PPO's, whose advantages are too noisy to teach a memory.
     """
 
     without_memory: ClassVar = {"encoder": "lightmeta.nn.NoMemory"}
@@ -40,12 +41,15 @@ class RL2(OnPolicyMethod):
         *,
         encoder: HistoryEncoder | Memory | None = None,
         window_steps: int = 128,
+        gae_lambda: float = 0.8,
         **kwargs: Any,
     ) -> None:
         checks.positive(window_steps=window_steps)
         encoder = encoder or self._chosen("encoder", GRUEncoder())
         encoder = history_encoder(encoder).built(seen_spec(spec, kwargs.get("image_encoder")))
-        super().__init__(spec, extra_features=Trunk.extra_features(encoder.size), **kwargs)
+        super().__init__(
+            spec, extra_features=Trunk.extra_features(encoder.size), gae_lambda=gae_lambda, **kwargs
+        )
         self.encoder, self.summary_size, self.window_steps = encoder, encoder.size, window_steps
 
     @property

@@ -99,9 +99,9 @@ def migrate_recipe(checkpoint: Checkpoint, entry: dict[str, Any], cls: type) -> 
     ours = {base.__name__ for base in cls.__mro__ if base.__module__.startswith("lightmeta.")}
     own = _own_arguments(cls)
     given = {name: value for name, value in recipe["init_args"].items() if name not in own}
-    inherited: Settings = {}
+    inherited = {name: value for base in ours for name, value in FORMAT_2_DEFAULTS.get(base, {}).items()}
     if "PredictiveSAC" in ours:
-        inherited = _predictive_sac(entry["spec"], checkpoint["state_dict"], given)
+        inherited |= _predictive_sac(entry["spec"], checkpoint["state_dict"], given)
         given = {"stray_chance": 0.05, "recency": 2.0, "luck_weight": 1.0} | given
         given["gap_weight"] = inherited.pop("gap_weight")
     elif given.get("discount") == "auto":
@@ -115,6 +115,14 @@ def migrate_recipe(checkpoint: Checkpoint, entry: dict[str, Any], cls: type) -> 
     return recipe | {"init_args": kept, "inherited": inherited}
 
 
+# Those that have changed since.
+_UNSCALED = {"normalize_observations": False, "normalize_returns": False, "max_grad_norm": None}
+FORMAT_2_DEFAULTS: dict[str, Settings] = {
+    "PredictiveSAC": {"learning_rate": 1e-3, "hidden_sizes": (64, 64), "target_rate": 0.005, **_UNSCALED}
+    | {"temperature": 1.0, "tune_temperature": True, "warmup_stickiness": 0.0},
+    "OffPolicyVariBAD": {"updates_per_step": 1.0, "normalize_observations": False},
+    "RL2": {"gae_lambda": 0.95},
+}
 # The flat settings, and where each lies now.
 MOVED = {
     "stray_chance": "exploration.epsilon",
@@ -160,7 +168,7 @@ def _quarter_of_an_episode(spec: Settings) -> float:
 
 
 def _predictive_sac(stored: Settings, weights: dict[str, Any], given: Settings) -> Settings:
-    """What that release's defaults and rules made of the settings that were not ``given``, or were auto."""
+    """What that release's rules made of the settings that were not ``given``, or were auto."""
     from lightmeta.spec import Spec
 
     def part(name: str, **arguments: Any) -> Settings:
@@ -192,9 +200,6 @@ def _predictive_sac(stored: Settings, weights: dict[str, Any], given: Settings) 
         "head_steps": 4 * is_body,
         "informed_critic": bool(is_body and spec.task_size),
         "gap_weight": given.get("gap_weight", 0.6 * (not spec.has_tasks)) * is_greedy,
-        **{"learning_rate": 1e-3, "hidden_sizes": (64, 64), "target_rate": 0.005, "warmup_stickiness": 0.0},
-        **{"temperature": 1.0, "tune_temperature": True, "max_grad_norm": None},
-        **{"normalize_observations": False, "normalize_returns": False},
     }
 
 

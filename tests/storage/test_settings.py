@@ -162,3 +162,8 @@ def test_a_subclass_keeps_its_own_setting_in_an_earlier_config_and_a_search_its_
     config["model"]["class_path"] = "test_settings.Closed"
     settings = migrate_config(config)["model"]["init_args"]
     assert (settings["recency"], settings["sampling"]["init_args"]["recency"]) == (1, 0)
+
+
+def test_an_earlier_checkpoint_keeps_the_defaults_of_its_time():
+    assert Method.load_from_checkpoint(RELEASED / "format-1/rl2.ckpt").gae_lambda == 0.95
+    assert lightmeta.RL2(small_data("Wind").spec).gae_lambda == 0.8
