@@ -1,6 +1,7 @@
 """What makes runs fast, tested by counting. The timings themselves are in benchmarks/."""
 
 import json
+import pkgutil
 import time
 from collections import Counter
 from functools import partial
@@ -15,12 +16,17 @@ import lightmeta
 from documented import DOCS
 from lightmeta.catalog import FAMILIES
 from lightmeta.cli import main
+from lightmeta.envs.batched import BatchedFamily
 from lightmeta.training.run_state import stores_of
 from lightmeta.training.stopwatch import Stopwatch
 from lightmeta.training.updater import Updater
 from support import CASES, TINY, fit, make, result, small_data
 
-BATCHED = [name for name, entry in FAMILIES.items() if not entry.extra]
+BATCHED = [
+    name
+    for name, entry in FAMILIES.items()
+    if not entry.extra and issubclass(pkgutil.resolve_name(f"{entry.module}:{name}"), BatchedFamily)
+]
 
 
 class Traffic(TorchDispatchMode):
@@ -62,8 +68,9 @@ def test_a_step_of_a_torch_family_stays_on_the_device(method, env, monkeypatch):
     assert traffic(monkeypatch, method, env, 3) == traffic(monkeypatch, method, env, 9)
 
 
-def test_a_step_of_a_gymnasium_env_does_not(monkeypatch):
-    short, long = (traffic(monkeypatch, "SAC", "Pendulum-v1", steps) for steps in (3, 9))
+@pytest.mark.parametrize("env", ["Pendulum-v1", "WaterHeater"])
+def test_a_step_of_a_gymnasium_env_does_not(env, monkeypatch):
+    short, long = (traffic(monkeypatch, "SAC", env, steps) for steps in (3, 9))
     assert long.total() > short.total()
 
 
