@@ -28,7 +28,6 @@ STEADY, NEAR = {"swing": (0, 3)}, {"final_distance": (0, 0.2)}
 GOOD_MODEL = {"open_loop_error": (0, 0.25), "CEM": (-400, 0), "MPPI": (-400, 0)}
 TWO_DEVICES = {"trainer.devices": 2, "model.learning_rate_decay_steps": 500_000}
 NO_PUCK = {"data.hide": ["4:18", "22:36"]}
-KEEPS_GOAL = {"model.encoder": "MaxMemory", "model.acts_in_windows": False}
 NO_CONTEXT = {"model.encoder": "NoContext"}
 DISTILLED = {"model.planner": "DistilledSearch", "model.landmarks": 128}
 REACHABILITY = {"model.critic": "ReachabilityCritic", "model.planner": "GraphSearch"}
@@ -69,8 +68,8 @@ LEARNING = {
     "pearl-cheetah-vel": body("pearl-cheetah-vel.yaml", score="last", target=-80, minutes=45),
     "pearl-ant": body("pearl-cheetah.yaml", "AntDir"),
     "pearl-walker": body("pearl-cheetah.yaml", "WalkerRandParams"),
-    "default-cheetah": default_body("CheetahDir", score="worst", trials=40, target=300),
-    "default-ant": default_body("AntDir"),
+    "default-cheetah": default_body("CheetahDir", target=4000),
+    "default-ant": default_body({"env": "AntDir", "env_kwargs": {"directions": "radian"}}, target=2000),
     "default-walker": default_body("WalkerRandParams"),
     "default-ant-goal": default_body("AntGoal"),
     "default-humanoid": default_body("HumanoidDir"),
@@ -79,8 +78,7 @@ LEARNING = {
     ),
     "pearl-metaworld-puck": world("pearl-metaworld.yaml"),
     "default-metaworld": default_world("MetaWorldML1", NO_PUCK, target=0.8),
-    "default-metaworld-max": default_world("MetaWorldML1", NO_PUCK | KEEPS_GOAL, target=0.8),
-    "default-metaworld-ml10": default_world("MetaWorldML10", KEEPS_GOAL),
+    "default-metaworld-ml10": default_world("MetaWorldML10"),
     "tdm": goals("tdm.yaml", seeds=3, measure=measures.other_planners, target=0.95),
     "tdm-wall": wall(seeds=5, measure=measures.wall_planners, bounds={"GraphSearch": (0.8, 1)}),
     "tdm-distilled": wall(flags=DISTILLED),
@@ -168,7 +166,6 @@ COMPARISON = {
     **across("pearl", method("pearl.yaml", floor=0, label="PEARL"), *FIVE, long_trials=True),
     **across("varibad", method("varibad.yaml", floor=0.7, label="VariBAD"), *FIVE),
     **across("rl2", method("rl2.yaml", floor=0.7, label="RL²"), *FIVE),
-    **across("default", method("default.yaml", seeds=1, label="`default.yaml`"), *FIVE),
     **across("recurrent-sac", Case("recurrent-sac.yaml", table="candidates", label="SAC with memory"), *FIVE),
     **across("metacure", METACURE, "SparsePointRobot"),
     **across("ocean-step", ocean(NO_CONTEXT, label="z_t alone"), "GoalSequence"),
@@ -190,7 +187,16 @@ def popgym(name: str, steps: int, target: float, **more: Any) -> Case:
 
 
 HOPPER = {"env": "Hopper-v5", "vary": {"model.body_mass": {"log_uniform": [0.5, 2], "scale": True}}}
+gait = partial(few, steps=100_000, seeds=1, minutes=20)
 BUDGETS = {
+    "heater": few("Water heater", {"env": "WaterHeater", "hide_reward": True}, 60_000, -75.7, minutes=4),
+    "half-cheetah": gait("HalfCheetah-v5", "HalfCheetah-v5", target=7700),
+    "plain-hopper": gait("Hopper-v5", "Hopper-v5", target=2300),
+    "walker": gait("Walker2d-v5", "Walker2d-v5", target=1900),
+    "ant": gait("Ant-v5", "Ant-v5", target=2300),
+    "cheetah-vel-300k": few("Cheetah-vel", "CheetahVel", 300_000, -62, seeds=1, minutes=20),
+    "miswired": few("Miswired cheetah", "CheetahMiswired", 300_000, None, seeds=1, minutes=20),
+    "dark-room": few("DarkRoom, last episode", "DarkRoom", 1_000_000, 14, seeds=1, score="last", minutes=30),
     "repeat-previous": popgym("RepeatPreviousEasy", 30_000, 0.9),
     "repeat-first": popgym("RepeatFirstEasy", 30_000, 0.9).but(label="RepeatFirstEasy (held out)"),
     "cart-pole": popgym("PositionOnlyCartPoleEasy", 30_000, 0.9),
@@ -211,26 +217,24 @@ BUDGETS = {
     "grid": few("GridNavi", "GridNavi", 500_000, 0.8, scaled=True),
     "pendulum": few("Pendulum, g from 2 to 14", PENDULUM, 50_000, None),
     "hopper": few("Hopper, masses × 0.5 to 2", HOPPER, 200_000, None),
-    "cheetah-vel": few("Cheetah-vel", "CheetahVel", 1_000_000, -62),
+    "cheetah-vel": few("Cheetah-vel, 1M steps", "CheetahVel", 1_000_000, -45, seeds=1),
+    **{
+        name.lower(): few(f"{name} (held out)", name, 100_000, None, seeds=1)
+        for name in ("InvertedDoublePendulum-v5", "Reacher-v5", "Pusher-v5", "MountainCarContinuous-v0")
+    },
 }
-PLAIN_CRITIC = {"model.critic": "QCritic", "model.critic.layer_norm": True, "model.critic.members": 1}
+PLAIN_CRITIC = {"model.critic": "QCritic", "model.critic.layer_norm": True}
 # What takes each ingredient out, and the seeds on each env that should need it.
 WITHOUT = {
-    "bins": (PLAIN_CRITIC | {"model.critic.dueling": True}, {"noisy-cart-pole": 1}),
-    "combinations": (PLAIN_CRITIC | {"model.critic.combinations": False}, {"mine-sweeper": 1}),
-    "dueling": (PLAIN_CRITIC, {"bandit-10": 1}),
-    "forecast": ({"model.forecast_weight": 0}, {"noisy-cart-pole": 1}),
-    "gaps": ({"model.critic_penalty": None}, {"mine-sweeper": 1}),
-    "head-steps": ({"model.head_steps": 0}, {"point-robot": 1}),
-    "holding": ({"model.exploration.stickiness": 0}, {"sparse-point": 1, "semi-circle": 1}),
-    "horizon": ({"model.discount": 0.97}, {"point-robot": 1}),
-    "informing": ({"model.informed_critic": False}, {"point-robot": 1}),
-    "luck": ({"model.sampling.luck_weight": 0}, {"wind": 1}),
-    "memory": ({"model.encoder": "NoMemory"}, {"pendulum": 3, "hopper": 1}),
-    "n-step": ({"model.target_steps": 1}, {"cart-pole": 1}),
-    "order": ({"model.encoder": "MeanMemory", "model.encoder.size": 32}, {"repeat-previous": 1}),
-    "prediction": ({"model.prediction_weight": 0}, {"point-robot": 1}),
-    "recency": ({"model.sampling.recency": 0}, {"point-robot": 1}),
+    "gaps": ({"model.critic_penalty": None}, {"mine-sweeper": 3}),
+    "head-steps": ({"model.head_steps": 0}, {"heater": 3, "point-robot": 3}),
+    "luck": ({"model.sampling.luck_weight": 0}, {"wind": 3}),
+    "memory": ({"model.encoder": "NoMemory"}, {"heater": 3, "pendulum": 3, "hopper": 3, "miswired": 1}),
+    "prediction": ({"model.prediction_weight": 0}, {"heater": 3, "point-robot": 3}),
+    "recency": ({"model.sampling.recency": 0}, {"heater": 3, "point-robot": 3}),
+    "smoothness": ({"model.smoothness_weight": 0}, {"heater": 3, "half-cheetah": 3}),
+    "traces": ({"model.return_lambda": 0}, {"heater": 3, "half-cheetah": 3}),
+    "weighting": (PLAIN_CRITIC | {"model.critic.pessimism": 0.5}, {"heater": 3, "half-cheetah": 3}),
 }
 
 FEW_STEPS = {

@@ -119,8 +119,8 @@ def beside_peer() -> Rows:
             DQN("MlpPolicy", make_vec_env("CartPole-v1", 8), **dqn, learning_rate=1e-3, device=DEVICE),
             30_000,
         ),
-        "`default.yaml`'s RL² and RecurrentPPO, 2 epochs, 128 envs": (
-            f"--config=default.yaml --data.env={recall.env} --model.batch_size={32 * 51}",
+        "RL² and RecurrentPPO, 2 epochs, 128 envs": (
+            f"--config=rl2.yaml --data.env={recall.env} --model.batch_size={32 * 51}",
             RecurrentPPO("MlpLstmPolicy", peer.training_envs(recall, 128), **recurrent, device=DEVICE),
             20 * 128 * 51,
         ),

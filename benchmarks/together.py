@@ -71,7 +71,7 @@ def shared_updates() -> Rows:
     """A batch that many times as large does a seed axis's arithmetic in as few kernels, and so bounds it."""
 
     def per_update(times: int) -> float:
-        fit(f"{SHORT} --model.batch_size={2048 * times} --model.learned_steps={384 * times}")
+        fit(f"{SHORT} --model.batch_size={1024 * times} --model.learned_steps={256 * times}")
         return Laps.milliseconds_per_update()
 
     count = SEEDS if DEVICE == "cuda" else SEEDS // 2

@@ -18,6 +18,9 @@ from lightmeta.spaces import Codec, Field
 
 # Before the name of each number that an env reports, in a batch of evaluation trials.
 INFO = "info."
+# Flags of a training batch that holds a stretch of long trials: the steps that the last batch held too, and
+# whether the next will go on.
+REPEATED, UNFINISHED = "repeated", "unfinished"
 GOAL_KEYS = ("observation", "achieved_goal", "desired_goal")
 # How far back a memory that keeps every step looks in each episode, if the env declares no limit.
 OPEN_ENDED_WINDOW = 256
@@ -297,7 +300,7 @@ class Steps:
         """``terminated [trials, time]``, but only where the whole trial ends."""
         return self.terminated * (1 - pad(self.valid[:, 1:], (0, 1)))
 
-    def ending(self, clock: Tensor, discount: float, longest: int | Tensor | None = None) -> Tensor:
+    def ending(self, clock: Tensor, discount: float | Tensor, longest: int | Tensor | None = None) -> Tensor:
         """d ``[trials, time]``, the share of the trial's further value that each step gives up.
 
         An episode that terminates n steps short of the ``longest``, by default of these trials, sits those
@@ -345,6 +348,7 @@ class Transitions(NamedTuple):
         discount: ``[...]``, if it is not γ, as when ``next_features`` lie several steps ahead.
         actor_features: What the policy reads, if it has a memory of its own. Its loss then trains that.
         next_actor_features: The same at ``next_features``.
+        target: ``[..., n]``, the critic's, if it is known already; and ``target_mass`` its weights.
     """
 
     features: Tensor
@@ -357,6 +361,8 @@ class Transitions(NamedTuple):
     discount: Tensor | None = None
     actor_features: Tensor | None = None
     next_actor_features: Tensor | None = None
+    target: Tensor | None = None
+    target_mass: Tensor | None = None
 
     def for_actor(self) -> tuple[Tensor, Tensor]:
         """What the policy reads at s and at s′: by default the critic's features, without their gradient."""

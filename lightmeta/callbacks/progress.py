@@ -11,12 +11,14 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from lightmeta.callbacks.budget import StepBudget
-from lightmeta.methods import Method
+from lightmeta.methods import Method, PredictiveSAC
 
 # Where output goes to a file, a line is printed this often in place of the bar.
 SECONDS_BETWEEN_LINES = 15
 # How much of the run the first estimate of its time rests on.
 SHARE_TO_ESTIMATE = 0.02
+LONG, MANY_STEPS = datetime.timedelta(hours=1), 1_000_000
+CHEAP_STEPS = "That is long, and most of it is updates. Where steps are cheap, rl2.yaml is far quicker."
 
 
 class StepProgressBar(ProgressBar):
@@ -51,6 +53,8 @@ class StepProgressBar(ProgressBar):
             if share >= self._since[1] + SHARE_TO_ESTIMATE:
                 print(f"Estimated time left: {self._left(share)}", flush=True)
                 self._has_estimated = True
+                if self._left(share) > LONG and isinstance(method, PredictiveSAC) and _is_cheap(method):
+                    print(CHEAP_STEPS, flush=True)
         if self._bar or time.monotonic() - self._last_line > SECONDS_BETWEEN_LINES:
             self._show(trainer, method)
 
@@ -90,6 +94,12 @@ class StepProgressBar(ProgressBar):
         if self._bar:
             self._bar.stop()
         self._bar = None
+
+
+def _is_cheap(method: Method) -> bool:
+    """Whether the run has many steps, from a simulator that takes little of its time."""
+    seconds = method.seconds_by_phase
+    return (method.step_budget or 0) >= MANY_STEPS and seconds["collecting"] < seconds["updating"]
 
 
 def _share_done(trainer: Trainer, method: Method) -> float:

@@ -1,8 +1,8 @@
 """Collecting whole trials with a TorchRL Collector."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from functools import partial
+import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -24,7 +24,8 @@ from lightmeta.spec import INFO, Spec
 from lightmeta.training.randomness import separate_streams
 
 # The steps that the Collector takes in one call. Its buffer is that long, whatever the time limit.
-STRETCH = 128
+BUFFER_STEPS = 128
+KEYS = ("observation", "action", ("next", "arrival"), ("next", "signals"))
 
 
 class TrialCollector:
@@ -47,6 +48,7 @@ class TrialCollector:
         if protocol:
             spec = dataclasses.replace(spec, episodes_per_trial=sum(protocol))
         self.spec, self.rows, self.device, self.protocol = spec, rows, device, protocol
+        self._taken: list[Tensor] = []
         # Constructing takes a trial step. A resumed run does that at another moment, and must not differ.
         with separate_streams(0, device), torch.inference_mode(False):
             self.env = TrialEnv(family.simulator(rows, device), spec, rows, device)
@@ -56,7 +58,7 @@ class TrialCollector:
             self._collector = Collector(
                 self.env,
                 self._driver,
-                frames_per_batch=rows * min(spec.trial_steps, STRETCH),
+                frames_per_batch=rows * min(spec.trial_steps, BUFFER_STEPS),
                 interruptor=self.env,
                 track_traj_ids=False,
                 trust_policy=True,
@@ -76,36 +78,62 @@ class TrialCollector:
         changes: Changes | None = None,
         with_info: bool = False,
         replays: bool = False,
+        steps: float = math.inf,
+        time: float = math.inf,
     ) -> TensorDict:
         """One trial of each task, ``[tasks, time]``, as long as the longest. Padding is zero.
 
         Args:
             with_info: Add a column ``info.NAME`` for each number that the env reports; NaN where it does not.
             replays: Record the agent's step once, if that is safe, and then replay its kernels.
+            steps: Pause after so many, or at that ``time``. That needs a row for each task.
         """
-        self.env.simulator.reports_info = with_info
-        begin = partial(self._driver.begin, agent, deterministic=deterministic, replays=replays)
+        self.env.simulator.reports_info, self._tasks, self._task_ids, turns = with_info, tasks, task_ids, []
         with torch.inference_mode(False), torch.no_grad():
-            turns = [
-                self._play(begin, tasks[first : first + self.rows], seed + first, changes)
-                for first in range(0, len(tasks), self.rows)
-            ]
-            trials = join_trials(turns)
-        trials["task_id"] = torch.tensor(task_ids, device=self.device).unsqueeze(1).expand(trials.shape)
+            for first in range(0, len(tasks), self.rows):
+                turn = tasks[first : first + self.rows]
+                self.env.prepare(turn, (seed + first) % self.env.simulator.seed_limit, changes)
+                self.env.allow(steps, time)
+                self._driver.begin(agent, deterministic=deterministic, replays=replays)
+                self._taken = []
+                turns.append(self._play(len(turn)))
+            return self._checked(join_trials(turns))
+
+    def go_on(self, agent: Agent, memory: dict[str, State], steps: int, *, replays: bool) -> TensorDict:
+        """The paused trials from their start, after ``agent`` has gone on from ``memory`` for ``steps``."""
+        with torch.inference_mode(False), torch.no_grad():
+            self.env.allow(steps, math.inf)
+            self._driver.drive(agent, deterministic=False, replays=replays)
+            self._driver.state, self._driver.held = memory["state"], memory["held"]
+            return self._checked(self._play(len(self._tasks)))
+
+    @property
+    def is_paused(self) -> bool:
+        return self.env.is_running
+
+    @property
+    def actions(self) -> Tensor:
+        """Those of the paused trials, ``[rows, time, action_size]``, idle rows' too."""
+        return self._taken[KEYS.index("action")]
+
+    @property
+    def memory(self) -> dict[str, State]:
+        """All that the agent remembers of the paused trials."""
+        return {"state": self._driver.state, "held": self._driver.held}
+
+    def _checked(self, trials: TensorDict) -> TensorDict:
+        trials["task_id"] = torch.tensor(self._task_ids, device=self.device).unsqueeze(1).expand(trials.shape)
         if self.protocol:
             trials["scored"] = episode_index(trials["episode_start"]) >= self.protocol[0]
-        _require_finite(trials, tasks)
+        _require_finite(trials, self._tasks)
         if "action_mask" in trials:
-            _settle_masks(trials, tasks, self.spec)
+            _settle_masks(trials, self._tasks, self.spec)
         return trials
 
-    def _play(
-        self, begin: Callable[[], None], tasks: Sequence[Task], seed: int, changes: Changes | None
-    ) -> TensorDict:
-        self.env.prepare(tasks, seed % self.env.simulator.seed_limit, changes)
-        begin()
+    def _play(self, count: int) -> TensorDict:
+        """The first ``count`` rows, once all have ended or are paused."""
         observation, action, arrival, signals = self._roll_out()
-        flags = np.stack(self.env.flags, 1)[: len(tasks)]
+        flags = np.stack(self.env.flags, 1)[:count]
         columns = {
             "observation": observation,
             "action": action,
@@ -121,7 +149,7 @@ class TrialCollector:
         for name in dict.fromkeys(name for info in self.env.infos for name in info):
             values = np.stack([info.get(name, absent) for info in self.env.infos], 1)
             columns[INFO + name] = torch.from_numpy(values).to(self.device)
-        columns = {name: column[: len(tasks)] for name, column in columns.items()}
+        columns = {name: column[:count] for name, column in columns.items()}
         valid = flags[..., FLAGS.index("valid")]
         if (valid[:, 1:] > valid[:, :-1]).any():
             # Rows that waited for the others between two episodes.
@@ -133,26 +161,27 @@ class TrialCollector:
             for column in columns.values():
                 column.masked_fill_(idle.view(*idle.shape, *[1] * (column.ndim - 2)), 0)
         shape = columns["valid"].shape
-        columns.setdefault("task", self.env.task[: len(tasks)].unsqueeze(1).expand(*shape, -1))
+        columns.setdefault("task", self.env.task[:count].unsqueeze(1).expand(*shape, -1))
         return TensorDict(columns, shape, device=self.device)
 
     def _roll_out(self) -> list[Tensor]:
-        """The Collector's keys ``[rows, time, ...]``, from a reset until every trial is over."""
-        keys, taken = ("observation", "action", ("next", "arrival"), ("next", "signals")), 0
-        stretches: list[list[Tensor]] = [[] for _ in keys]
+        """The Collector's ``KEYS [rows, time, ...]`` since the reset, once the env has stopped it."""
+        taken = self._taken[0].shape[1] if self._taken else 0
+        pieces = [[each] for each in self._taken] or [[] for _ in KEYS]
         while not (taken and self.env.collection_stopped()):
             self._collector.reset_at_each_iter = not taken
             # It saves a CPU a tenth of its time.
             with torch.inference_mode(self.device.type == "cpu"), torch.no_grad():
                 buffer = self._collector.rollout()
             # Its end is stale if every trial finished early.
-            for parts, key in zip(stretches, keys, strict=True):
+            for parts, key in zip(pieces, KEYS, strict=True):
                 parts.append(buffer.get(key)[:, : len(self.env.flags) - taken].clone())
             taken = len(self.env.flags)
         # Each is let go as soon as it is joined.
-        return [
-            torch.cat(stretches.pop(0), 1) if len(stretches[0]) > 1 else stretches.pop(0)[0] for _ in keys
-        ]
+        joined = [torch.cat(pieces.pop(0), 1) if len(pieces[0]) > 1 else pieces.pop(0)[0] for _ in KEYS]
+        # Copies, because the caller blanks the steps of idle rows.
+        self._taken = [each.clone() for each in joined] if self.is_paused else []
+        return joined
 
     def close(self) -> None:
         self._collector.shutdown()

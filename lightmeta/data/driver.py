@@ -29,16 +29,20 @@ class Driver:
 
     def begin(self, agent: Agent, *, deterministic: bool, replays: bool = False) -> None:
         """Start a batch of trials. With ``replays``, its plain steps may repeat an earlier one's kernels."""
-        self.agent, self.deterministic = agent, deterministic
-        frozen = frozen_agent(agent) if replays and self.env.simulator_device.type == "cpu" else None
-        if frozen and (frozen, deterministic) != self._frozen:
-            self._frozen, self._replayed = (frozen, deterministic), ReplayedStep(self._plain_step)
-        self._step = self._replayed if frozen else self._plain_step
+        self.drive(agent, deterministic=deterministic, replays=replays)
         state = agent.initial_state(self.env.rows, self.env.simulator_device)
         state = agent.tell_task(state, self.env.task) if agent.needs_task else state
         self.state = self.adapted = self.held = state
         self.task = self.env.task
         self.acted: tuple[Tensor, Tensor] | None = None
+
+    def drive(self, agent: Agent, *, deterministic: bool, replays: bool) -> None:
+        """Let ``agent`` take the next steps."""
+        self.agent, self.deterministic = agent, deterministic
+        frozen = frozen_agent(agent) if replays and self.env.simulator_device.type == "cpu" else None
+        if frozen and (frozen, deterministic) != self._frozen:
+            self._frozen, self._replayed = (frozen, deterministic), ReplayedStep(self._plain_step)
+        self._step = self._replayed if frozen else self._plain_step
 
     def __call__(self, step: TensorDict) -> TensorDict:
         env, observation = self.env, step.get("observation")

@@ -12,10 +12,12 @@ from tensordict import TensorDict
 
 from lightmeta.data.batches import method_of, training_batches
 from lightmeta.data.clusters import ClusterFamily
+from lightmeta.data.collection import TrialCollector
 from lightmeta.data.cuts import Cuts
 from lightmeta.data.held_out import HeldOutTrials
 from lightmeta.data.overlap import BatchAhead, Order
 from lightmeta.data.splits import Splits, SplitSettings
+from lightmeta.data.stretches import Draw, Stretches
 from lightmeta.envs.adapters.telling import TellingFamily
 from lightmeta.envs.changes import require_changeable
 from lightmeta.envs.registry import make_family, name_of
@@ -23,6 +25,7 @@ from lightmeta.envs.tasks import Task, task_fields, task_numbers
 from lightmeta.errors import ConfigError
 from lightmeta.methods import Method
 from lightmeta.settings import checks
+from lightmeta.spec import UNFINISHED
 from lightmeta.storage.recipe import Rebuildable, Recipe
 from lightmeta.training.randomness import draw_seed
 
@@ -30,6 +33,8 @@ from lightmeta.training.randomness import draw_seed
 MOST_TRIALS, MOST_STEPS, MOST_EPISODES, MOST_WORKERS = 1_000_000, 10_000_000, 100_000, 1024
 # How many drawn tasks show their form, and how many their range.
 EXAMPLES, MANY_EXAMPLES = 16, 1000
+# Shorter trials are never paused.
+LEAST_STRETCH = 256
 
 
 def check_sizes(num_envs: int, episode_steps: int | None, episodes_per_trial: int | None) -> None:
@@ -62,7 +67,8 @@ class TaskDataModule(Rebuildable, HeldOutTrials):
         episodes_per_trial: How many episodes of one task the memory spans; by default the family's.
         episode_steps: The time limit of an episode; by default the env's own, or else 10,000.
         num_envs: The trials collected at once, summed over the devices. No more copies of an env are made.
-        steps_per_batch: Fewer trials are collected at once if they would hold more steps than this.
+        steps_per_batch: Fewer trials are collected at once if they would hold more steps than this. A method
+            that ``takes_stretches`` gets them after twice as many, ended or not.
         workers: The processes on each device that step a Gymnasium env; 0 steps it in the training process.
         overlap: Collect the next training batch while the method learns from the last: in another process,
             on a CPU, with copies of the env of its own. The agent that acts is then one batch older.
@@ -168,7 +174,7 @@ class TaskDataModule(Rebuildable, HeldOutTrials):
             "val": val_trials or self.family.evaluation_trials["val"],
             "test": test_trials or self.family.evaluation_trials["test"],
         }
-        self._collectors = {}
+        self._collectors, self.stretches = {}, Stretches()
         self.overlap = overlap
         self.ahead: BatchAhead | None = None
 
@@ -187,25 +193,37 @@ class TaskDataModule(Rebuildable, HeldOutTrials):
         return training_batches(self, self.batches_per_epoch, self._fresh_trials)
 
     def _fresh_trials(self, method: Method) -> TensorDict:
-        order, device = partial(self._order, method), method.device
-        trials = self.ahead.swap(order, device) if self.ahead else self.collect(order(), device)
-        self.cuts.add("train", trials, self.trainer)
+        draw, device = partial(self._draw, method), method.device
+
+        def prepare(drawn: Draw) -> tuple[Order, TrialCollector]:
+            return (order := self._order(method, drawn)), self._collector_for(order, device)
+
+        if self.ahead:
+            trials = self.ahead.swap(lambda: self._order(method, draw()), device)
+        elif self.steps_per_batch and method.takes_stretches:
+            steps = max(LEAST_STRETCH, method.per_device(2 * self.steps_per_batch))
+            trials = self.stretches.collect(steps, draw, prepare, self._changes("train"))
+        else:
+            trials = self.collect(self._order(method, draw()), device)
+        self.cuts.add("train", trials[:0] if UNFINISHED in trials else trials, self.trainer)
         if self.steps_per_batch:
-            mean = int(method.sum_over_devices(trials["valid"].sum())) / (
-                len(trials) * method.trainer.world_size
-            )
+            counts = torch.stack([trials["valid"].sum(), trials["valid"][:, 0].sum()])
+            steps, count = method.sum_over_devices(counts).tolist()
             # A few short trials say little of the next ones.
-            self._trial_length = max(mean, self._trial_length / 2)
+            self._trial_length = max(steps / count, self._trial_length / 2)
         return trials
 
-    def _order(self, method: Method) -> Order:
-        self.read_as(method.spec)
+    def _draw(self, method: Method) -> Draw:
         size = rows = method.per_device(self.num_envs)
         if self.steps_per_batch:
             rows = min(size, method.per_device(max(1, round(self.steps_per_batch / self._trial_length))))
             # Powers of two, so that few simulators are made.
             size = self.family.simulator_size(min(size, 1 << (rows - 1).bit_length()))
-        rng = np.random.default_rng(draw_seed())
+        return Draw(rows, size, draw_seed(), draw_seed())
+
+    def _order(self, method: Method, drawn: Draw) -> Order:
+        self.read_as(method.spec)
+        rows, rng = drawn.trials, np.random.default_rng(drawn.task_seed)
         if (known := self.tasks["train"]) is None:
             ids, tasks = [-1] * rows, [self.sample_task(rng) for _ in range(rows)]
         else:
@@ -215,22 +233,31 @@ class TaskDataModule(Rebuildable, HeldOutTrials):
         ids = [-1] * rows if self.task_change_steps else ids
         # With overlap each batch has a new copy of the weights, which would be recorded anew.
         replays = method.captures_updates and not self.overlap
-        return Order(method.collecting_agent(), method.spec, size, tasks, ids, draw_seed(), replays)
+        agent = method.collecting_agent()
+        return Order(agent, method.spec, drawn.simulator_size, tasks, ids, drawn.env_seed, replays)
 
     def collect(self, order: Order, device: torch.device) -> TensorDict:
         """One batch of training trials."""
+        return order.run(self._collector_for(order, device), self._changes("train"))
+
+    def _collector_for(self, order: Order, device: torch.device) -> TrialCollector:
         self.read_as(order.spec)
         # A model that was built without masks could not learn what they do.
-        collector = self._collector(order.rows, device, masks=order.spec.has_action_mask)
-        return collector.collect(
-            order.agent,
-            order.tasks,
-            order.task_ids,
-            order.seed,
-            deterministic=False,
-            changes=self._changes("train"),
-            replays=order.replays,
-        )
+        return self._collector(order.rows, device, masks=order.spec.has_action_mask)
+
+    def _collector(self, *args: Any, **kwargs: Any) -> TrialCollector:
+        # All of them share the env's copies.
+        self.stretches.is_live = False
+        return super()._collector(*args, **kwargs)
+
+    def _close_collectors(self) -> None:
+        self.stretches.is_live = False
+        super()._close_collectors()
+
+    @property
+    def under_way(self) -> BatchAhead | Stretches:
+        """What holds this rank's trials that the method has yet to get."""
+        return self.ahead or self.stretches
 
     def setup(self, stage: str) -> None:
         method = method_of(self)

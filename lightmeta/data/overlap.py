@@ -13,7 +13,9 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from lightmeta.agents import Agent
+from lightmeta.data.collection import TrialCollector
 from lightmeta.envs.adapters.processes import Processes
+from lightmeta.envs.changes import Changes
 from lightmeta.envs.tasks import Task
 from lightmeta.errors import ConfigError, LightmetaError
 from lightmeta.methods import Method
@@ -40,6 +42,11 @@ class Order(NamedTuple):
     task_ids: list[int]
     seed: int
     replays: bool = False
+
+    def run(self, collector: TrialCollector, changes: Changes | None, **limits: Any) -> TensorDict:
+        """Its trials, with any ``limits`` of ``TrialCollector.collect``."""
+        given = self.agent, self.tasks, self.task_ids, self.seed
+        return collector.collect(*given, deterministic=False, changes=changes, replays=self.replays, **limits)
 
 
 class Source(Protocol):

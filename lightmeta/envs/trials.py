@@ -1,5 +1,6 @@
 """A batch of trials as one TorchRL environment."""
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -66,10 +67,11 @@ class TrialEnv(EnvBase):
         self.action_spec = Unbounded((rows, spec.action_size), device=device)
         self.reward_spec = Unbounded((rows, 1), device=device)
         self._no_flag = torch.full((rows,), torch.nan, device=device)
+        self.allow(math.inf, math.inf)
 
     def __setattr__(self, name: str, value: Any) -> None:
         # These change in every step, and a Module's own way is slow.
-        if name in ("arrival", "reward", "mask", "starts", "ended", "_running"):
+        if name in ("arrival", "reward", "mask", "starts", "ended", "_running", "_steps_left"):
             self.__dict__[name] = value
         else:
             super().__setattr__(name, value)
@@ -81,9 +83,17 @@ class TrialEnv(EnvBase):
         self._schedule = changes and Schedule(changes, self.rows, seed)
         self.task = trained_vectors(self._tasks, self.env_spec, self.simulator_device)
 
+    def allow(self, steps: float, time: float) -> None:
+        """Pause after so many more ``steps`` of all rows together, or once the trials reach that ``time``."""
+        self._steps_left, self._last_time = steps, time
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self._running.any())
+
     def collection_stopped(self) -> bool:
-        """Tells the Collector that every trial is over."""
-        return not self._running.any()
+        """Tells the Collector that every trial is over, or paused."""
+        return self._steps_left <= 0 or len(self.flags) >= self._last_time or not self.is_running
 
     def _reset(self, tensordict: TensorDict | None = None, **kwargs: Any) -> TensorDict:
         self._running, self.starts, self.ended = self._wanted, self._wanted, np.zeros_like(self._wanted)
@@ -147,6 +157,7 @@ class TrialEnv(EnvBase):
         """Note the step's flags, and work out which rows start an episode and which go on."""
         valid, clock = self._running, self._clock
         clock += valid
+        self._steps_left -= np.count_nonzero(valid)
         terminated = valid & host_flags(terminated)
         truncated = valid & (host_flags(truncated) | (clock >= self.episode_steps))
         self.flags.append(np.array([terminated, truncated, self.starts, valid]).T)

@@ -20,6 +20,25 @@ def discounted_sums(values: Tensor, discounts: Tensor) -> Tensor:
     return values
 
 
+def traced_returns(one_step: Tensor, reward: Tensor, discounts: Tensor, traces: Tensor) -> Tensor:
+    """G_t = y_t + c_t·γ_t·(G_{t+1} - V_{t+1}), for ``one_step`` targets y_t = r_t + γ_t·V_{t+1}.
+
+    All are ``[..., time]``. The trace c must be 0 on the last step.
+    """
+    return discounted_sums(one_step - traces * (one_step - reward), traces * discounts)
+
+
+def horizon(rewards: Tensor, trial_steps: int) -> float:
+    """How many steps values should look ahead, given a sample of ``rewards [n]``.
+
+    It is 3·√trial_steps, since precise control is easier to learn over a short one. But it is at least the
+    wait for a reward: if one step in k departs from the median, the ratio below is k.
+    """
+    departures = (rewards.double() - rewards.median()).abs()
+    wait = (departures.square().mean() / departures.mean().square()).nan_to_num(0)
+    return max(3 * trial_steps**0.5, min(float(wait), trial_steps))
+
+
 def lambda_returns(
     reward: Tensor, next_value: Tensor, discounts: Tensor, return_lambda: float | Tensor
 ) -> Tensor:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
@@ -26,7 +27,7 @@ from lightmeta.nn.inference.probe import TaskProbe
 from lightmeta.nn.inputs.normalizer import Normalizer
 from lightmeta.replay import Replay
 from lightmeta.settings import budget, checks
-from lightmeta.spec import Spec, Steps
+from lightmeta.spec import REPEATED, UNFINISHED, Spec, Steps
 from lightmeta.storage.modules import load_module
 from lightmeta.storage.recipe import Rebuildable, Recipe
 from lightmeta.training.capture import prevent_capture
@@ -74,14 +75,19 @@ class Method(Rebuildable, LightningModule):
         summary_size: The length of the summaries that ``auxiliary_losses`` gets, if there is a memory.
         needs_own_trials: Whether it learns only from what its current agent collected, and so not from logs.
         accepts_jumps: Whether it can learn from episodes in which a step need not start where the last led.
+        takes_stretches: Whether it takes long trials before they have ended, and again as they grow.
         step_budget: The environment steps that the run will take, if a ``StepBudget`` has said so.
         without_memory: The settings that make it its own control, for ``lightmeta compare``.
         follows_budget: A rule for each setting that changes with the budget, beside those of the bases.
+        form_settings: Those that shape the networks. Where they are left open, a run that resumes or starts
+            from a checkpoint takes them from there.
     """
 
-    acts, needs_own_trials, accepts_jumps = True, False, False
+    acts, needs_own_trials, accepts_jumps, takes_stretches = True, False, False, False
     without_memory: ClassVar[Mapping[str, str]] = {}
     follows_budget: ClassVar[budget.Rules] = {"learning_rate_decay_steps": budget.schedule}
+    form_settings: tuple[str, ...] = ()
+    normalizer_class = Normalizer
     summary_size: int
     step_budget: int | None = None
 
@@ -113,7 +119,7 @@ class Method(Rebuildable, LightningModule):
         self.spec, self.discount, self.max_grad_norm = spec, discount, max_grad_norm
         self.capture, self.compile_losses = capture, compile_losses
         self.learning_rate, self.learning_rate_decay_steps = learning_rate, learning_rate_decay_steps
-        self.normalizer = Normalizer(
+        self.normalizer = self.normalizer_class(
             spec, inputs=normalize_observations, returns=normalize_returns, discount=discount
         )
         self.scores: dict[str, Scores] = {}
@@ -145,6 +151,10 @@ class Method(Rebuildable, LightningModule):
 
     def take_in(self, trials: Steps, task_ids: Tensor) -> None:
         """Receive this rank's fresh ``trials [trials, time]`` and ``task_ids [trials]``: -1 for a one-off."""
+        raise NotImplementedError
+
+    def give_back(self, count: int) -> None:
+        """Forget the last ``count`` trials, which are about to come again with another stretch."""
         raise NotImplementedError
 
     def decay_progress(self, steps: int) -> float:
@@ -382,14 +392,19 @@ class Method(Rebuildable, LightningModule):
 
     @torch.no_grad()
     def _receive(self, trials: TensorDict) -> None:
-        steps = Steps.from_trials(trials)
-        counts = torch.stack([trials["valid"].sum(), trials["valid"][:, 0].sum()])
-        new_steps, new_trials = self.sum_over_devices(counts).tolist()
+        steps, is_new = Steps.from_trials(trials), trials["valid"]
+        if REPEATED in trials:
+            is_new = is_new & ~trials[REPEATED]
+            self.give_back(len(trials))
+        new_steps, new_trials = self.sum_over_devices(
+            torch.stack([is_new.sum(), is_new[:, 0].sum()])
+        ).tolist()
         self._run.env_steps += new_steps
-        self._updater.means.add(("return",), (steps.reward * steps.valid).sum(1).mean(0, keepdim=True))
-        if self.spec.task_fields:
+        if UNFINISHED not in trials:
+            self._updater.means.add(("return",), (steps.reward * steps.valid).sum(1).mean(0, keepdim=True))
+        if self.spec.task_fields and not (UNFINISHED in trials and len(self._estimation.trials)):
             self._estimation.trials.add(steps)
-        self.update_statistics(steps)
+        self.update_statistics(replace(steps, valid=is_new.float()))
         if self.learning_rate_decay_steps:
             decay_rates(self.trainer.optimizers, self.decay_progress(self.learning_rate_decay_steps))
         # As in collection, so that rounding does not set a policy's likelihoods here apart.

@@ -79,6 +79,9 @@ class OffPolicyMethod(Method):
         if self._sampling and isinstance(self.replay, PrioritizedReplay):
             self.replay.prioritize(self._sampling, self.env_steps, self.window_steps)
 
+    def give_back(self, count: int) -> None:
+        self.replay.drop_latest(count)
+
     def plan_updates(self, new_steps: int, new_trials: int) -> dict[str, int]:
         return {"update": self.updates_due(new_steps, self.updates_per_step, after=self.warmup_steps)}
 

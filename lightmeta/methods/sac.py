@@ -55,7 +55,7 @@ def soft_target(
     temperature: Tensor,
     batch: Transitions,
     reward: Tensor,
-    discount: float,
+    discount: float | Tensor,
 ) -> tuple[Tensor, Tensor]:
     """y = r + γ(1 - d)[min_j Q̄_j(s′, a′) - α log π(a′|s′)], for a′ ~ π(·|s′).
 
@@ -146,9 +146,7 @@ class ActorCriticMethod(OffPolicyMethod):
         self.reward_scale, self.entropy_decay_steps = reward_scale, entropy_decay_steps
         self._choice_entropy = sum(map(math.log, spec.actions.groups))
         if target_entropy is None:
-            target_entropy = self._chosen(
-                "target_entropy", CHOICE_ENTROPY * self._choice_entropy - spec.actions.numbers
-            )
+            target_entropy = self._chosen("target_entropy", self.default_target_entropy())
         self.perception, self.target_entropy = Perception(spec, image_encoder), target_entropy
         self._unbuilt = policy, critic, hidden_sizes, temperature, tune_temperature
         self.critic, self.target_critic, self.policy, self.log_temperature = self.new_networks(extra_features)
@@ -171,8 +169,15 @@ class ActorCriticMethod(OffPolicyMethod):
             refuse_unused(self, "without tune_temperature", "target_entropy")
         elif self.final_temperature:
             raise ConfigError("final_temperature and tune_temperature would both set α. Unset one.")
-        if not self.final_temperature:
-            refuse_unused(self, "without a final_temperature", "entropy_decay_steps")
+        if not self.uses_entropy_schedule():
+            reason = "without a final_temperature" if self.policy_learns else "on a greedy policy"
+            refuse_unused(self, reason, "entropy_decay_steps")
+
+    def default_target_entropy(self) -> float:
+        return CHOICE_ENTROPY * self._choice_entropy - self.spec.actions.numbers
+
+    def uses_entropy_schedule(self) -> bool:
+        return bool(self.final_temperature)
 
     def learn(self, batch: Transitions, **other_losses: Tensor) -> dict[str, Tensor]:
         """One step on the sum of SAC's losses and any others, then move the targets. Returns the metrics."""
@@ -184,8 +189,7 @@ class ActorCriticMethod(OffPolicyMethod):
 
     def soft_losses(self, batch: Transitions) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """The losses to sum, and other metrics. No loss has a gradient for another's network."""
-        losses, metrics = {"critic_loss": self.critic_loss(batch)}, {}
-        losses |= self.penalties.losses(self.critic, self.policy, batch)
+        losses, metrics = self.critic_losses(batch), {}
         if self.policy_learns:
             state, _ = batch.for_actor()  # Detached, so the actor trains no encoder of the critic's.
             choices = self.policy(state, **masking(batch.mask))  # ã ~ π(·|s)
@@ -196,6 +200,11 @@ class ActorCriticMethod(OffPolicyMethod):
                 metrics["entropy"] + self.unreachable_entropy(batch)
             )
         return losses, metrics
+
+    def critic_losses(self, batch: Transitions) -> dict[str, Tensor]:
+        return {"critic_loss": self.critic_loss(batch)} | self.penalties.losses(
+            self.critic, self.policy, batch
+        )
 
     def critic_target(self, batch: Transitions) -> tuple[Tensor, Tensor]:
         """y, as ``soft_target`` gives it, less any ``critic_penalty``."""
@@ -290,6 +299,7 @@ class SoftLearner(nn.Module):
     """
 
     soft_losses: Any = ActorCriticMethod.soft_losses
+    critic_losses: Any = ActorCriticMethod.critic_losses
     critic_target = ActorCriticMethod.critic_target
     critic_loss = ActorCriticMethod.critic_loss
     actor_loss = ActorCriticMethod.actor_loss

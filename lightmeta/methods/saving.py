@@ -14,18 +14,26 @@ from lightmeta.errors import ConfigError
 from lightmeta.methods.estimating import Estimation
 from lightmeta.settings import checks
 from lightmeta.spec import Spec
-from lightmeta.storage.checkpoint import FORMAT_VERSION, KEY, check_format, read_checkpoint, require_intact
+from lightmeta.storage.checkpoint import (
+    FORMAT_VERSION,
+    KEY,
+    check_format,
+    read_checkpoint,
+    rebuilding,
+    require_intact,
+)
+from lightmeta.storage.earlier_default import has_relay
 from lightmeta.storage.fine_tuning import take_weights
-from lightmeta.storage.migrations import rename_weights
-from lightmeta.storage.recipe import Rebuildable, arguments_of
+from lightmeta.storage.migrations import fit_weights, migrate_recipe
+from lightmeta.storage.recipe import Rebuildable, arguments_of, construct_again, is_open, settings_in
 from lightmeta.storage.trust import signature
 from lightmeta.training.evaluation import Scores
 from lightmeta.training.run_state import RunState, Stateful
 
 
-def _batch_ahead(trainer: Trainer) -> Stateful | None:
+def _under_way(trainer: Trainer) -> Stateful | None:
     """Each rank has its own, and Lightning would save only the first's, and into every checkpoint."""
-    return getattr(getattr(trainer, "datamodule", None), "ahead", None)
+    return getattr(getattr(trainer, "datamodule", None), "under_way", None)
 
 
 class Saving:
@@ -48,7 +56,7 @@ class Saving:
         }
         entry["signature"], entry["probe"] = signature(entry), self._probe()
         if checkpoint.get("optimizer_states"):
-            ahead = {"ahead": batch.state_dict()} if (batch := _batch_ahead(method.trainer)) else {}
+            ahead = {"ahead": batch.state_dict()} if (batch := _under_way(method.trainer)) else {}
             entry["ranks"] = self.run.gather(method, recent=self.estimation.trials.state_dict(), **ahead)
 
     def _probe(self) -> dict[str, Tensor] | None:
@@ -60,47 +68,55 @@ class Saving:
             require_intact(trainer.ckpt_path)
         check_format(checkpoint, "The checkpoint")
         entry = checkpoint[KEY]
-        if trainer and trainer.state.fn == TrainerFn.FITTING:
-            keeps_form = entry["progress"].get("starts_trained", False)
-            self._read_as(Spec.from_dict(entry["spec"]), keeps_form=keeps_form)
+        if resumes := bool(trainer and trainer.state.fn == TrainerFn.FITTING):
+            self._read_as(Spec.from_dict(entry["spec"]), checkpoint)
+        fit_weights(checkpoint, entry, self.method)
+        if trainer and resumes:
             self.run.restore(entry, trainer.world_size)
             mine = entry["ranks"][trainer.global_rank]
             self.estimation.restore(entry.get("probe"), mine.get("recent"))
-            if ahead := _batch_ahead(trainer):
+            if ahead := _under_way(trainer):
                 ahead.load_state_dict(mine.get("ahead", {}))
         else:
             self.estimation.restore(entry.get("probe"))
         self.run.loaded_steps = entry["progress"]["env_steps"]
-        rename_weights(checkpoint["state_dict"], self.method.state_dict().keys())
 
-    def _read_as(self, stored: Spec, *, keeps_form: bool) -> None:
-        """Build the networks again if those of the checkpoint read the same env in another way.
-
-        Args:
-            keeps_form: Also if its env had tasks and this has none or others, which default parts follow.
-        """
-        method, form = self.method, ("has_tasks", "rewards_vary", "dynamics_vary") * keeps_form
+    def _read_as(self, stored: Spec, checkpoint: dict[str, Any]) -> None:
+        """Build the networks again if the checkpoint's read the env in another way, or have another form."""
+        method, form = self.method, self._open_form(checkpoint)
         spec = replace(
             method.spec.read_as(stored),
             has_action_mask=method.spec.has_action_mask and stored.has_action_mask,
-            **{name: getattr(stored, name) for name in form},
         )
-        if spec != method.spec:
-            trainer, arguments_of(method)["spec"] = internals.attached_trainer(method), spec
-            with checks.tolerating(lambda _: True):
-                type(method).__init__(method, **arguments_of(method))
+        if spec != method.spec or form:
+            trainer = internals.attached_trainer(method)
+            with checks.tolerating(lambda _: True), rebuilding(checkpoint[KEY], ()):
+                construct_again(method, form, spec=spec)
             # The constructor has made new ones.
             vars(self).update(vars(method._saving))  # noqa: SLF001
             if trainer:
                 method.trainer = trainer
                 method.setup("fit")
 
+    def _open_form(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        """The checkpoint's ``form_settings``, where this method has left them open and has others."""
+        method = self.method
+        if not method.form_settings:
+            return {}
+        theirs = settings_in(migrate_recipe(checkpoint, checkpoint[KEY], type(method)))
+        ours, given = settings_in(method.recipe()), arguments_of(method)
+        # An earlier format's encoder may stand inside the relay that its migration has added.
+        names = [
+            name for name in method.form_settings if is_open(given.get(name)) or has_relay(theirs.get(name))
+        ]
+        return {name: theirs[name] for name in names if name in theirs and theirs[name] != ours.get(name)}
+
     def start_from(self, path: str | Path) -> None:
         checkpoint, method = read_checkpoint(path), self.method
         stored = Spec.from_dict(checkpoint[KEY]["spec"])
         if other := method.spec.difference(stored):
             raise ConfigError("init_from {0} has {1} {3}, but this env has {2}.".format(path, *other))
-        self._read_as(replace(stored, has_action_mask=True), keeps_form=True)
+        self._read_as(replace(stored, has_action_mask=True), checkpoint)
         fresh = method.task_readers() if stored.task_fields != method.spec.task_fields else ()
         take_weights(method, checkpoint, path, fresh)
         self.run.starts_trained = True

@@ -5,6 +5,7 @@ from lightmeta.nn.critics.goals import DistanceCritic, GoalCritic, ReachabilityC
 from lightmeta.nn.critics.penalties import CQL, AdvantageLearning, CriticPenalty
 from lightmeta.nn.critics.q import Critic, QCritic
 from lightmeta.nn.critics.quantiles import QuantileCritic
+from lightmeta.nn.critics.weighted import WeightedCritic
 from lightmeta.nn.inference.belief import BeliefVAE
 from lightmeta.nn.inference.context import (
     CausalEncoder,
@@ -42,7 +43,7 @@ from lightmeta.nn.memory.base import MaxMemory, MeanMemory, Memory, NoMemory
 from lightmeta.nn.memory.encoders import GRUEncoder, HistoryEncoder, TransformerEncoder
 from lightmeta.nn.memory.filters import FilterMemory
 from lightmeta.nn.memory.gru import GRUMemory
-from lightmeta.nn.memory.joined import JoinedEncoder
+from lightmeta.nn.memory.joined import CompactEncoder, JoinedEncoder
 from lightmeta.nn.models.frame_vae import ContextVAE, FrameVAE, RecurrentVAE
 from lightmeta.nn.models.latents import CategoricalLatent, GaussianLatent, Latent
 from lightmeta.nn.models.world_model import WorldModel
@@ -70,6 +71,7 @@ __all__ = [
     "CausalEncoder",
     "CellRewardDecoder",
     "Choices",
+    "CompactEncoder",
     "ContextEncoder",
     "ContextVAE",
     "ConvEncoder",
@@ -122,6 +124,7 @@ __all__ = [
     "TransformerMemory",
     "TrueTask",
     "Trunk",
+    "WeightedCritic",
     "WorldModel",
     "frozen",
     "polyak_update",

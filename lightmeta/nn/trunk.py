@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 from lightmeta.functional.sequences import clock_features, episode_clock, with_final
 from lightmeta.nn.inference.belief import BeliefVAE
 from lightmeta.nn.inputs.images import Perception
-from lightmeta.nn.inputs.normalizer import Normalizer
+from lightmeta.nn.inputs.normalizer import Normalizer, StepFeatures
 from lightmeta.nn.memory.base import State
 from lightmeta.nn.memory.encoders import HistoryEncoder
 from lightmeta.spec import Experience, Spec, Steps, Transitions
@@ -26,7 +26,10 @@ class Trunk(nn.Module):
 
     Args:
         discount: The method's γ, at which an episode that terminates early gives up its remaining steps.
+        clock_gain: Multiplies the features of the time.
     """
+
+    clock_gain: Tensor | None
 
     def __init__(
         self,
@@ -34,11 +37,13 @@ class Trunk(nn.Module):
         normalizer: Normalizer,
         perception: Perception,
         encoder: HistoryEncoder,
-        discount: float = 0.99,
+        discount: float | Tensor = 0.99,
+        clock_gain: Tensor | None = None,
     ) -> None:
         super().__init__()
         self.spec, self.normalizer, self.encoder, self.discount = spec, normalizer, encoder, discount
         self.perception = self.encoder_perception = perception
+        self.register_buffer("clock_gain", clock_gain)
 
     @staticmethod
     def extra_features(summary_size: int) -> int:
@@ -56,6 +61,7 @@ class Trunk(nn.Module):
     def forward(self, observation: Tensor, clock: Tensor, summary: Tensor) -> Tensor:
         """For a perceived ``observation [..., size]``, ``clock [..., 1]`` steps into its episode."""
         times = clock_features(clock.squeeze(-1), self.spec.episode_steps, self.spec.open_ended)
+        times = times if self.clock_gain is None else times * self.clock_gain
         return torch.cat([observation, times, self.knowledge(summary)], -1)
 
     def step(self, memory: State, experience: Experience) -> State:
@@ -75,17 +81,18 @@ class Trunk(nn.Module):
         clock: Tensor | None = None,
         *,
         longest: int | Tensor | None = None,
+        seen: StepFeatures | None = None,
     ) -> Transitions:
         """``trials [trials, time]`` as an agent lives them: one long episode, across the inner resets.
 
-        Pixels stay in the features, for ``Perception.encode``. A window of a trial needs its ``clock``.
-        ``terminated`` is ``Steps.ending``.
+        Unless the steps were already ``seen``, pixels stay in the features, for ``Perception.encode``. A
+        window of a trial needs its ``clock``. ``terminated`` is ``Steps.ending``.
         """
         clock = (episode_clock(trials.episode_start) if clock is None else clock).float().unsqueeze(-1)
         valid = trials.valid
-        observation = self.normalizer.observation(
-            with_final(trials.observation, trials.next_observation, valid)
-        )
+        steps = seen or trials
+        observation = with_final(steps.observation, steps.next_observation, valid)
+        observation = observation if seen else self.normalizer.observation(observation)
         # After the last step the clock stands still: a later time has no trained value to bootstrap from.
         features = self(observation, with_final(clock, clock, valid), summaries)
         batch = Transitions.of(trials, features[:, :-1], features[:, 1:])

@@ -32,6 +32,10 @@ class PrioritizedReplay(Replay):
         self._rewards = np.concatenate([self._rewards, added])[-len(self._trials) :]
         self._set_weights(np.ones(len(self._trials)))
 
+    def drop_latest(self, count: int) -> None:
+        super().drop_latest(count)
+        self._rewards = self._rewards[:-count]
+
     def prioritize(self, sampling: Sampling, env_steps: int, window: int) -> None:
         """Weigh the trials that are held now. One that is longer than ``window`` counts once for each."""
         lengths = self._trials[:, 1]
@@ -57,6 +61,17 @@ class PrioritizedReplay(Replay):
 
     def sample_tasks(self, count: int) -> Tensor:
         return torch.searchsorted(self._first_of_task, self._draw_trials(count), right=True) - 1
+
+    def sample_readings(self, count: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The observation without pixels, its change, the reward and ``terminated`` of ``[count]`` steps."""
+        ends = (self._weights * self._trials[:, 1])[self._index_order()].cumsum()
+        slots = torch.arange(count, device=self._bounds.device, dtype=torch.float64)
+        bounds = torch.from_numpy(ends / ends[-1]).to(slots.device)
+        trials = torch.searchsorted(bounds, (slots + torch.rand_like(slots)) / count)
+        first, end = self._steps_before[trials], self._steps_before[trials + 1]
+        steps = self._columns(first + random_below(end - first, (count,)) + self._row_offset[trials])
+        before = steps["observation"]
+        return before, steps["next_observation"] - before, steps["reward"], steps["terminated"]
 
     def sample_runs(self, count: int, length: int) -> tuple[Steps, Tensor]:
         """``[count, length]`` trials, or windows of longer ones, and each step's time in its episode."""

@@ -127,6 +127,10 @@ class Replay:
         self._rebuild_index()
         self._fit_widths(int((before * valid).max()) + 1)
 
+    def drop_latest(self, count: int) -> None:
+        """Forget the last ``count`` trials. An ``add`` of at least as many steps must follow."""
+        self._written, self._trials = int(self._trials[-count:][0, 0]), self._trials[:-count]
+
     def _fit_widths(self, longest_new_episode: int) -> None:
         self.trial_steps = min(covering(self.trial_steps, int(self._trials[:, 1].max())), self._limits[0])
         if longest_new_episode > self.episode_steps:
@@ -253,11 +257,15 @@ class Replay:
         # Padding repeats the last step, so that it is finite and belongs to the same task.
         return self._read(torch.minimum(places, last) + self._row_offset[trials], (places <= last).float())
 
-    def _read(self, positions: Tensor, valid: Tensor) -> Steps:
+    def _columns(self, positions: Tensor) -> dict[str, Tensor]:
+        """All but the pixels."""
         rows = embedding(positions % self.capacity, self._rows)
         *vectors, scalars, _ = rows.split([*self._vectors.values(), len(self._scalars), 2], -1)
         names = [*self._vectors, *self._scalars]
-        columns = dict(zip(names, [*vectors, *scalars.unbind(-1)], strict=True))
+        return dict(zip(names, [*vectors, *scalars.unbind(-1)], strict=True))
+
+    def _read(self, positions: Tensor, valid: Tensor) -> Steps:
+        columns = self._columns(positions)
         if self._pixels.shape[-1]:
             images = embedding(positions % self.capacity, self._pixels.flatten(1)).chunk(2, -1)
             for name, pixels in zip(_OBSERVATIONS, images, strict=True):

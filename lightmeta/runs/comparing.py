@@ -61,7 +61,7 @@ def compare(
 
 
 def _require_one_plan(jobs: Sequence[Job], plan: Plan) -> None:
-    """A run that has begun keeps its first plan, and with default.yaml its learner. A new one would not."""
+    """A run that has begun keeps its first plan. A new one would not."""
     now = plan.settings["planned_steps"]
     configs = [job.folder / CONFIG for job in jobs]
     plans = {

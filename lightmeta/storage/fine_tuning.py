@@ -8,7 +8,7 @@ from torch import nn
 
 from lightmeta.errors import ConfigError
 from lightmeta.storage.checkpoint import KEY
-from lightmeta.storage.migrations import rename_weights
+from lightmeta.storage.migrations import fit_weights
 
 SHOWN = 3
 
@@ -17,9 +17,11 @@ def take_weights(
     module: nn.Module, checkpoint: dict[str, Any], path: str | Path, fresh: Sequence[str]
 ) -> None:
     """Give ``module`` the state of ``checkpoint``, but for ``fresh``, or name the misfits."""
+    fit_weights(checkpoint, checkpoint[KEY], module)
     ours, theirs = module.state_dict(), dict(checkpoint["state_dict"])
-    rename_weights(theirs, ours.keys())
-    theirs |= {name: ours[name] for name in ours if name.startswith(tuple(f"{each}." for each in fresh))}
+    prefixes = tuple(f"{each}." for each in fresh)
+    theirs = {name: each for name, each in theirs.items() if not name.startswith(prefixes)}
+    theirs |= {name: each for name, each in ours.items() if name.startswith(prefixes)}
 
     def shape(weights: dict[str, Any], name: str) -> str:
         return f"has shape {tuple(weights[name].shape)}" if name in weights else "is missing"

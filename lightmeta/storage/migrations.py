@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from lightmeta.settings.comparing import Settings, flatten, is_resolved
+from lightmeta.storage import earlier_default
 from lightmeta.storage.files import RECORD
 
 Checkpoint = dict[str, Any]
@@ -69,8 +70,8 @@ def _add_widths(entry: dict[str, Any]) -> None:
             stores["trials_per_batch"] = {"count": math.ceil(batch_size / trial_steps)}
 
 
-def rename_weights(weights: dict[str, Any], wanted: Container[str]) -> None:
-    """The rest of format 1's migration. Only the built model's names tell our weights from a user's."""
+def _rename_weights(weights: dict[str, Any], wanted: Container[str]) -> None:
+    """Only the built model's names tell our weights from a user's."""
     for name in [name for name in weights if name not in wanted]:
         renamed = name.replace(".gru.", ".memory.gru.").replace(".attention.", ".memory.")
         if renamed in wanted:
@@ -85,10 +86,7 @@ def rename_weights(weights: dict[str, Any], wanted: Container[str]) -> None:
 
 def _from_format_2(checkpoint: Checkpoint, entry: dict[str, Any]) -> None:
     """Its settings wait for ``migrate_recipe``: they are signed as they are, and depend on their class."""
-    entry["has_flat_settings"], given = True, entry["model"]["init_args"]
-    entry["follows_episodes"] = [
-        name for name in ("discount", "target_steps") if given.get(name, "auto") == "auto"
-    ]
+    entry["has_flat_settings"] = True
 
 
 def migrate_recipe(checkpoint: Checkpoint, entry: dict[str, Any], cls: type) -> Settings:
@@ -101,7 +99,12 @@ def migrate_recipe(checkpoint: Checkpoint, entry: dict[str, Any], cls: type) -> 
     given = {name: value for name, value in recipe["init_args"].items() if name not in own}
     inherited = {name: value for base in ours for name, value in FORMAT_2_DEFAULTS.get(base, {}).items()}
     if "PredictiveSAC" in ours:
-        inherited |= _predictive_sac(entry["spec"], checkpoint["state_dict"], given)
+        inherited |= earlier_default.resolved_settings(entry["spec"], checkpoint["state_dict"], given)
+        # Its own encoder may now stand inside a relay.
+        gone = {*earlier_default.REMOVED, *["encoder"] * ("encoder" not in recipe["omitted"])} - own
+        recipe = recipe | {
+            "init_args": {name: each for name, each in recipe["init_args"].items() if name not in gone}
+        }
         given = {"stray_chance": 0.05, "recency": 2.0, "luck_weight": 1.0} | given
         given["gap_weight"] = inherited.pop("gap_weight")
     elif given.get("discount") == "auto":
@@ -119,9 +122,15 @@ def migrate_recipe(checkpoint: Checkpoint, entry: dict[str, Any], cls: type) -> 
 _UNSCALED = {"normalize_observations": False, "normalize_returns": False, "max_grad_norm": None}
 FORMAT_2_DEFAULTS: dict[str, Settings] = {
     "PredictiveSAC": {"learning_rate": 1e-3, "hidden_sizes": (64, 64), "target_rate": 0.005, **_UNSCALED}
-    | {"temperature": 1.0, "tune_temperature": True, "warmup_stickiness": 0.0},
+    | {"temperature": 1.0, "tune_temperature": True, "warmup_stickiness": 0.0}
+    | {"batch_size": 2048, "learned_steps": 384},
     "OffPolicyVariBAD": {"updates_per_step": 1.0, "normalize_observations": False},
     "RL2": {"gae_lambda": 0.95},
+}
+# The settings that parts have gained, as they then were.
+ADDED: dict[str, Settings] = {
+    "lightmeta.nn.QCritic": {"pessimism": 1.0},
+    "lightmeta.nn.TanhGaussianPolicy": {"layer_norm": False},
 }
 # The flat settings, and where each lies now.
 MOVED = {
@@ -167,40 +176,16 @@ def _quarter_of_an_episode(spec: Settings) -> float:
     return min(max(1 - 4 / spec["episode_steps"], 0.5), 0.99)
 
 
-def _predictive_sac(stored: Settings, weights: dict[str, Any], given: Settings) -> Settings:
-    """What that release's rules made of the settings that were not ``given``, or were auto."""
-    from lightmeta.spec import Spec
-
-    def part(name: str, **arguments: Any) -> Settings:
-        return {"class_path": f"lightmeta.nn.{name}", "init_args": arguments, "omitted": []}
-
-    spec = Spec.from_dict(stored)
-    given = {name: value for name, value in given.items() if value != "auto"}
-    is_body, combinations = (
-        spec.actions.numbers > 2,
-        math.inf if spec.actions.numbers else math.prod(spec.actions.groups),
-    )
-    window, is_greedy = given.get("window_steps", 64 if is_body else 512), "policy.epsilon" in weights
-    discount = _quarter_of_an_episode(stored)
-    if longest := int(weights["longest_episode"]):
-        discount = min(max(1 - 1 / 2 ** (round(2 * math.log2(longest / 4)) / 2), 0.875), 0.99)
-    has_bins = spec.vector_size and any(field.kind == "vector" for field in spec.observation_fields)
-    has_bins = has_bins and not spec.has_tasks and combinations <= 16 and given.get("reward_scale", 1) == 1
-    has_bins = has_bins and "normalizer.returns.count" in weights
-    order = part("GRUMemory", size=32) if spec.has_tasks else part("FilterMemory")
-    critic = {"members": 1, "layer_norm": True, "dueling": True, "combinations": combinations <= 64}
-    return {
-        "encoder": part("JoinedEncoder", memories=[order, part("MeanMemory", size=32)]),
-        "critic": part("CategoricalCritic" if has_bins else "QCritic", **critic),
-        "policy": part("EpsilonGreedyPolicy", final_epsilon=0, decay_steps=1) if is_greedy else None,
-        "discount": discount,
-        "target_steps": max(1, round(1 / max(12 * (1 - given.get("discount", discount)), 1 / 4))),
-        "window_steps": window,
-        "acts_in_windows": is_body and spec.memory_steps > window,
-        "head_steps": 4 * is_body,
-        "informed_critic": bool(is_body and spec.task_size),
-        "gap_weight": given.get("gap_weight", 0.6 * (not spec.has_tasks)) * is_greedy,
-    }
+def fit_weights(checkpoint: Checkpoint, entry: dict[str, Any], model: Any) -> None:
+    """The rest of a checkpoint's migration, which needs the built ``model``."""
+    weights, wanted = checkpoint["state_dict"], model.state_dict().keys()
+    _rename_weights(weights, wanted)
+    if (
+        entry.get("has_flat_settings")
+        and "longest_episode" in weights
+        and "clock_gain" in wanted - weights.keys()
+    ):
+        earlier_default.fit_weights(checkpoint, entry, model)
 
 
 def migrate_config(config: Settings, *, imports: bool = False) -> Settings:
@@ -224,7 +209,11 @@ def migrate_config(config: Settings, *, imports: bool = False) -> Settings:
         names = {f"model.{old}": f"model.{MOVED[old]}" for old in moved}
         config = config | {"space": {names.get(key, key): each for key, each in config["space"].items()}}
     parts = _parts({name: flat[name] for name in (*moved, "entropy_decay_steps") if name in flat})
-    kept = {name: value for name, value in flat.items() if name not in moved}
+    gone = moved | ({*earlier_default.REMOVED} - own if "informed_critic" in flat else set())
+    kept = {name: value for name, value in flat.items() if name not in gone}
+    for name, part in kept.items():
+        if isinstance(part, dict) and (added := ADDED.get(part.get("class_path", ""))):
+            kept[name] = part | {"init_args": added | part.get("init_args", {})}
     return config | {"model": config["model"] | {"init_args": parts | kept}}
 
 

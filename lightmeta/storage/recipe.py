@@ -89,7 +89,7 @@ def _resolving(constructor: Callable[..., None]) -> Callable[..., None]:
     def construct(self: Any, *args: Any, **given: Any) -> None:
         resolved, stored = vars(self)["_resolved"], vars(self)["_stored"]
         for name, default in (constructor.__kwdefaults__ or {}).items():
-            if name in stored and _is_open(given.get(name)):
+            if name in stored and is_open(given.get(name)):
                 resolved[name] = given[name] = stored[name]
             elif name not in given:
                 resolved.setdefault(name, default)
@@ -98,8 +98,29 @@ def _resolving(constructor: Callable[..., None]) -> Callable[..., None]:
     return construct
 
 
-def _is_open(setting: Any) -> bool:
+def is_open(setting: Any) -> bool:
     return setting is None or (isinstance(setting, str) and setting == "auto")
+
+
+def settings_in(recipe: Recipe) -> dict[str, Any]:
+    """Each setting as it took effect."""
+    inherited = recipe.get("inherited", {})
+    return inherited | {
+        name: value
+        for name, value in recipe["init_args"].items()
+        if not (is_open(value) and name in inherited)
+    }
+
+
+def construct_again(built: Rebuildable, stored: dict[str, Any], **arguments: Any) -> None:
+    """Run its constructor with other ``arguments``, and with ``stored`` settings in the place of its own."""
+    given, stored, state = arguments_of(built), restored(stored, build=True), vars(built)
+    given |= arguments | {name: value for name, value in stored.items() if not is_open(given.get(name))}
+    # A default that a recipe has replaced must not come back as if it were given.
+    replaced = {name for name, value in state["_stored"].items() if state["_resolved"].get(name) is value}
+    replaced &= our_defaults(type(built)).keys()
+    state["_stored"] = state["_stored"] | stored
+    type(built).__init__(built, **{name: value for name, value in given.items() if name not in replaced})
 
 
 def arguments_of(built: Rebuildable) -> dict[str, Any]:

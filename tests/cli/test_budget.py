@@ -1,6 +1,8 @@
 """--total_steps is the one knob: the shipped configs follow it, and a run keeps its first plan."""
 
+import datetime
 import shutil
+from itertools import pairwise
 from pathlib import Path
 
 import lightning
@@ -8,12 +10,13 @@ import pytest
 import yaml
 
 import lightmeta
+from lightmeta.callbacks import progress
 from lightmeta.catalog import shipped_configs
 from lightmeta.cli import main
 from lightmeta.cli.arguments import read_layers
 from lightmeta.runs.configs.budget import planned
 from lightmeta.settings.comparing import flatten
-from support import Rows, SaveAt, fit, model_in, refusal, result, same_weights, table, trainer
+from support import Rows, SaveAt, fit, make, model_in, refusal, result, same_weights, table, trainer
 
 QUICK = ["--data.env=HiddenArm", "--model.hidden_sizes=[8]", "--data.test_trials=2", "--data.val_trials=2"]
 
@@ -37,16 +40,16 @@ def test_a_quarter_of_the_budget(capsys):
 
 
 def test_a_larger_budget_stretches_only_the_schedules(capsys):
-    own, longer = (printed(capsys, "--config=default.yaml", *flags) for flags in ([], ["--total_steps=16e6"]))
+    own, longer = (printed(capsys, "--config=rl2.yaml", *flags) for flags in ([], ["--total_steps=1e7"]))
     changed = {key: value for key, value in longer.items() if own[key] != value}
-    assert changed.pop("model.entropy_decay_steps") == 10_000_000
+    assert changed.pop("model.entropy_decay_steps") == 6_600_000
     assert changed == dict.fromkeys(
-        ["total_steps", "planned_steps", "model.learning_rate_decay_steps"], 16_000_000
+        ["total_steps", "planned_steps", "model.learning_rate_decay_steps"], 10_000_000
     )
 
 
 def test_many_cheap_steps_keep_their_envs(capsys):
-    assert printed(capsys, "--config=default.yaml", "--total_steps=3e6")["data.num_envs"] == 128
+    assert printed(capsys, "--config=rl2.yaml", "--total_steps=3e6")["data.num_envs"] == 128
 
 
 def test_what_the_user_gave_is_kept(capsys):
@@ -62,23 +65,45 @@ def test_what_the_user_gave_is_kept(capsys):
     assert printed(capsys, "--config=pearl.yaml", "--total_steps=25e4")["model.warmup_steps"] == 100_000
 
 
-@pytest.mark.parametrize(
-    ("flags", "learner"),
-    [
-        (["--total_steps=1e6"], "PredictiveSAC"),
-        (["--total_steps=2e6"], "RL2"),
-        (["--total_steps=3e5", "--model.epochs=3"], "RL2"),
-        (["--total_steps=3e5", "--model=VariBAD"], "VariBAD"),
-    ],
-)
-def test_the_default_chooses_its_learner(capsys, flags, learner):
-    assert printed(capsys, "--config=default.yaml", *flags)["model.class_path"] == f"lightmeta.{learner}"
+def default_for(steps, name="default.yaml"):
+    return flatten(planned(read_layers([f"--config={name}"]), steps)[0].content, without=())
+
+
+def test_the_default_is_one_learner_that_follows_the_budget_without_a_jump():
+    plans = [default_for(round(1000 * 1.1**power)) for power in range(125)]
+    assert {plan["model.class_path"] for plan in plans} == {"lightmeta.PredictiveSAC"}
+    updates = [plan["planned_steps"] * plan["model.updates_per_step"] for plan in plans]
+    assert all(1 < more / fewer < 1.11 for fewer, more in pairwise(updates))
+    widths = [plan["model.hidden_sizes"][0] for plan in plans]
+    assert all(wider - narrower in (0, 8) for narrower, wider in pairwise(widths))
+
+
+def test_the_default_at_a_million_steps_is_predictive_sac():
+    ours, theirs = default_for(1_000_000), default_for(None, "predictive-sac.yaml")
+    del ours["total_steps"], theirs["total_steps"]
+    assert ours == theirs | {"planned_steps": 1_000_000}
+
+
+def test_a_setting_of_another_learner_is_refused_and_does_not_choose_it(capsys):
+    said = refusal(capsys, "fit", "--config=default.yaml", "--total_steps=3e5", "--model.epochs=3")
+    assert "epochs is not a setting of PredictiveSAC" in said
+
+
+@pytest.mark.parametrize(("collecting", "is_named"), [(1.0, True), (9.0, False)])
+def test_a_long_run_on_cheap_steps_is_pointed_to_rl2(collecting, is_named, capsys, monkeypatch):
+    monkeypatch.setattr(progress, "LONG", datetime.timedelta(seconds=-1))
+    monkeypatch.setattr(progress, "MANY_STEPS", 100)
+    seconds = {"collecting": collecting, "updating": 2.0}
+    monkeypatch.setattr(lightmeta.PredictiveSAC, "seconds_by_phase", seconds)
+    model, data = make("predictive-dqn")
+    fit(model, data, 150, enable_progress_bar=True, callbacks=[progress.StepProgressBar()])
+    assert ("rl2.yaml" in capsys.readouterr().out) == is_named
 
 
 @pytest.mark.parametrize("name", sorted(shipped_configs().keys() - {"collect.yaml"}))
 def test_every_shipped_config_anneals_within_a_tenth_of_its_budget(name):
     (own,) = layers = read_layers([f"--config={name}"])
-    (short,) = planned(layers, own.content["total_steps"] // 10, few_steps=False)
+    (short,) = planned(layers, own.content["total_steps"] // 10)
     before, after = (flatten(each.content, without=()) for each in (own, short))
     for key in (key for key in before if key.endswith(("decay_steps", "warmup_steps", "vae_steps"))):
         assert after[key] == pytest.approx(before[key] / 10, abs=1)
@@ -90,9 +115,8 @@ def test_every_shipped_config_anneals_within_a_tenth_of_its_budget(name):
 def test_a_run_keeps_its_first_plan_and_continues_exactly(capsys):
     main(["fit", "--config=default.yaml", *QUICK, "--total_steps=400"])
     said, run = capsys.readouterr().out, Path("runs/default/seed-0")
-    assert (
-        "Planned for 400 env steps: model.learning_rate_decay_steps=400" in said and "Estimated time" in said
-    )
+    assert "Planned for 400 env steps: model.learning_rate_decay_steps=400" in said
+    assert "Estimated time" in said
     assert (
         result(run)["env_steps"] == 400
         and sum(bool(row["val/return"]) for row in table(run / "metrics.csv")) > 3
@@ -128,10 +152,10 @@ def test_a_config_of_fixed_numbers_cannot_be_planned_anew(capsys):
 
 
 def test_a_run_from_before_plans_continues_with_the_configs_own_numbers():
-    flags = ["fit", "--config=default.yaml", *QUICK, "--data.num_envs=4", "--trainer.default_root_dir=run"]
-    main([*flags, "--total_steps=40", "--planned_steps=8e6"])
+    flags = ["fit", "--config=rl2.yaml", *QUICK, "--data.num_envs=4", "--trainer.default_root_dir=run"]
+    main([*flags, "--total_steps=40", "--planned_steps=5e6"])
     for path in (Path("run/config.yaml"), Path("run/.settings.yaml")):
-        path.write_text(path.read_text().replace("planned_steps: 8000000\n", ""))
+        path.write_text(path.read_text().replace("planned_steps: 5000000\n", ""))
     main([*flags, "--total_steps=80"])
     assert type(model_in("run")) is lightmeta.RL2 and result(Path("run"))["env_steps"] == 80
 

@@ -71,13 +71,13 @@ def test_the_warm_up_is_the_trained_agents_also_after_a_resume():
     assert kinds == ["RandomAgent", "ReactiveAgent", "ReactiveAgent"]
 
 
-@pytest.mark.parametrize(("case", "budget"), [("rl2", ["--total_steps=1000"]), ("predictive-sac", [])])
-def test_the_default_keeps_the_checkpoints_learner_at_any_budget(case, budget):
-    plan = Plan(
-        read_layers(["--config=default.yaml", f"--init_from={RELEASED / 'format-2' / case}.ckpt", *budget])
-    )
-    assert plan.config.model.class_path.endswith({"rl2": "RL2", "predictive-sac": "PredictiveSAC"}[case])
-    assert plan.config.model.init_args.learning_rate_decay_steps == plan.config.total_steps
+def test_the_default_keeps_the_checkpoints_widths_at_any_budget():
+    path = RELEASED / "format-2/settings/run-default/checkpoints/last.ckpt"
+    flags = ["--config=default.yaml", "--data.env=HiddenArm", f"--init_from={path}", "--total_steps=3e5"]
+    model = Plan(read_layers(flags)).build().model
+    model.init_from(path)
+    assert same_weights(model.critic, lightmeta.Method.load_from_checkpoint(path).critic)
+    assert model.learning_rate_decay_steps == 300_000
 
 
 @pytest.mark.parametrize("env", [toys.Cart, toys.Body])
@@ -92,9 +92,8 @@ def test_a_family_can_be_fine_tuned_on_one_system_or_on_other_parameters(env, na
     fit(first, family, 32).save_checkpoint("first.ckpt")
     model.init_from("first.ckpt")
     assert same_weights(first.encoder, model.encoder) and same_weights(first.policy, model.policy)
-    assert (
-        same_weights(first.critic, model.critic) == (env is toys.Cart) and model.normalizer.tasks.count == 0
-    )
+    assert same_weights(first.critic, model.critic) and model.normalizer.tasks.count == 0
+    assert not (names and same_weights(first.task_predictor, model.task_predictor))
     fit(model, data, 32).save_checkpoint("second.ckpt")
     trainer(64, limit_val_batches=0).fit(resumed, data, ckpt_path="second.ckpt")
     assert resumed.updates > model.updates

@@ -1,5 +1,6 @@
 """The off-policy default: its targets, predictions, windows and exploration."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,7 +10,6 @@ import torch
 from torch import tensor
 from torch.testing import assert_close
 
-import lightmeta
 import toys
 from lightmeta import PredictiveSAC, nn
 from lightmeta.agents import Agent
@@ -17,56 +17,103 @@ from lightmeta.agents.exploration import StrayingAgent
 from lightmeta.agents.stepping import advance
 from lightmeta.cli import main
 from lightmeta.errors import ConfigError
+from lightmeta.functional.returns import horizon
 from lightmeta.functional.sequences import episode_clock
-from lightmeta.nn.models.forecast import Forecast
+from lightmeta.nn.inputs.normalizer import StepFeatures
+from lightmeta.nn.memory.relay import RelayEncoder
+from lightmeta.nn.models.predictor import Forecast
 from lightmeta.replay.priorities import PrioritizedReplay
+from lightmeta.replay.targets import TargetCache
+from lightmeta.settings.comparing import flatten
 from lightmeta.spaces import Field
-from lightmeta.spec import Experience, Transitions
-from support import fit, make, model_in, result, small_data, steps_of
+from lightmeta.spec import Transitions
+from lightmeta.storage.recipe import settings_in
+from support import fit, make, result, small_data, steps_of
 
 
-def three_steps(env, terminated):
-    """One trial of rewards 1, 2, 4, 8 and then padding, whose observations and summaries count the time."""
+def targets(env, terminated=0, actions=(1, 1, 1, 1, 1), **settings):
+    """Of one trial with the rewards 1, 2, 4, 8 and then padding, where every state is worth 16."""
     spec = small_data(env).spec
-    model, time = (
-        PredictiveSAC(spec, discount=0.5, target_steps=3, prediction_weight=3, encoder=nn.NoMemory()),
-        torch.arange(5.0).view(1, 5, 1),
-    )
+    plain = {"discount": 0.5, "return_lambda": 0.5, "normalize_returns": False, "critic_penalty": None}
+    soft = {"tune_temperature": False, "temperature": 1e-12} if spec.actions.numbers else {}
+    model = PredictiveSAC(spec, encoder=nn.NoMemory(), **plain | soft | settings)
+    last = model.target_critic.network.layers[-1]
+    last.weight.zero_()
+    last.bias.copy_(tensor([16.0, 0] if spec.actions.numbers else [15.0, -1, 1, 0]))
     trials = steps_of(
         (1, 5),
-        action_size=spec.action_size,
-        observation=time.expand(-1, -1, spec.observation_size),
-        next_observation=time.expand(-1, -1, spec.observation_size) + 1,
+        spec.observation_size,
+        action=torch.eye(2)[None, [*actions], : spec.action_size],
         reward=[[1, 2, 4, 8, 99]],
         valid=[[1, 1, 1, 1, 0]],
         terminated=[[0, 0, 0, terminated, 0]],
     )
-    summaries = torch.arange(6.0).view(1, 6, 1) + 10
-    plain = model.trunk.transitions(trials, summaries[..., :0])
-    return model, trials, plain, model.n_step_transitions(plain, trials.valid, summaries, torch.arange(4))
+    batch = model.with_targets(model.trunk.transitions(trials, torch.zeros(1, 6, 1)), trials.valid)
+    return (batch.target * batch.target_mass).sum(-1)[0, :4].tolist()
 
 
-@pytest.mark.parametrize("terminated", [0, 1])
-def test_a_target_sums_n_rewards_and_stops_at_the_trials_end(terminated):
-    model, _, _, batch = three_steps("toys:TwoArms", terminated)
-    assert (batch.reward.tolist(), batch.discount.tolist()) == ([3, 6, 8, 8], [0.125, 0.125, 0.25, 0.5])
-    assert batch.features[:, [0, -1]].tolist() == [[0, 10], [1, 11], [2, 12], [3, 13]]
-    assert batch.next_features[:, [0, -1]].tolist() == [[3, 13], [4, 14], [4, 14], [4, 14]]
-    last = model.target_critic.network.layers[-1]
-    last.weight.zero_()
-    last.bias.copy_(tensor([16.0, 0, 0]))
-    target, weight = model.critic_target(batch)
-    assert_close((target * weight).sum(-1), tensor([5.0, 6, 8, 8] if terminated else [5.0, 8, 12, 16]))
+@pytest.mark.parametrize("env", ["toys:TwoSides", "toys:TwoArms"])
+def test_a_target_is_the_lambda_return_and_stops_at_the_trials_end(env):
+    assert targets(env) == pytest.approx([7.25, 9, 12, 16])
+    assert targets(env, terminated=1) == pytest.approx([7.125, 8.5, 10, 8])
+    assert targets(env, return_lambda=0) == pytest.approx([9, 10, 12, 16])
+    assert targets(env, terminated=1, return_lambda=1) == pytest.approx([4, 6, 8, 8])
 
 
-def test_a_target_waits_out_the_steps_that_an_early_end_gives_up():
-    model, trials, _, _ = three_steps("toys:TwoArms", 0)
-    trials.terminated[0, 1], trials.episode_start[0, 2] = 1, 1
-    summaries = torch.zeros(1, 6, 1)
-    plain = model.trunk.transitions(trials, summaries[..., :0], longest=4)
-    batch = model.n_step_transitions(plain, trials.valid, summaries, torch.arange(4))
-    assert batch.reward.tolist() == [1 + 1 + 1 / 4, 2 + (2 + 2) / 4, 8, 8]
-    assert batch.terminated.tolist() == [0.75, 0.75, 0, 0]
+def test_a_trace_ends_at_a_listed_action_that_the_policy_would_not_take():
+    assert targets("toys:TwoArms", actions=[1, 1, 0, 1, 1]) == pytest.approx([7.5, 10, 12, 16])
+    assert targets("toys:TwoSides", actions=[1, 1, 0, 1, 1]) == pytest.approx([7.25, 9, 12, 16])
+
+
+def test_a_target_loses_a_share_of_its_own_actions_gap_alone():
+    gaps = nn.AdvantageLearning(weight=0.5)
+    found = targets("toys:TwoArms", actions=[1, 1, 0, 1, 1], critic_penalty=gaps)
+    assert found == pytest.approx([7.5, 10, 12 - 0.5 * 2, 16])
+
+
+def test_a_value_lies_between_the_mean_and_the_least_of_its_members():
+    critic = nn.QCritic(pessimism=0.25).built(1, small_data("toys:TwoSides").spec, [])
+    critic.network.layers[-1].bias.data.copy_(tensor([2.0, 10]).view(2, 1, 1))
+    assert critic.value(torch.zeros(1, 1), torch.zeros(1, 1, 1)).item() == 5
+
+
+def test_a_weighted_critic_discounts_the_errors_that_it_expects():
+    critic = nn.WeightedCritic(members=1).built(1, small_data("toys:TwoSides").spec, [])
+    last, spreads = critic.network.layers[-1], tensor([1.0, 9])
+    last.weight.data.copy_(tensor([[0.0, 1], [0, 0]]))
+    last.bias.data.zero_()
+    features = (spreads - 0.02).expm1().log().unsqueeze(1)
+    loss = critic.loss(features, torch.zeros(2, 1), tensor([[2.0], [18]]), torch.ones(2, 1))
+    squared = (4 / 2**2 + 324 / 10**2) / (1 / 2**2 + 1 / 10**2)
+    assert loss.item() == pytest.approx(squared + 0.1 * (2 + math.log(3 / 0.02)))
+
+
+def test_a_weighted_critic_learns_the_mean_of_a_rare_reward():
+    critic = nn.WeightedCritic(members=1).built(1, small_data("toys:TwoSides").spec, [])
+    optimizer, zeros = torch.optim.Adam(critic.parameters(), 0.05), torch.zeros(10, 1)
+    for _ in range(200):
+        optimizer.zero_grad()
+        critic.loss(zeros, zeros, 20 * torch.eye(10)[:, :1], 1 + zeros).backward()
+        optimizer.step()
+    assert critic.value(zeros[:1], zeros[:1, None]).item() == pytest.approx(2, abs=0.01)
+
+
+def test_jitter_costs_by_its_logarithm_and_more_as_the_run_goes_on(monkeypatch):
+    model = PredictiveSAC(small_data("toys:TwoSides").spec, smoothness_weight=3, temperature=0.5)
+    monkeypatch.setattr(model.policy, "act", lambda features, deterministic: features)
+    batch = Transitions(torch.zeros(4, 1), None, None, torch.full((4, 1), 0.06), None)
+    assert model.smoothness_loss(batch) == 0
+    model.progress.fill_(0.5)
+    assert model.smoothness_loss(batch).item() == pytest.approx(3 * 0.25 * 0.5 * math.log(4))
+
+
+def test_the_target_entropy_falls_over_the_run():
+    model = PredictiveSAC(small_data(toys.Body).spec)
+    numbers = model.spec.actions.numbers
+    for progress, wanted in [(0, 0), (0.5, -1.25 * numbers), (1, -2.5 * numbers)]:
+        model.progress.fill_(progress)
+        (slope,) = torch.autograd.grad(model.temperature_loss(tensor(1.0)), model.log_temperature)
+        assert slope.item() == pytest.approx(1 - wanted)
 
 
 def test_dueling_values_are_the_states_plus_centred_advantages():
@@ -75,36 +122,45 @@ def test_dueling_values_are_the_states_plus_centred_advantages():
     assert critic.value(torch.zeros(1, 1), None).tolist() == [[9, 11]]
 
 
-@pytest.mark.parametrize(("env", "expected"), [("toys:Chain", 1), ("toys:TwoArms", (1 + 4 + 16 + 64) / 4)])
-def test_only_with_tasks_does_a_summary_predict_the_whole_trial(env, expected):
-    model, trials, plain, batch = three_steps(env, 0)
-    for weight in model.reward_predictor.parameters():
-        weight.data.zero_()
-    first = torch.zeros(20_000, dtype=torch.long)
-    seen, batch = model.normalizer.step_features(trials), batch.map(lambda column: column[first])
-    loss = model.prediction_losses(plain, trials, seen, batch, first)["reward_loss"]
-    assert loss.item() == pytest.approx(3 * expected, rel=0.03)
-
-
-def test_a_forecast_covers_the_measured_columns_until_the_episode_ends():
-    spec = replace(small_data("toys:TwoSides").spec, observation_fields=(Field(shape=(2,)),))
-    forecast, time = Forecast(1, spec, 4), torch.arange(6.0).view(1, 6, 1)
+def test_a_forecast_covers_the_changes_until_the_episode_ends():
+    spec = replace(small_data("toys:TwoSides").spec, observation_fields=(Field(shape=(1,)),))
+    forecast, time = Forecast(1, spec), torch.arange(6.0).view(1, 6, 1)
     for weight in forecast.parameters():
         weight.data.zero_()
-    readings = torch.cat([time + 0.5, 100 * time], -1)
-    trials = steps_of((1, 6), observation=readings, episode_start=[[1, 0, 0, 1, 0, 0]], valid=[[1] * 5 + [0]])
-
-    def loss(step):
-        return forecast.loss(torch.zeros(1, 1), trials, readings + 0.5, tensor([step])).item()
-
-    assert loss(0) == 0
-    forecast.notice(trials, lambda counts: counts)
-    assert [8 * loss(step) for step in (0, 2, 3)] == [1 + 4 + 9, 9, 16 + 25]
+    trials = steps_of((1, 6), episode_start=[[1, 0, 0, 1, 0, 0]], valid=[[1] * 5 + [0]])
+    seen = StepFeatures(time, trials.action, None, time + 1, None)
+    for step, errors in {0: [1, 4, 9], 2: [1], 3: [1, 4]}.items():
+        loss = forecast.loss(torch.zeros(1, 1), trials, seen, tensor([0]), tensor([step]))
+        assert 8 * loss.item() == pytest.approx(sum(math.log1p(error / 0.02) for error in errors))
 
 
-def test_only_an_env_with_vectors_and_without_tasks_is_forecast():
-    envs = ["Pendulum-v1", "toys:TwoSides", "FrozenLake-v1"]
-    assert [bool(PredictiveSAC(small_data(env).spec).forecast) for env in envs] == [True, False, False]
+def test_only_the_heads_follow_the_env():
+    varied = {"vary": {"gain": {"uniform": [1, 3]}}}
+    specs = [small_data(env).spec for env in ("Pendulum-v1", "toys:TwoArms", "FrozenLake-v1", toys.Body)]
+    models = [PredictiveSAC(spec) for spec in (*specs, small_data(toys.Body, **varied).spec)]
+    settings = [flatten(settings_in(model.recipe()), without=()) for model in models]
+    differing = {
+        key.partition(".")[0] for each in settings for key in each if each[key] != settings[0].get(key)
+    }
+    assert differing == {"policy", "critic", "exploration", "critic_penalty", "target_entropy"}
+    assert settings[1] | {"target_entropy": 0} == settings[2] | {"target_entropy": 0}
+    assert settings[3] == settings[4]
+
+
+def test_a_cache_holds_the_latest_valid_steps_also_after_a_resume():
+    def add(cache, first):
+        numbers = first + torch.arange(6.0).view(2, 3)
+        batch = Transitions(numbers[..., None], -numbers[..., None], numbers, numbers[..., None] + 1, numbers)
+        cache.add(batch, tensor([[1.0, 1, 0], [1, 0, 0]]))
+
+    cache, resumed = (TargetCache(5, torch.device("cpu")) for _ in range(2))
+    add(cache, 0)
+    assert set(cache.sample(200).reward.tolist()) == {0, 1, 3}
+    resumed.load_state_dict(cache.state_dict())
+    add(resumed, 10)
+    batch = resumed.sample(200)
+    assert set(batch.reward.tolist()) == {1, 3, 10, 11, 13} and batch.mask is None
+    assert torch.equal(batch.next_features, 1 - batch.action)
 
 
 def test_a_window_knows_the_time_within_its_episode():
@@ -140,84 +196,51 @@ def test_each_trial_strays_by_its_own_log_uniform_chance():
     assert not (anew == action)[strayed].any()
 
 
-@pytest.mark.parametrize(
-    ("longest", "discount", "steps"), [(5, 0.875, 1), (64, 0.9375, 1), (128, 0.96875, 3), (900, 0.99, 4)]
-)
-def test_the_horizon_follows_the_longest_episode_so_far(longest, discount, steps):
-    spec = small_data("toys:TwoArms").spec
-    model, loaded, fixed = (
-        PredictiveSAC(spec, discount=each, normalize_observations=False) for each in ("auto", "auto", 0.5)
-    )
-    for length in (longest, 3):
-        starts = (torch.arange(2 * length) % length == 0)[None].float()
-        for each in (model, fixed):
-            each.update_statistics(steps_of((1, 2 * length), action_size=2, episode_start=starts))
-    loaded.load_state_dict(model.state_dict())
-    assert (model.discount, model.target_steps) == (loaded.discount, loaded.target_steps) == (discount, steps)
-    assert (fixed.discount, fixed.target_steps) == (0.5, 1)
+@pytest.mark.parametrize(("paying", "expected"), [(0, 60), (4000, 60), (100, 60), (20, 200), (1, 400)])
+def test_the_horizon_is_short_unless_rewards_are_rare(paying, expected):
+    assert horizon(7 + (torch.arange(4000) < paying).float(), 400) == pytest.approx(expected)
 
 
-def test_a_bodys_critic_reads_the_task_and_its_heads_take_more_steps():
+def test_the_memory_steps_once_in_an_update_and_the_policy_half_as_often_as_the_critic():
     data = small_data(toys.Body, vary={"gain": {"uniform": [1, 3]}})
-    settings = {"temperature": 0.4, "final_temperature": 0.4, "tune_temperature": False, "warmup_steps": 0}
-    model = PredictiveSAC(data.spec, batch_size=16, learned_steps=8, hidden_sizes=[8], **settings)
-    state = fit(model, data, 200).optimizers[0].state
+    model = PredictiveSAC(data.spec, batch_size=16, learned_steps=4, hidden_sizes=[8], warmup_steps=0)
+    state = fit(model, data, 100).optimizers[0].state
     taken = [state[[*part.parameters()][-1]]["step"] for part in (model.encoder, model.critic, model.policy)]
-    assert taken == [model.updates, 5 * model.updates, 5 * model.updates]
-    assert (model.window_steps, model.temperature.item()) == (64, pytest.approx(0.2))
-    trials, steps = model.replay.sample_trials(2), tensor([0, 9])
-    plain = model.trunk.transitions(trials, torch.zeros(2, 9, 0))
-    batch = model.n_step_transitions(plain, trials.valid, torch.ones(2, 9, 64), steps)
-    informed = model.informed(batch, trials, steps)
-    assert torch.equal(informed.features[:, -1:], model.normalizer.task(trials.task[:, 0]))
-    assert all(map(torch.equal, informed.for_actor(), (batch.features, batch.next_features)))
-    assert PredictiveSAC(small_data("toys:TwoSides").spec).shares_features
+    assert taken == [model.updates, 8 * model.updates, 4 * model.updates]
 
 
-@pytest.mark.parametrize("encoder", [None, nn.TransformerMemory(size=8), nn.FilterMemory()])
-@pytest.mark.parametrize(
-    ("settings", "firsts"),
-    [
-        ({"window_steps": 4}, [0, 0, 0, 2, 2, 4, 4, 6]),
-        ({"window_steps": 4, "acts_in_windows": False}, [0] * 8),
-        ({"window_steps": 8}, [0] * 8),
-    ],
-    ids=["windows", "off", "whole-trials"],
-)
-def test_a_body_remembers_no_more_than_the_windows_that_it_learns_from(encoder, settings, firsts):
+@pytest.mark.parametrize("inner", [nn.CompactEncoder(), nn.TransformerMemory(size=8), nn.FilterMemory()])
+def test_a_stored_body_remembers_no_more_than_the_windows_that_it_learned_from(inner):
     spec = small_data(toys.Body, vary={"gain": {"uniform": [1, 3]}}).spec
-    agent = PredictiveSAC(spec, encoder=encoder, **settings).agent()
-    sizes = [(spec.observation_size,), (spec.action_size,), (), (spec.observation_size,)]
-    steps = [Experience(*(torch.randn(2, *size) for size in sizes)) for _ in firsts]
-    state = agent.initial_state(2, "cpu")
-    for time, first in enumerate(firsts):
-        state, window = agent.observe(state, steps[time]), agent.trunk.encoder.empty_memory(2, "cpu")
-        for step in steps[first : time + 1]:
-            window = agent.trunk.step(window, step)
-        assert_close(state["summary"], window["summary"])
-        assert state["clock"].tolist() == [[time + 1]] * 2
+    encoder = RelayEncoder(inner=inner, relay_steps=2).built(spec)
+    sizes = [spec.observation_size, spec.action_size, 1, spec.observation_size, spec.observation_size]
+    seen = StepFeatures(*(torch.randn(2, 8, size) for size in sizes))
+    for time, first in enumerate([0, 0, 0, 2, 2, 4, 4, 6], 1):
+        window = StepFeatures(*(each[:, first:time] for each in seen))
+        assert_close(encoder(seen)[:, time], encoder.inner(window)[:, -1])
+
+
+def test_the_first_step_of_a_long_trial_still_shows_in_the_last_summary():
+    spec = small_data(toys.Body, episode_steps=1000).spec
+    sizes = [spec.observation_size, spec.action_size, 1, spec.observation_size, spec.observation_size]
+    seen = StepFeatures(*(torch.zeros(2, 1000, size) for size in sizes))
+    seen.reward[0, 0] = 5
+    with_it, without = PredictiveSAC(spec).encoder(seen)[:, -1]
+    assert (with_it - without).abs().max() > 1e-3
 
 
 def test_the_temperature_falls_geometrically():
     model, data = make("predictive-sac", temperature=0.4, entropy_decay_steps=200)
     fit(model, data, 100)
-    assert model.temperature.item() == pytest.approx(
-        2 / model.spec.actions.numbers * 0.4 * 0.25 ** (model.env_steps / 200)
-    )
+    assert model.temperature.item() == pytest.approx(0.4 * 0.25 ** (model.env_steps / 200))
 
 
-@pytest.mark.parametrize(
-    ("flags", "learner"),
-    [(["--total_steps=2000"], "PredictiveSAC"), (["--total_steps=150000", "--planned_steps=8e6"], "RL2")],
-    ids=["few-steps", "many-steps"],
-)
 @pytest.mark.parametrize("memory", [True, False], ids=["default", "control"])
-def test_each_learner_of_the_default_adapts_and_its_control_does_not(flags, learner, memory):
+def test_the_default_adapts_and_its_control_does_not(memory):
     control = [] if memory else ["--model.encoder=NoMemory"]
     data = ["--data.env=HiddenArm", "--trainer.limit_val_batches=0", "--trainer.default_root_dir=run"]
-    main(["fit", "--config=default.yaml", *data, *flags, *control])
+    main(["fit", "--config=default.yaml", *data, "--total_steps=2000", *control])
     earned = sum(result(Path("run"))["returns_by_episode"])
-    assert type(model_in("run")) is getattr(lightmeta, learner)
     assert earned >= 9 if memory else earned <= 5.5
 
 
@@ -225,7 +248,7 @@ def test_each_combination_of_choices_has_a_value_and_the_best_allowed_one_is_tak
     model = PredictiveSAC(small_data("strangers:Board").spec, encoder=nn.NoMemory())
     last, features = model.critic.network.layers[-1], torch.zeros(1, 5)
     last.weight.data.zero_()
-    last.bias.data.copy_(tensor([6.5, *range(1, 13)]))
+    last.bias.data.copy_(tensor([6.5, *range(1, 13), 0]))
     assert model.critic.value(features, tensor([[[0.0, 1, 0, 0, 0, 1, 0]]])).tolist() == [[7]]
     mask = tensor([[1.0, 1, 0, 1, 1, 0, 0]])
     assert model.policy.act(features, deterministic=True).tolist() == [[0, 0, 1, 0, 0, 0, 1]]
@@ -259,19 +282,10 @@ def test_a_target_loses_a_share_of_its_actions_gap_to_the_best_allowed(mask, exp
     )
     last, zeros, ones = model.target_critic.network.layers[-1], torch.zeros(3, 4), torch.ones(3)
     last.weight.zero_()
-    last.bias.copy_(tensor([0.0, 7, 5, 1]))
-    target, weight = model.critic_target(
-        Transitions(zeros, torch.eye(3), 10 * ones, zeros, ones, mask and tensor(mask))
-    )
-    assert_close((target * weight).sum(-1), 10.0 + tensor(expected))
-
-
-def test_gaps_and_bins_are_for_single_tasks_with_few_actions():
-    envs = ["CartPole-v1", "FrozenLake-v1", "Pendulum-v1", "toys:TwoArms"]
-    models = [PredictiveSAC(small_data(env).spec, normalize_returns=True) for env in envs]
-    assert [[each.weight for each in model.penalties] for model in models] == [[0.6], [0.6], [], []]
-    assert [type(model.critic) for model in models] == [nn.CategoricalCritic, *[nn.QCritic] * 3]
-    assert type(PredictiveSAC(models[0].spec, normalize_returns=False).critic) is nn.QCritic
+    last.bias.copy_(tensor([0.0, 7, 5, 1, 0]))
+    batch = Transitions(zeros, torch.eye(3), ones, zeros, ones, mask and tensor(mask))
+    lowered = model.penalties.lowered(torch.full((3, 1), 10.0), model.target_critic, batch)
+    assert_close(lowered[:, 0], 10.0 + tensor(expected))
     with pytest.raises(ConfigError, match="weight must be from 0 to below 1"):
         nn.AdvantageLearning(weight=1)
 

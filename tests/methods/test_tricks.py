@@ -109,8 +109,8 @@ GREEDY = {"policy": nn.EpsilonGreedyPolicy()}
         ("SAC", "toys:Wide", {"tune_temperature": False}, {"target_entropy": 0.1}),
         ("SAC", "toys:Wide", {}, {"entropy_decay_steps": 5}),
         ("PEARL", "toys:Wide", {"context": "transitions"}, {"learns_without_context": True}),
-        ("PredictiveSAC", "toys:TwoSides", {}, {"forecast_weight": 1.0}),
-        ("PredictiveSAC", "toys:TwoSides", {}, {"acts_in_windows": True}),
+        ("PredictiveSAC", "toys:TwoArms", {}, {"smoothness_weight": 1.0}),
+        ("PredictiveSAC", "toys:TwoArms", {}, {"entropy_decay_steps": 5}),
         ("BOReL", "GridNavi", {}, {"averaged_share": 0.1}),
         ("BOReL", "GridNavi", {}, {"decays_by_stage": True}),
     ],
@@ -137,7 +137,7 @@ def test_a_shipped_config_serves_any_env_and_says_what_it_leaves_unused(capsys):
         "--data.test_trials=1",
     ]
     main(command)
-    assert "The config's final_temperature has no effect on a greedy policy." in capsys.readouterr().out
+    assert "The config's entropy_decay_steps has no effect" in capsys.readouterr().out
     main(["fit", "--config=runs/predictive-sac/seed-0/config.yaml", "--trainer.default_root_dir=again"])
     main(
         [
@@ -162,3 +162,4 @@ def test_a_flat_setting_of_an_earlier_release_is_pointed_to_its_part(capsys):
     assert "now critic_penalty.weight" in refusal(capsys, "fit", "-c", "tiny.yaml", "--model.cql_weight=1")
     default = ["fit", "--config=default.yaml", "--total_steps=1e5", "--model.luck_weight=0"]
     assert "of PredictiveSAC. It is now sampling.luck_weight" in refusal(capsys, *default)
+    assert "It is gone" in refusal(capsys, *default[:-1], "--model.target_steps=3")

@@ -15,6 +15,7 @@ from lightmeta.cli import main
 from lightmeta.methods import predictive_sac
 from lightmeta.settings.comparing import flatten
 from lightmeta.storage.migrations import migrate_config
+from lightmeta.storage.recipe import settings_in
 from stored_runs import behaviour, recorded
 from support import RELEASED, SaveAt, fit, model_in, result, same_weights, small_data, table, trainer
 
@@ -27,10 +28,10 @@ def body():
 
 
 def change_every_rule(monkeypatch):
-    monkeypatch.setattr(predictive_sac, "FEW_NUMBERS", 99)
-    monkeypatch.setattr(predictive_sac, "DISCOUNTS", (0.1, 0.2))
-    monkeypatch.setattr(predictive_sac, "MOST_TARGET_STEPS", 0.1)
-    for name in ("default_critic", "GRUMemory", "FilterMemory"):
+    monkeypatch.setattr(predictive_sac, "WINDOW_STEPS", 3)
+    monkeypatch.setattr(predictive_sac, "NUMBER_ENTROPY", (9, 9))
+    monkeypatch.setattr(predictive_sac, "default_heads", lambda *_: (None, None))
+    for name in ("CompactEncoder", "EpsilonZGreedy"):
         monkeypatch.setattr(predictive_sac, name, None)
     for cls, name, value in [
         (PredictiveSAC, "normalize_observations", False),
@@ -43,15 +44,17 @@ def change_every_rule(monkeypatch):
 def test_a_stored_agent_outlasts_new_rules_and_defaults(make, monkeypatch):
     model = make((data := body()).spec)
     fit(model, data, 80).save_checkpoint("agent.ckpt")
-    assert "auto" not in repr(torch.load("agent.ckpt", weights_only=True)["lightmeta"]["model"])
+    stored = settings_in(torch.load("agent.ckpt", weights_only=True)["lightmeta"]["model"])
+    # These two follow the data, and neither reaches the agent.
+    assert [name for name in sorted(stored) if "auto" in repr(stored[name])] == ["discount", "head_steps"]
     change_every_rule(monkeypatch)
     loaded = Method.load_from_checkpoint("agent.ckpt")
-    names = ("discount", "target_steps", "window_steps", "head_steps", "acts_in_windows", "reward_scale")
+    names = ("discount", "target_entropy", "window_steps", "return_lambda", "reward_scale")
     assert [getattr(loaded, name) for name in names] == [getattr(model, name) for name in names]
     assert same_weights(model, loaded) and loaded.recipe() == model.recipe()
 
 
-def test_a_loaded_run_follows_its_episodes_again_only_when_it_is_resumed():
+def test_a_loaded_run_resumes_with_the_horizon_that_it_had():
     def data():
         return small_data("CartPole-v1", episode_steps=200, num_envs=1)
 
@@ -60,9 +63,8 @@ def test_a_loaded_run_follows_its_episodes_again_only_when_it_is_resumed():
     )
     fit(model, data(), 900, callbacks=[SaveAt(1)])
     resumed = Method.load_from_checkpoint("middle.ckpt")
-    assert not resumed.automatic_discount
     trainer(900, limit_val_batches=0).fit(resumed, data(), ckpt_path="middle.ckpt")
-    assert resumed.automatic_discount and same_weights(model, resumed)
+    assert resumed.discount == model.discount > 0.97 and same_weights(model, resumed)
 
 
 @pytest.mark.parametrize(
@@ -84,9 +86,8 @@ def settings_of(path):
     [
         (
             STORED / "auto-body.ckpt",
-            {"discount": 1 - 2**-3.5, "window_steps": 64, "head_steps": 4, "acts_in_windows": True}
+            {"discount": 1 - 2**-3.5, "window_steps": 64, "head_steps": 4, "encoder.relay_steps": 32}
             | {
-                "informed_critic": True,
                 "temperature": 1,
                 "tune_temperature": True,
                 "normalize_returns": False,
@@ -122,10 +123,34 @@ def test_an_earlier_checkpoint_keeps_both_of_its_penalties():
     )
 
 
-@pytest.mark.parametrize("name", ["default", "pearl"])
-def test_an_earlier_run_continues_by_its_command_and_by_its_config_and_pools_with_new_seeds(name, capsys):
-    run = Path(shutil.copytree(STORED / f"run-{name}", f"runs/{name}/seed-0"))
-    command = ["fit", f"--config={name}.yaml", "--data.env=HiddenArm", "--model.hidden_sizes=[8]"]
+def test_an_earlier_default_continues_by_its_config_in_its_own_form(capsys):
+    run = Path(shutil.copytree(STORED / "run-default", "run"))
+    before = model_in(run)
+    for steps in (300, 400):
+        main(["fit", "--config=run/config.yaml", "--trainer.default_root_dir=run", f"--total_steps={steps}"])
+    assert capsys.readouterr().out.count("Continuing") == 2 and result(run)["env_steps"] == 400
+    after = model_in(run)
+    assert after.encoder.recipe() == before.encoder.recipe() and not same_weights(before, after)
+
+
+@pytest.mark.parametrize("name", ["auto-body", "auto-greedy"])
+def test_an_earlier_default_resumes_and_is_fine_tuned_by_todays(name):
+    path = STORED / f"{name}.ckpt"
+    stored = torch.load(path, weights_only=True)["lightmeta"]
+    data = lightmeta.TaskDataModule(**stored["data"]["init_args"])
+    resumed = Method.load_from_checkpoint(path)
+    scaled = {"normalize_observations": False, "normalize_returns": bool(resumed.normalizer.returns)}
+    tuned = PredictiveSAC(data.spec, **SMALL, **scaled)
+    tuned.init_from(path)
+    assert type(tuned.encoder) is type(resumed.encoder) and same_weights(tuned.encoder, resumed.encoder)
+    trainer(stored["progress"]["env_steps"] + 100, limit_val_batches=0).fit(resumed, data, ckpt_path=path)
+    assert resumed.updates > stored["progress"]["updates"]
+    assert not same_weights(tuned.encoder, resumed.encoder)
+
+
+def test_an_earlier_run_continues_by_its_command_and_by_its_config_and_pools_with_new_seeds(capsys):
+    run = Path(shutil.copytree(STORED / "run-pearl", "runs/pearl/seed-0"))
+    command = ["fit", "--config=pearl.yaml", "--data.env=HiddenArm", "--model.hidden_sizes=[8]"]
     command += ["--data.test_trials=2", "--data.val_trials=2"]
     main([*command, "--total_steps=200", "--seed_everything=1"])
     main(["report", "runs"])

@@ -57,7 +57,7 @@ class Critic(Part):
 
 
 class QCritic(Critic):
-    """An ensemble of Q-functions, computed as one batched product. Its value is their minimum.
+    """An ensemble of Q-functions, computed as one batched product.
 
     Args:
         members: How many Q-functions there are.
@@ -67,6 +67,7 @@ class QCritic(Critic):
         dueling: Where each action has an output, learn the state's value apart from their advantages.
         combinations: For actions of only choices, give each combination of them an output, as the values of
             one Discrete choice have.
+        pessimism: Where the value lies between the members' mean, at 0, and their minimum, at 1.
     """
 
     groups: Sequence[int] = ()
@@ -80,11 +81,14 @@ class QCritic(Critic):
         error: Literal["squared", "huber"] = "squared",
         dueling: bool = False,
         combinations: bool = False,
+        pessimism: float = 1.0,
     ) -> None:
         super().__init__()
         checks.positive(members=members)
         checks.one_of(["squared", "huber"], error=error)
-        checks.fraction(dropout=dropout)
+        checks.fraction(dropout=dropout, pessimism=pessimism)
+        checks.unused("with one member", pessimism=members == 1 and pessimism != 1)
+        self.pessimism = pessimism
         self.members, self.layer_norm, self.dropout, self.dueling = members, layer_norm, dropout, dueling
         self.error, self.combinations = mse_loss if error == "squared" else huber_loss, combinations
 
@@ -106,11 +110,14 @@ class QCritic(Critic):
     def forward(self, features: Tensor, actions: Tensor | None) -> Tensor:
         """Every member's Q, ``[members, ..., choices]``."""
         if self.discrete:
-            values = self.network(features)
-            if self.dueling:
-                values = values[..., 1:] + (values[..., :1] - values[..., 1:].mean(-1, keepdim=True))
-            return self.listed(values, actions)
+            return self.listed(self.action_values(self.network(features)), actions)
         return self.paired(features, actions).squeeze(-1)
+
+    def action_values(self, outputs: Tensor) -> Tensor:
+        """The values of every action, from the ``outputs [..., n]`` of a network that lists them."""
+        if not self.dueling:
+            return outputs
+        return outputs[..., 1:] + (outputs[..., :1] - outputs[..., 1:].mean(-1, keepdim=True))
 
     def paired(self, features: Tensor, actions: Tensor | None) -> Tensor:
         """The outputs ``[members, ..., choices, n]`` of a network that reads the action as an input."""
@@ -123,7 +130,9 @@ class QCritic(Critic):
         return values if actions is None else (values.unsqueeze(-2) * combined(actions, self.groups)).sum(-1)
 
     def value(self, features: Tensor, actions: Tensor | None) -> Tensor:
-        return self(features, actions).min(0).values
+        values = self(features, actions)
+        least = values.min(0).values
+        return least if self.pessimism == 1 else values.mean(0).lerp(least, self.pessimism)
 
     def means(self, features: Tensor, actions: Tensor | None) -> Tensor:
         return self(features, actions)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lightmeta.nn.inputs.moments import RunningMoments
-from lightmeta.nn.inputs.return_scale import ReturnScale
+from lightmeta.nn.inputs.return_scale import ReturnScale, RewardScale
 from lightmeta.spec import Experience, Spec, Steps, Transitions
 
 # An image that is never brighter than this holds codes, or was taken in the dark.
@@ -47,15 +47,16 @@ class Normalizer(nn.Module):
     """
 
     brightest: Tensor
+    moments = RunningMoments
 
     def __init__(self, spec: Spec, *, inputs: bool, returns: bool, discount: float) -> None:
         super().__init__()
         self.vector_size, self.hides_reward = spec.vector_size, spec.hide_reward
-        self.observations = RunningMoments(spec.vector_size) if inputs else None
-        self.changes = RunningMoments(spec.vector_size, rare_events=True) if inputs else None
-        self.rewards = RunningMoments(1, rare_events=True) if inputs else None
+        self.observations = self.moments(spec.vector_size) if inputs else None
+        self.changes = self.moments(spec.vector_size, rare_events=True) if inputs else None
+        self.rewards = self.moments(1, rare_events=True) if inputs else None
         self.tasks = RunningMoments(spec.task_size) if inputs else None
-        self.returns = ReturnScale(discount, spec.episode_steps) if returns else None
+        self.returns: RewardScale | None = ReturnScale(discount, spec.episode_steps) if returns else None
         self.image_sizes = [field.size for field in spec.image_fields]
         if self.image_sizes:
             self.register_buffer("brightest", torch.zeros(sum(self.image_sizes)))

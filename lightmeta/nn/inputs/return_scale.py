@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightmeta.functional.returns import discounted_sums
 from lightmeta.nn.inputs.moments import CLIP, RunningMoments
@@ -13,7 +13,26 @@ from lightmeta.spec import Steps
 MOST_OFFSET = 5.0
 
 
-class ReturnScale(RunningMoments):
+class RewardScale(nn.Module):
+    """Takes an ``offset`` off each reward, and multiplies it by ``scale [1]``."""
+
+    offset: Tensor
+    scale: Tensor
+
+    def take_in(self, trials: Steps, sum_over_devices: Callable[[Tensor], Tensor]) -> None:
+        """Take in the valid steps of ``trials [trials, time]``."""
+
+    def forward(self, values: Tensor) -> Tensor:
+        """Scale rewards ``[...]``. Those beyond ten units are squeezed, and so keep their order."""
+        scaled = ((values - self.offset) * self.scale[0]).clamp(-(CLIP**6), CLIP**6)
+        near = scaled.clamp(-CLIP, CLIP)
+        return near + (scaled - near).asinh()
+
+    def inverse(self, standardised: Tensor) -> Tensor:
+        return standardised / self.scale[0] + self.offset
+
+
+class ReturnScale(RewardScale, RunningMoments):
     """The moments of the discounted return, whose ``scale`` multiplies rewards.
 
     Attributes:
@@ -21,17 +40,14 @@ class ReturnScale(RunningMoments):
             have been equally long: otherwise it pays for surviving or for ending, and is part of the task.
     """
 
-    offset: Tensor
-
     def __init__(self, discount: float, episode_steps: int) -> None:
-        super().__init__(1)
+        RunningMoments.__init__(self, 1)
         self.discount, self.episode_steps = discount, episode_steps
         self.rewards, self.lengths = RunningMoments(1, rare_events=True), RunningMoments(1)
         self.register_buffer("offset", torch.zeros(()))
 
     @torch.no_grad()
     def take_in(self, trials: Steps, sum_over_devices: Callable[[Tensor], Tensor]) -> None:
-        """Take in the valid steps of ``trials [trials, time]``."""
         valid = trials.valid.bool()
         # Values go on beyond a truncation, so it is no early end.
         lengths = torch.where(trials.terminated.bool(), _so_far(trials, trials.valid, 1), self.episode_steps)
@@ -51,15 +67,6 @@ class ReturnScale(RunningMoments):
         unit = self.variance.sqrt().maximum((mean - self.offset).abs() / MOST_OFFSET)
         unit = torch.where(unit > 0, unit, self.rewards.spread)
         self.scale.copy_(torch.where(unit > 0, 1 / unit, 1))
-
-    def forward(self, values: Tensor) -> Tensor:
-        """Scale rewards ``[...]``. Those beyond ten units are squeezed, and so keep their order."""
-        scaled = ((values - self.offset) * self.scale[0]).clamp(-(CLIP**6), CLIP**6)
-        near = scaled.clamp(-CLIP, CLIP)
-        return near + (scaled - near).asinh()
-
-    def inverse(self, standardised: Tensor) -> Tensor:
-        return standardised / self.scale[0] + self.offset
 
 
 def _so_far(trials: Steps, values: Tensor, discount: float) -> Tensor:

@@ -22,10 +22,11 @@ class HistoryEncoder(Part):
     Attributes:
         size: The length of a summary.
         can_resume: As for a ``Memory``.
+        summary_cost: What ``PredictiveSAC`` charges for a summary's squared length, beside its predictions.
     """
 
     size: int
-    can_resume = False
+    can_resume, summary_cost = False, 0.0
 
     def build(self, spec: Spec) -> None:
         """Create the layers."""

@@ -11,11 +11,13 @@ from lightmeta.errors import ConfigError
 from lightmeta.functional.two_hot import symlog
 from lightmeta.nn.inputs.normalizer import StepFeatures
 from lightmeta.nn.layers import MLP
-from lightmeta.nn.memory.base import MeanMemory, Memory, State
+from lightmeta.nn.memory.base import MaxMemory, MeanMemory, Memory, State
 from lightmeta.nn.memory.encoders import HistoryEncoder
 from lightmeta.nn.memory.filters import FilterMemory
 from lightmeta.settings import checks
 from lightmeta.spec import Spec
+
+ACTION_GAIN = 0.2
 
 
 def change_in_reward(reward: Tensor, last_reward: Tensor, begun: Tensor) -> Tensor:
@@ -72,6 +74,50 @@ class JoinedEncoder(HistoryEncoder):
             own = {name.partition(".")[2]: memory[name] for name in memory if name.startswith(f"{index}.")}
             states.append(each.step(own, embedded))
         return _joined(states, torch.ones_like(seen.reward), seen.reward)
+
+
+class CompactEncoder(JoinedEncoder):
+    """A ``JoinedEncoder`` whose memories an MLP reads out, beside the numbers of the last action.
+
+    Both are kept small, so the heads lean on them only where that pays. At full size they slow the learning
+    of a gait. With a delay, the last action is the one that is under way.
+
+    Args:
+        memories: By default filters for order, a mean for all that has happened, and a maximum for what has
+            happened once. None needs a loop over time.
+        hidden_sizes: The layer widths of the embedding.
+        size: The length of the read-out.
+    """
+
+    summary_cost = 0.4
+
+    def __init__(
+        self, *, memories: Sequence[Memory] | None = None, hidden_sizes: Sequence[int] = (64,), size: int = 32
+    ) -> None:
+        usual = FilterMemory(), MeanMemory(size=32), MaxMemory(size=16)
+        super().__init__(memories=usual if memories is None else memories, hidden_sizes=hidden_sizes)
+        checks.positive(size=size)
+        self._sizes = self.size, size
+
+    def build(self, spec: Spec) -> None:
+        super().build(spec)
+        self.read_out = MLP(self._sizes[0], self.hidden_sizes[-1:], self._sizes[1], output_scale=0.1)
+        self.numbers = spec.actions.numbers
+        self.size = self.numbers + self._sizes[1]
+
+    def _summary(self, joined: Tensor, last_action: Tensor) -> Tensor:
+        return torch.cat([ACTION_GAIN * last_action[..., : self.numbers], self.read_out(joined)], -1)
+
+    def forward(self, seen: StepFeatures) -> Tensor:
+        return self._summary(super().forward(seen), pad(seen.action, (0, 0, 1, 0)))
+
+    def empty_memory(self, batch_size: int, device: torch.device) -> State:
+        memory = super().empty_memory(batch_size, device)
+        return memory | {"summary": pad(self.read_out(memory["summary"]), (self.numbers, 0))}
+
+    def remember(self, memory: State, seen: StepFeatures) -> State:
+        memory = super().remember(memory, seen)
+        return memory | {"summary": self._summary(memory["summary"], seen.action)}
 
 
 def _joined(states: Sequence[State], begun: Tensor, reward: Tensor) -> State:

@@ -47,8 +47,10 @@ class Policy(Part):
 
 
 class _HeadPolicy(Policy):
+    layer_norm = False
+
     def new_network(self, inputs: int, hidden_sizes: Sequence[int], outputs: int) -> nn.Module:
-        return MLP(inputs, hidden_sizes, outputs, output_scale=0.01)
+        return MLP(inputs, hidden_sizes, outputs, layer_norm=self.layer_norm, output_scale=0.01)
 
     def head(self, features: Tensor, mask: Tensor | None = None) -> Head:
         """The distribution over actions."""
@@ -84,17 +86,22 @@ class TanhGaussianPolicy(NumbersPolicy):
     Args:
         spread: σ is ``learned`` from the features, learned but ``state_independent``, or ``fixed``.
         std: The initial σ, or the fixed one.
+        layer_norm: Normalise each hidden layer.
     """
 
     def __init__(
-        self, *, spread: Literal["learned", "state_independent", "fixed"] = "learned", std: float = 1.0
+        self,
+        *,
+        spread: Literal["learned", "state_independent", "fixed"] = "learned",
+        std: float = 1.0,
+        layer_norm: bool = False,
     ) -> None:
         super().__init__()
         checks.one_of(["learned", "state_independent", "fixed"], spread=spread)
         low, high = (math.exp(limit) for limit in LOG_STD_RANGE)
         if not low <= std <= high:
             raise ConfigError(f"std must be between {low:.3f} and {high:.2f}, but is {std}.")
-        self.spread, self.std = spread, std
+        self.spread, self.std, self.layer_norm = spread, std, layer_norm
 
     def build(self, feature_size: int, spec: Spec, hidden_sizes: Sequence[int], critic: Critic) -> None:
         super().build(feature_size, spec, hidden_sizes, critic)

@@ -7,15 +7,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from lightmeta.catalog import shipped_configs
 from lightmeta.errors import ConfigError
-from lightmeta.runs.configs.files import find_config, read_config, read_value
+from lightmeta.runs.configs.files import find_config, read_value
 from lightmeta.runs.configs.layers import File, Flag, Layer, value_of
-from lightmeta.settings.budget import Rule, reuse, rules_of, update_ratio
+from lightmeta.settings.budget import Rule, reuse, root_ratio, rules_of, update_ratio
 from lightmeta.settings.comparing import Settings, flatten
 
-# Up to its own total_steps, this config stands in for default.yaml.
-FEW_STEPS = "predictive-sac.yaml"
 # A shortened run has at least so many batches.
 LEAST_BATCHES = 10
 # Beyond this, steps are cheap, and fewer envs would only be slower.
@@ -34,12 +31,8 @@ def asked_budget(layers: Sequence[Layer]) -> int | None:
     return budget if type(budget) is int and 0 < budget < 2**63 else None
 
 
-def planned(layers: Sequence[Layer], budget: int | None, *, few_steps: bool | None) -> list[Layer]:
-    """A copy of ``layers``, in which those that follow a budget suit ``budget``, unless that is ``None``.
-
-    Args:
-        few_steps: Whether default.yaml takes its learner for few steps. ``None`` leaves that to the budget.
-    """
+def planned(layers: Sequence[Layer], budget: int | None) -> list[Layer]:
+    """A copy of ``layers``, in which those that follow a budget suit ``budget``, unless that is ``None``."""
     layers = copy.deepcopy(list(layers))
     given = [layer for layer in layers if not (isinstance(layer, File) and layer.follows_budget)]
     for file in (layer for layer in layers if isinstance(layer, File) and layer.follows_budget):
@@ -49,11 +42,8 @@ def planned(layers: Sequence[Layer], budget: int | None, *, few_steps: bool | No
                 f"{file.name}: follows_budget needs total_steps and model.class_path beside it."
             )
         wanted: Any = budget or total
-        if path == shipped_configs()["default.yaml"] and not any(map(names_method, given)):
-            few = read_config(shipped_configs()[FEW_STEPS])
-            file.content = (
-                few if (wanted <= few["total_steps"] if few_steps is None else few_steps) else file.content
-            )
+        if value_of("init_from", layers):
+            _leave_form_open(file)
         if total is None or total == wanted == asked_budget([file]):
             continue
         _fit(file, wanted, faithful=bool(path and path.parent.name == "paper"))
@@ -64,15 +54,17 @@ def planned(layers: Sequence[Layer], budget: int | None, *, few_steps: bool | No
 
 
 def _fit(file: File, budget: int, *, faithful: bool) -> None:
-    """The model follows its own rules, and batches only shrink. A paper's ratio and envs stay."""
+    """The model follows its own rules, and batches shrink. A paper's ratio and envs stay."""
     share = budget / (asked_budget([file]) or budget)
     for _, block, name, rule in _following(file.content.get("model"), "model"):
-        if block[name] and not (faithful and rule is update_ratio):
+        if block[name] and not (faithful and rule in (update_ratio, root_ratio)):
             block[name] = rule(block[name], share)
-    if share >= 1:
-        return
     file.content.setdefault("data", {})
     data = file.data
+    if share >= 1:
+        if not faithful and rules_of(_method_of(file)).get("updates_per_step") is root_ratio:
+            _grow(data, share, min(budget, MANY_STEPS) / (budget / share))
+        return
 
     def shrink(key: str, factor: float, least: int) -> None:
         if isinstance(count := data.get(key), int) and count:
@@ -90,13 +82,34 @@ def _fit(file: File, budget: int, *, faithful: bool) -> None:
         data.setdefault("steps_per_batch", math.ceil(budget / LEAST_BATCHES))
 
 
+def _grow(data: dict[str, Any], share: float, useful: float) -> None:
+    """Where updates grow as the root of the budget, batches grow too, by the share that is ``useful``."""
+    factors = {"batches_per_epoch": share**0.5, "num_envs": useful**0.5, "steps_per_batch": useful}
+    for key, factor in factors.items():
+        if isinstance(count := data.get(key), int):
+            data[key] = round(max(factor, 1) * count)
+
+
+def _leave_form_open(file: File) -> None:
+    """Weights fit only the sizes that they came with, whatever the new budget is."""
+    method = _method_of(file)
+    for name in rules_of(method).keys() & set(getattr(method, "form_settings", ())):
+        file.content["model"].get("init_args", {}).pop(name, None)
+
+
+def _method_of(file: File) -> type:
+    model = file.content.get("model")
+    return _class_named(model.get("class_path")) if isinstance(model, dict) else object
+
+
 def _following(setting: Any, key: str) -> Iterator[tuple[str, dict[str, Any], str, Rule]]:
     """For each number of a method or of its parts that has a rule: its key, its block and name, the rule."""
     for each in setting if isinstance(setting, list) else [setting]:
         if isinstance(each, dict) and isinstance(block := each.get("init_args"), dict):
             rules = rules_of(_class_named(each.get("class_path")))
             for name, rule in rules.items():
-                if isinstance(value := block.get(name), int | float) and 0 <= value < math.inf:
+                numbers = value if isinstance(value := block.get(name), list) else [value]
+                if all(isinstance(number, int | float) and 0 <= number < math.inf for number in numbers):
                     yield f"{key}.{name}", block, name, rule
             for name, value in block.items():
                 yield from _following(value, f"{key}.{name}")

@@ -25,6 +25,7 @@ from lightmeta.runs.configs.free_form import with_held
 from lightmeta.runs.configs.layers import Layer, source_of
 from lightmeta.settings.comparing import Settings
 from lightmeta.spec import Spec
+from lightmeta.storage.earlier_default import REMOVED
 from lightmeta.storage.files import local_path
 from lightmeta.storage.migrations import MOVED
 from lightmeta.storage.recipe import import_class, our_defaults
@@ -167,6 +168,8 @@ def _explain(message: str, parser: Parser) -> str:
         hint = f"Did you mean {close[0]}?" if close else "--print_config shows them all."
         if name in MOVED and MOVED[name].partition(".")[0] in known:
             hint = f"It is now {MOVED[name]}, as the changelog shows."
+        if name in REMOVED and "head_steps" in known:
+            hint = "It is gone, as the changelog explains. Delete it."
         return f"{'.'.join([*path, name])} is not a setting{owner}. {hint}"
     if required := re.search(r"arguments are required: (.+)", message):
         name = ".".join([*path, required[1]]).replace(".init_args", "")

@@ -17,7 +17,6 @@ from lightmeta.runs.configs.layers import (
     File,
     Layer,
     drop_other_families,
-    path_of,
     source_of,
     turn_to_logs,
     value_of,
@@ -26,7 +25,6 @@ from lightmeta.runs.configs.parsing import Parser, blaming, make_parser, parse
 from lightmeta.runs.folder import first_budget
 from lightmeta.settings import checks
 from lightmeta.settings.comparing import Settings, is_resolved
-from lightmeta.storage.checkpoint import KEY, read_checkpoint
 from lightmeta.storage.recipe import refuse_unused
 
 # These say how many runs to make, and so are no setting of any.
@@ -108,34 +106,19 @@ class Plan:
         return config, {key: value for key, value in settings.items() if key not in COMMAND_KEYS}
 
     def _for_budget(self, layers: list[Layer]) -> list[Layer]:
-        def plan(budget: int | None, few_steps: bool | None) -> list[Layer]:
-            turn_to_logs(result := planned(layers, budget, few_steps=few_steps))
+        def plan(budget: int | None) -> list[Layer]:
+            turn_to_logs(result := planned(layers, budget))
             drop_other_families(result)
             return result
 
         if not any(isinstance(layer, File) and layer.follows_budget for layer in layers):
             _refuse_new_plan(layers)
-            return plan(None, few_steps=False)
-        # Weights fit only the learner that they came from, whatever the new budget is.
-        start, few_steps = path_of("init_from", layers), None
-        if start and (path := Path(start).expanduser()).exists():
-            few_steps = read_checkpoint(path)[KEY]["model"]["class_path"].endswith(".PredictiveSAC")
+            return plan(None)
 
         @cache
         def checked(budget: int | None) -> tuple[list[Layer], Settings]:
-            def parsed(result: list[Layer]) -> tuple[list[Layer], Settings]:
-                quiet = [layer for layer in result if not layer.name.startswith("--print_config")]
-                return result, self._parsed(quiet)[1]
-
-            # A setting that only the default's own learner takes keeps that learner.
-            errors = []
-            for learner in (few_steps, False):
-                try:
-                    return parsed(plan(budget, few_steps=learner))
-                except ConfigError as error:
-                    errors.append(error)
-            # If both refuse the same layer, the budget's own learner says why.
-            raise errors[len({str(error).partition(": ")[0] for error in errors}) - 1]
+            quiet = [layer for layer in plan(budget) if not layer.name.startswith("--print_config")]
+            return plan(budget), self._parsed(quiet)[1]
 
         budget = first_budget(
             asked_budget(layers), lambda budget: checked(budget)[1], self.name, self.resolve

@@ -1,0 +1,130 @@
+"""Scales that follow what the agent meets now, and that its early flailing cannot flatten.
+
+A random start may spin a joint a thousand times further than the error that is left at a set point. Under a
+mean and a deviation of all steps, the networks could then not tell that error from none.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightmeta.functional.two_hot import symexp, symlog
+from lightmeta.nn.inputs.moments import CLIP, RunningMoments
+from lightmeta.nn.inputs.normalizer import Normalizer
+from lightmeta.nn.inputs.return_scale import RewardScale
+from lightmeta.spec import Spec
+
+# Inputs are nearly linear up to so many units, and logarithmic beyond.
+KNEE = 2.0
+# A unit is at least the deviation of all steps over this.
+MOST_GAIN = 100.0
+# The size of typical values.
+VALUE_SIZE = 10.0
+# A fit counts like so many times the steps that came since the last, so that early ones fade.
+FORGETTING = 3.0
+
+
+class Readings(NamedTuple):
+    """Raw steps without pixels: ``observation`` and ``change [n, size]``, and the others ``[n]``."""
+
+    observation: Tensor
+    change: Tensor
+    reward: Tensor
+    terminated: Tensor
+
+
+class SquashedMoments(RunningMoments):
+    """z = k·symlog((x - m) / (k·s)), with the m and s under which z has mean 0 and variance 1."""
+
+    centre: Tensor
+    gain: Tensor
+    knee: Tensor
+
+    def __init__(self, size: int, *, rare_events: bool = False) -> None:
+        super().__init__(size, rare_events=rare_events)
+        self.register_buffer("centre", torch.zeros(size))
+        self.register_buffer("gain", torch.ones(size))
+        self.register_buffer("knee", torch.tensor(KNEE))
+
+    def refit(self, rows: Tensor, rate: float) -> None:
+        """Move m and 1/s the share ``rate`` of the way to those of ``rows [n, size]``, by Newton's method."""
+        is_new = (self.gain == 0) | (rate == 1)
+        centre, gain = self.shift.where(is_new, self.centre), self.scale.where(is_new, self.gain)
+        for _ in range(8 if rate == 1 else 2):
+            linear = (rows.double() - centre) * gain
+            squashed, slope = self.knee * symlog(linear / self.knee), 1 / (1 + linear.abs() / self.knee)
+            centre = centre + torch.where(gain > 0, squashed.mean(0) / (slope.mean(0) * gain), 0)
+            excess = (squashed.square().mean(0) - 1) / (2 * (squashed * linear * slope).mean(0) + 1e-6)
+            gain = torch.minimum(gain * (-excess.clamp(-1, 1)).exp(), MOST_GAIN * self.scale.double())
+        share = torch.where(is_new, 1.0, rate)
+        self.centre.lerp_(centre.float(), share)
+        self.gain.copy_((self.gain ** (1 - share) * gain**share).clamp(max=torch.finfo(torch.float32).max))
+
+    def forward(self, values: Tensor) -> Tensor:
+        return (self.knee * symlog((values - self.centre) * (self.gain / self.knee))).clamp(-CLIP, CLIP)
+
+    def inverse(self, standardised: Tensor) -> Tensor:
+        unit = self.gain.reciprocal().masked_fill(self.gain == 0, 0)
+        return self.knee * symexp(standardised / self.knee) * unit + self.centre
+
+
+class ValueScale(RewardScale):
+    """Centres values on their mean, and gives typical ones the size 10.
+
+    Every value falls by the same offset / (1 - γ), so the task stays the same. For that, a step that ends
+    a trial pays at once what the later ones would have lost.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("offset", torch.zeros(()))
+        self.register_buffer("scale", torch.ones(1))
+
+    def refit(self, readings: Readings, discount: Tensor, rate: float) -> None:
+        reward, stops = readings.reward.double(), 1 - discount * (1 - readings.terminated.double())
+        steps = 1 / stops.mean().clamp(min=1e-4)
+        mean_value = reward.mean() * steps
+        self.offset.lerp_((mean_value * (1 - discount)).float(), rate)
+        unit = (reward - mean_value * stops).abs().mean() * steps / VALUE_SIZE
+        # Where all rewards are equal, what is left of them is rounding.
+        moves = unit > 1e-6 * mean_value.abs()
+        self.scale.copy_(torch.where(moves, self.scale ** (1 - rate) * unit**-rate, self.scale))
+
+    def ending_reward(self, ending: Tensor, discount: Tensor) -> Tensor:
+        """What a step adds to its scaled reward if it gives up the share ``ending [...]`` of what follows."""
+        return -ending * (discount / (1 - discount).clamp(min=1e-6) * self.offset * self.scale[0])
+
+
+class RobustNormalizer(Normalizer):
+    """A ``Normalizer`` whose scales are those of the ``Readings`` that ``refit`` has lately been given."""
+
+    moments = SquashedMoments
+    steps: Tensor
+    fresh_steps: Tensor
+
+    def __init__(self, spec: Spec, *, inputs: bool, returns: bool, discount: float) -> None:
+        super().__init__(spec, inputs=inputs, returns=False, discount=discount)
+        self.returns = ValueScale() if returns else None
+        self.register_buffer("steps", torch.zeros((), dtype=torch.long))
+        self.register_buffer("fresh_steps", torch.zeros_like(self.steps), persistent=False)
+
+    def count(self, new_steps: int) -> None:
+        self.steps += new_steps
+        self.fresh_steps.fill_(new_steps)
+
+    @property
+    def rate(self) -> float:
+        """The share of the way that scales move, after the steps that were last counted."""
+        return min(1.0, FORGETTING * int(self.fresh_steps) / max(1, int(self.steps)))
+
+    def refit(self, readings: Readings, discount: Tensor) -> None:
+        columns = readings.observation, readings.change, readings.reward.unsqueeze(-1)
+        for moments, rows in zip((self.observations, self.changes, self.rewards), columns, strict=True):
+            if isinstance(moments, SquashedMoments):
+                moments.refit(rows, self.rate)
+        if isinstance(self.returns, ValueScale):
+            self.returns.refit(readings, discount, self.rate)
+
+    def ending_reward(self, ending: Tensor, discount: Tensor) -> Tensor | float:
+        return self.returns.ending_reward(ending, discount) if isinstance(self.returns, ValueScale) else 0.0

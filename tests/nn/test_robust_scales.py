@@ -1,0 +1,57 @@
+"""Scales that a wild start cannot flatten."""
+
+import pytest
+import torch
+from torch import tensor
+from torch.testing import assert_close
+
+from lightmeta.nn.inputs.robust import Readings, SquashedMoments, ValueScale
+
+
+def fitted(rows):
+    moments = SquashedMoments(rows.shape[1])
+    moments.update(rows, lambda sums: sums)
+    moments.refit(rows, 1)
+    return moments
+
+
+def test_squashed_readings_are_standard_in_any_unit():
+    rows = torch.randn(4000, 1)
+    raw = torch.cat([rows, 1e-6 * rows, 300 + 5 * rows, (rows > 1).float(), 0 * rows + 7], 1)
+    read = (moments := fitted(raw))(raw)
+    assert_close(read[:, :4].mean(0), torch.zeros(4), rtol=0, atol=1e-3)
+    assert_close(read[:, :4].std(0), torch.ones(4), rtol=0, atol=1e-2)
+    assert_close(read[:, 1:3], read[:, :1].expand(-1, 2), rtol=0, atol=1e-3)
+    assert not moments(raw + 1)[:, 4].any()
+    assert_close(moments.inverse(read), raw, rtol=1e-4, atol=1e-4)
+
+
+def test_a_small_error_still_shows_beside_a_joint_that_spun():
+    rows = torch.cat([0.02 * torch.randn(3920, 1), 10 * torch.randn(80, 1)])
+    moments, errors = fitted(rows), tensor([[0.0], [0.02]])
+    assert moments(errors).diff(dim=0) > 0.2 > 10 * (errors / rows.std()).diff(dim=0)
+
+
+def value_scale(rewards, terminated, discount):
+    scale = ValueScale()
+    scale.refit(Readings(None, None, tensor(rewards), tensor(terminated)), tensor(discount), 1)
+    return scale
+
+
+@pytest.mark.parametrize(("terminated", "offset", "unit"), [(0.0, 100, 10), (1.0, 1, 0.1)])
+def test_values_are_centred_and_scaled_over_the_steps_that_they_span(terminated, offset, unit):
+    scale = value_scale([99.0, 101], [terminated] * 2, 0.99)
+    assert (scale.offset.item(), 1 / scale.scale.item()) == pytest.approx((offset, unit), rel=1e-4)
+
+
+def test_centring_lowers_the_value_of_a_long_life_and_of_a_short_one_alike():
+    scale, discount = value_scale([1.0, 2, 1, 2], [0.0, 0, 0, 1], 0.9), tensor(0.9)
+    for steps in (1, 5, 40):
+        weights, ending = discount ** torch.arange(steps), (torch.arange(steps) == steps - 1).float()
+        scaled = scale(torch.ones(steps)) + scale.ending_reward(ending, discount)
+        lowered = weights.sum() - (weights * scaled).sum() / scale.scale[0]
+        assert lowered.item() == pytest.approx(10 * scale.offset.item(), rel=1e-4)
+
+
+def test_equal_rewards_leave_the_scale_alone():
+    assert value_scale([0.3] * 7, [0.0] * 7, 0.9).scale == 1
