@@ -12,7 +12,7 @@ from cuda_graphs import RecordingGraph, capture_on_cpu
 from support import CASES, REPLAY, SaveAt, make, small_data, stored_logs, trainer
 
 ACCELERATOR, THOROUGH = sys.argv[1], sys.argv[2] == "thorough"
-results = {}
+results, ROOMY = {}, {"replay_capacity": 1000, "updates_per_step": 0.05, "hidden_sizes": [8]}
 # Before the second process starts.
 stored_logs()
 
@@ -76,6 +76,12 @@ for case in CASES if THOROUGH else ["pearl", "varibad", "tdm-distilled", "skew-f
 
 run("overlap", *make("sac", overlap=True), callbacks=[SaveAt(3)])
 run("overlap resumed", *make("sac", seed=1, overlap=True), ckpt_path="middle.ckpt")
+
+# Each rank's replay has another longest trial.
+data = small_data("CartPole-v1", episode_steps=200, num_envs=2)
+run(
+    "uneven", lightmeta.PredictiveSAC(data.spec, batch_size=32, learned_steps=16, **REPLAY | ROOMY), data, 200
+)
 
 data = small_data("toys:Wide")
 run("overridden loss", documented.FreeBitsPEARL(data.spec, **REPLAY), data)

@@ -59,6 +59,8 @@ MOST_COMBINATIONS = 64
 NUMBER_ENTROPY, CHOICE_ENTROPY = (0.0, -2.5), (0.5, 0.1)
 # The predictions' weight beside the critic's loss, in the memory that both train.
 PREDICTION_SCALE = 3.0
+# With so many trials in the replay, the summary costs half as much.
+FEW_TRIALS = 300
 # A change of an action by more than this, of its range of 2, counts by its logarithm.
 JITTER = 0.02
 
@@ -227,7 +229,7 @@ class PredictiveSAC(ActorCriticMethod):
         count = self.per_device(max(LEAST_TRIALS, math.ceil(self.batch_size / length)))
         losses, metrics = self.trial_losses(*self.replay.sample_runs(count, length))
         self.minimize(losses)
-        for step in range(self.steps_for_heads(count * length)):
+        for step in range(self._head_steps):
             batch = self.targets.sample(self.per_device(self.learned_steps))
             # The policy learns half as often as the critic, as in TD3.
             self.minimize(self.soft_losses(batch)[0] if step % 2 else self.critic_losses(batch))
@@ -256,8 +258,7 @@ class PredictiveSAC(ActorCriticMethod):
 
         The trace c is λ, as in Peng's Q(λ). Where actions are listed it is λ·π(a|x), as in tree backup.
         """
-        reward = self.normalizer.reward(batch.reward)
-        reward = reward + self.normalizer.ending_reward(batch.terminated, self.discount)
+        reward = self.normalizer.centred_reward(batch.reward, batch.terminated, self.discount)
         batch = batch.map(torch.Tensor.detach)._replace(reward=reward)
         target, mass = self.critic_target(batch)
         traces = self.return_lambda * pad(valid[:, 1:], (0, 1))
@@ -275,7 +276,8 @@ class PredictiveSAC(ActorCriticMethod):
         """SAC's y. Entropy counts from its target, so that it pays neither for surviving nor for ending."""
         reward, alpha = self.scaled_reward(batch), self.temperature
         if self.log_temperature.requires_grad:
-            reward = reward - self.discount * (1 - batch.terminated) * alpha * self.wanted_entropy
+            entropy = self.wanted_entropy - self.unreachable_entropy(batch)
+            reward = reward - self.discount * (1 - batch.terminated) * alpha * entropy
         return soft_target(self.policy, self.target_critic, alpha, batch, reward, self.discount)
 
     def critic_loss(self, batch: Transitions) -> Tensor:
@@ -307,11 +309,13 @@ class PredictiveSAC(ActorCriticMethod):
             return {}
         features, summary = batch.features, batch.features[:, -self.summary_size :]
         reward = self.normalizer.reward_input(trials.reward[trial, time])
+        # As a prior does, it counts for less with more trials, which are harder to learn by heart.
+        cost = self.encoder.summary_cost / (1 + self.replay.trial_count / FEW_TRIALS)
         losses = {
             "reward_loss": self.reward_predictor.loss(
                 features, batch.action, reward, torch.ones_like(reward)
             ),
-            "summary_loss": self.encoder.summary_cost * summary.square().sum(-1).mean(),
+            "summary_loss": cost * summary.square().sum(-1).mean(),
         }
         if self.state_predictor:
             losses["forecast_loss"] = self.state_predictor.loss(features, trials, seen, trial, time)
@@ -320,11 +324,6 @@ class PredictiveSAC(ActorCriticMethod):
                 summary, self.normalizer.task(trials.task[trial, time])
             )
         return {name: PREDICTION_SCALE * self.prediction_weight * loss for name, loss in losses.items()}
-
-    def steps_for_heads(self, encoded: int) -> int:
-        if self.head_steps != "auto":
-            return self.head_steps
-        return min(MOST_HEAD_STEPS, round(REUSE * encoded / self.per_device(self.learned_steps)) - 1)
 
     def scaled_reward(self, batch: Transitions) -> Tensor:
         """``with_targets`` has normalised it."""
@@ -335,13 +334,21 @@ class PredictiveSAC(ActorCriticMethod):
     def update_statistics(self, trials: Steps) -> None:
         lengths = (episode_clock(trials.episode_start) + 1) * trials.valid.long()
         self.longest_episode.clamp_(min=self.gather_over_devices(lengths.max().view(1)).max())
+        self._follow_trials()
         self.normalizer.count(int(self.sum_over_devices(trials.valid.sum())))
         super().update_statistics(trials)
+
+    def _follow_trials(self) -> None:
+        """Count the head steps from what every device knows, since each is a sum over all of them."""
+        length = min(max(1, int(self.longest_episode)) * self.spec.episodes_per_trial, self.window_steps)
+        encoded = length * max(LEAST_TRIALS, math.ceil(self.batch_size / length))
+        usual = min(MOST_HEAD_STEPS, round(REUSE * encoded / self.learned_steps) - 1)
+        self._head_steps = usual if self.head_steps == "auto" else self.head_steps
 
     def take_in(self, trials: Steps, task_ids: Tensor) -> None:
         super().take_in(trials, task_ids)
         self.progress.fill_(min(1, self.env_steps / self.entropy_decay_steps))
-        own = self.replay.sample_readings(self.per_device(READINGS))
+        own = self.replay.sample_readings(self.per_device(READINGS), self.discount, self.longest_episode)
         readings = Readings(*map(self.gather_over_devices, own))
         episode = int(self.longest_episode) if self.spec.open_ended else self.spec.episode_steps
         wanted = horizon(readings.reward, episode * self.spec.episodes_per_trial)
@@ -359,6 +366,12 @@ class PredictiveSAC(ActorCriticMethod):
         first = NUMBER_ENTROPY[0] * self.spec.actions.numbers + CHOICE_ENTROPY[0] * self._choice_entropy
         return self.target_entropy + (first - self.default_target_entropy()) * (1 - self.progress)
 
+    def choice_entropy_share(self) -> Tensor:
+        numbers = NUMBER_ENTROPY[0] + (NUMBER_ENTROPY[1] - NUMBER_ENTROPY[0]) * self.progress
+        return ((self.wanted_entropy - numbers * self.spec.actions.numbers) / self._choice_entropy).clamp(
+            0, 1
+        )
+
     def uses_entropy_schedule(self) -> bool:
         return self.policy_learns or super().uses_entropy_schedule()
 
@@ -367,6 +380,7 @@ class PredictiveSAC(ActorCriticMethod):
 
     def create_stores(self) -> None:
         super().create_stores()
+        self._follow_trials()
         longest = LEAST_TRIALS * min(self.spec.trial_steps, self.window_steps)
         self.targets = TargetCache(self.per_device(CACHED_BATCHES * self.batch_size) + longest, self.device)
 

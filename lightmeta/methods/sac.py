@@ -237,8 +237,12 @@ class ActorCriticMethod(OffPolicyMethod):
         """The part of the target entropy that masks put out of reach. Asked for it, α would grow for ever."""
         if batch.mask is None or not self._choice_entropy:
             return 0.0
-        share = CHOICE_ENTROPY if self.spec.actions.numbers else self.target_entropy / self._choice_entropy
-        return share * (self._choice_entropy - most_entropy(batch.mask, self.spec.actions.groups).mean())
+        lost = self._choice_entropy - most_entropy(batch.mask, self.spec.actions.groups).mean()
+        return self.choice_entropy_share() * lost
+
+    def choice_entropy_share(self) -> Tensor | float:
+        """The target entropy of an action's choices, as a share of the most that they can have."""
+        return CHOICE_ENTROPY if self.spec.actions.numbers else self.target_entropy / self._choice_entropy
 
     def perceived_size(self) -> int:
         """How many features stand for the observation."""

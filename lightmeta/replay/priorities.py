@@ -62,16 +62,18 @@ class PrioritizedReplay(Replay):
     def sample_tasks(self, count: int) -> Tensor:
         return torch.searchsorted(self._first_of_task, self._draw_trials(count), right=True) - 1
 
-    def sample_readings(self, count: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The observation without pixels, its change, the reward and ``terminated`` of ``[count]`` steps."""
+    def sample_readings(self, count: int, discount: Tensor, longest: Tensor) -> tuple[Tensor, ...]:
+        """The observation without pixels, its change, the reward and the ending of ``[count]`` steps."""
         ends = (self._weights * self._trials[:, 1])[self._index_order()].cumsum()
         slots = torch.arange(count, device=self._bounds.device, dtype=torch.float64)
         bounds = torch.from_numpy(ends / ends[-1]).to(slots.device)
         trials = torch.searchsorted(bounds, (slots + torch.rand_like(slots)) / count)
         first, end = self._steps_before[trials], self._steps_before[trials + 1]
-        steps = self._columns(first + random_below(end - first, (count,)) + self._row_offset[trials])
-        before = steps["observation"]
-        return before, steps["next_observation"] - before, steps["reward"], steps["terminated"]
+        places = first + random_below(end - first, (count,))
+        steps = self._columns(places + self._row_offset[trials])
+        idle = (longest - (places + 1 - self._episode_around(places)[0])).clamp(min=0)
+        ending = steps["terminated"] * torch.where(places == end - 1, 1, 1 - discount**idle)
+        return steps["observation"], steps["next_observation"] - steps["observation"], steps["reward"], ending
 
     def sample_runs(self, count: int, length: int) -> tuple[Steps, Tensor]:
         """``[count, length]`` trials, or windows of longer ones, and each step's time in its episode."""

@@ -39,6 +39,7 @@ class Replay:
 
     Attributes:
         reserved: The steps that it has memory for.
+        trial_count: How many trials it holds, as a tensor on the device.
         trial_steps: The length of a sampled trial, which is enough for the longest that is held.
         episode_steps: The same for an episode.
     """
@@ -71,7 +72,7 @@ class Replay:
         # One row for each live trial, oldest first: where it starts in the stream, its length, its task.
         self._trials = np.zeros((0, 3), dtype=np.int64)
         self._counts = torch.zeros(3, dtype=torch.long, device=device)
-        self._step_count, self._trial_count, self._task_count = self._counts
+        self._step_count, self.trial_count, self._task_count = self._counts
         self._reserve(capacity if capacity > MOST_CAPACITY else min(capacity, expected or capacity))
 
     def _reserve(self, steps: int) -> None:
@@ -156,7 +157,7 @@ class Replay:
             index[: len(values)] = torch.from_numpy(values)
 
     def _draw_trials(self, count: int) -> Tensor:
-        return random_below(self._trial_count, (count,))
+        return random_below(self.trial_count, (count,))
 
     def sample_places(self, count: int) -> Tensor:
         """Handles ``[count]`` of stored steps, drawn with replacement. They last until the next ``add``."""

@@ -1,3 +1,4 @@
+import shutil
 import sys
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from lightmeta.deploy.exporting import _erfinv
 from lightmeta.deploy.step import AgentStep
 from lightmeta.planners import CEM
 from lightmeta.runs.results import about_rewards
-from support import ACTING, FRAMES, PLANNING, SKEWED, TESTS, fit, make, python, small_data
+from support import ACTING, FRAMES, PLANNING, RELEASED, SKEWED, TESTS, fit, make, python, small_data
 
 QUICK = ["predictive-sac", "varibad", "dqn", "tdm"]
 ROWS = 5
@@ -102,6 +103,17 @@ def test_onnx_runtime_heads_for_goal_images(vae, channels, monkeypatch, capfd):
     data = small_data("UWall", env_kwargs={"image_size": 16})
     model = lightmeta.SkewFit(data.spec, vae=vae(channels=channels, **FRAMES), **SKEWED)
     assert_exports(model, data, monkeypatch, capfd)
+
+
+@pytest.mark.parametrize(
+    "name", ["predictive-sac", pytest.param("settings/auto-body", marks=pytest.mark.slow)]
+)
+def test_onnx_runtime_reproduces_an_earlier_default(name, monkeypatch):
+    shutil.copy(RELEASED / f"format-2/{name}.ckpt", "agent.ckpt")
+    data = lightmeta.TaskDataModule(**torch.load("agent.ckpt")["lightmeta"]["data"]["init_args"])
+    main(["export", "--ckpt_path", "agent.ckpt", "--out", "agent.onnx"])
+    np.savez("agent.npz", **record(data.family.observation_space, monkeypatch))
+    python(TESTS / "onnx_player.py", "agent")
 
 
 def assert_exports(model, data, monkeypatch, capfd):

@@ -116,6 +116,24 @@ def test_the_target_entropy_falls_over_the_run():
         assert slope.item() == pytest.approx(1 - wanted)
 
 
+def test_masks_never_put_the_target_entropy_out_of_reach():
+    env = type("Dials", (toys.Toy,), {"action_space": gymnasium.spaces.MultiDiscrete([10, 10])})
+    model = PredictiveSAC(small_data(env).spec)
+    batch = Transitions(*[None] * 5, mask=(torch.arange(20) % 10 < 2).float()[None])
+    for progress, share in [(0, 0.5), (1, 0.1)]:
+        model.progress.fill_(progress)
+        wanted = model.wanted_entropy - model.unreachable_entropy(batch)
+        assert wanted.item() == pytest.approx(share * math.log(4), rel=1e-4)
+
+
+def test_readings_end_as_targets_do():
+    replay = PrioritizedReplay(small_data("toys:TwoArms").spec, 100, torch.device("cpu"))
+    flags = {"terminated": [[1, 0, 0, 1, 1]], "episode_start": [[1, 1, 0, 0, 1]]}
+    replay.add(steps_of((1, 5), 1, 2, 1, reward=[range(5)], **flags), tensor([0]))
+    *_, step, ending = replay.sample_readings(100, tensor(0.5), tensor(3))
+    assert_close(ending, tensor([0.75, 0, 0, 0, 1])[step.long()])
+
+
 def test_dueling_values_are_the_states_plus_centred_advantages():
     critic = nn.QCritic(members=1, dueling=True).built(1, small_data("toys:TwoArms").spec, [])
     critic.network.layers[-1].bias.data.copy_(tensor([10.0, 1, 3]))

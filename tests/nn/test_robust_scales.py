@@ -6,6 +6,7 @@ from torch import tensor
 from torch.testing import assert_close
 
 from lightmeta.nn.inputs.robust import Readings, SquashedMoments, ValueScale
+from support import steps_of
 
 
 def fitted(rows):
@@ -34,6 +35,7 @@ def test_a_small_error_still_shows_beside_a_joint_that_spun():
 
 def value_scale(rewards, terminated, discount):
     scale = ValueScale()
+    scale.take_in(steps_of((1, len(rewards)), reward=[rewards]), lambda sums: sums)
     scale.refit(Readings(None, None, tensor(rewards), tensor(terminated)), tensor(discount), 1)
     return scale
 
@@ -48,9 +50,26 @@ def test_centring_lowers_the_value_of_a_long_life_and_of_a_short_one_alike():
     scale, discount = value_scale([1.0, 2, 1, 2], [0.0, 0, 0, 1], 0.9), tensor(0.9)
     for steps in (1, 5, 40):
         weights, ending = discount ** torch.arange(steps), (torch.arange(steps) == steps - 1).float()
-        scaled = scale(torch.ones(steps)) + scale.ending_reward(ending, discount)
+        scaled = scale.centred(torch.ones(steps), ending, discount)
         lowered = weights.sum() - (weights * scaled).sum() / scale.scale[0]
         assert lowered.item() == pytest.approx(10 * scale.offset.item(), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "rewards", [[100.0, 101] * 50, [1.0] * 50 + [0] * 40 + [10] * 10, [0.0] * 297 + [9] * 3]
+)
+def test_the_rewards_of_one_step_episodes_are_only_shifted_and_scaled(rewards):
+    scale, rewards = value_scale(rewards, [1.0] * len(rewards), 0.9), tensor(rewards)
+    scaled = scale.centred(rewards, tensor(1.0), tensor(0.9))
+    assert_close(scaled, (rewards - rewards.mean()) * scale.scale, rtol=1e-3, atol=1e-3)
+
+
+def test_a_wild_reward_does_not_flatten_the_others():
+    usual = [0.0, 1] * 500
+    assert (
+        value_scale([*usual, 1e9], [0.0] * 1001, 0.9).scale
+        > 0.9 * value_scale(usual, [0.0] * 1000, 0.9).scale
+    )
 
 
 def test_equal_rewards_leave_the_scale_alone():

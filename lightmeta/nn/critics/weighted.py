@@ -41,7 +41,7 @@ class WeightedCritic(QCritic):
         return super().new_network(inputs, hidden_sizes, outputs + 1)
 
     def with_spread(self, features: Tensor, actions: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Every member's Q ``[members, ..., choices]``, and σ before its softplus. Listed actions share one."""
+        """Q ``[members, ..., choices]``, and σ before its softplus. Listed actions share one σ."""
         if not self.discrete:
             values, spread = self.paired(features, actions).unbind(-1)
             return values, spread

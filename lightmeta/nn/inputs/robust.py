@@ -4,6 +4,7 @@ A random start may spin a joint a thousand times further than the error that is 
 mean and a deviation of all steps, the networks could then not tell that error from none.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -13,25 +14,32 @@ from lightmeta.functional.two_hot import symexp, symlog
 from lightmeta.nn.inputs.moments import CLIP, RunningMoments
 from lightmeta.nn.inputs.normalizer import Normalizer
 from lightmeta.nn.inputs.return_scale import RewardScale
-from lightmeta.spec import Spec
+from lightmeta.spec import Spec, Steps
 
 # Inputs are nearly linear up to so many units, and logarithmic beyond.
 KNEE = 2.0
+# From this knee on they are linear throughout, as those of format 2 were.
+NO_KNEE = 1e9
 # A unit is at least the deviation of all steps over this.
 MOST_GAIN = 100.0
 # The size of typical values.
 VALUE_SIZE = 10.0
+# A scaled reward beyond this is squeezed.
+MOST_REWARD = 20 * VALUE_SIZE
 # A fit counts like so many times the steps that came since the last, so that early ones fade.
 FORGETTING = 3.0
 
 
 class Readings(NamedTuple):
-    """Raw steps without pixels: ``observation`` and ``change [n, size]``, and the others ``[n]``."""
+    """Raw steps without pixels: ``observation`` and ``change [n, size]``, and the others ``[n]``.
+
+    ``ending`` is as ``Steps.ending`` gives it.
+    """
 
     observation: Tensor
     change: Tensor
     reward: Tensor
-    terminated: Tensor
+    ending: Tensor
 
 
 class SquashedMoments(RunningMoments):
@@ -62,7 +70,11 @@ class SquashedMoments(RunningMoments):
         self.gain.copy_((self.gain ** (1 - share) * gain**share).clamp(max=torch.finfo(torch.float32).max))
 
     def forward(self, values: Tensor) -> Tensor:
-        return (self.knee * symlog((values - self.centre) * (self.gain / self.knee))).clamp(-CLIP, CLIP)
+        linear = (values - self.centre) * self.gain
+        # ONNX has no log1p, and would round all that lies far below the knee to 0.
+        return torch.where(self.knee < NO_KNEE, self.knee * symlog(linear / self.knee), linear).clamp(
+            -CLIP, CLIP
+        )
 
     def inverse(self, standardised: Tensor) -> Tensor:
         unit = self.gain.reciprocal().masked_fill(self.gain == 0, 0)
@@ -80,20 +92,32 @@ class ValueScale(RewardScale):
         super().__init__()
         self.register_buffer("offset", torch.zeros(()))
         self.register_buffer("scale", torch.ones(1))
+        self.rewards = RunningMoments(1, rare_events=True)
+
+    def take_in(self, trials: Steps, sum_over_devices: Callable[[Tensor], Tensor]) -> None:
+        self.rewards.update(trials.reward[trials.valid.bool()].unsqueeze(-1), sum_over_devices)
 
     def refit(self, readings: Readings, discount: Tensor, rate: float) -> None:
-        reward, stops = readings.reward.double(), 1 - discount * (1 - readings.terminated.double())
+        # A wild reward is fenced. One that the moments have counted in full lies within this reach.
+        mean, reach = self.rewards.mean, self.rewards.count.sqrt().clamp(min=CLIP) * self.rewards.spread
+        reward = readings.reward.double().clamp(mean - reach, mean + reach)
+        stops = 1 - discount * (1 - readings.ending.double())
         steps = 1 / stops.mean().clamp(min=1e-4)
         mean_value = reward.mean() * steps
         self.offset.lerp_((mean_value * (1 - discount)).float(), rate)
-        unit = (reward - mean_value * stops).abs().mean() * steps / VALUE_SIZE
+        centred = reward - mean_value * stops
+        # The second keeps a rare reward from being squeezed.
+        unit = torch.maximum(centred.abs().mean() * steps, centred.square().mean().sqrt()) / VALUE_SIZE
         # Where all rewards are equal, what is left of them is rounding.
         moves = unit > 1e-6 * mean_value.abs()
         self.scale.copy_(torch.where(moves, self.scale ** (1 - rate) * unit**-rate, self.scale))
 
-    def ending_reward(self, ending: Tensor, discount: Tensor) -> Tensor:
-        """What a step adds to its scaled reward if it gives up the share ``ending [...]`` of what follows."""
-        return -ending * (discount / (1 - discount).clamp(min=1e-6) * self.offset * self.scale[0])
+    def centred(self, reward: Tensor, ending: Tensor, discount: Tensor) -> Tensor:
+        """``reward [...]``, scaled, for steps that give up the share ``ending [...]`` of what follows."""
+        forgone = ending * (discount / (1 - discount).clamp(min=1e-6))
+        scaled = ((reward - self.offset * (1 + forgone)) * self.scale[0]).clamp(-(CLIP**12), CLIP**12)
+        near = scaled.clamp(-MOST_REWARD, MOST_REWARD)
+        return near + symlog(scaled - near)
 
 
 class RobustNormalizer(Normalizer):
@@ -126,5 +150,7 @@ class RobustNormalizer(Normalizer):
         if isinstance(self.returns, ValueScale):
             self.returns.refit(readings, discount, self.rate)
 
-    def ending_reward(self, ending: Tensor, discount: Tensor) -> Tensor | float:
-        return self.returns.ending_reward(ending, discount) if isinstance(self.returns, ValueScale) else 0.0
+    def centred_reward(self, reward: Tensor, ending: Tensor, discount: Tensor) -> Tensor:
+        """``reward [...]`` as a value should learn from it."""
+        returns = self.returns
+        return returns.centred(reward, ending, discount) if isinstance(returns, ValueScale) else reward
