@@ -249,8 +249,8 @@ class PredictiveSAC(ActorCriticMethod):
         features = whole.features.flatten(0, 1).index_select(0, steps)
         batch = known.map(itemgetter(at))._replace(features=features)
         losses, metrics = self.soft_losses(batch)
-        losses |= self.auxiliary_losses(trials, summaries)
-        return losses | self.prediction_losses(batch, trials, seen, *at), metrics
+        losses |= self.prediction_losses(batch, trials, seen, *at)
+        return losses | dict(self.auxiliary_losses(trials, summaries)), metrics
 
     @torch.no_grad()
     def with_targets(self, batch: Transitions, valid: Tensor) -> Transitions:
@@ -320,7 +320,7 @@ class PredictiveSAC(ActorCriticMethod):
         if self.state_predictor:
             losses["forecast_loss"] = self.state_predictor.loss(features, trials, seen, trial, time)
         if self.task_predictor:
-            losses["task_loss"] = self.task_predictor.loss(
+            losses["task_guess_loss"] = self.task_predictor.loss(
                 summary, self.normalizer.task(trials.task[trial, time])
             )
         return {name: PREDICTION_SCALE * self.prediction_weight * loss for name, loss in losses.items()}

@@ -39,7 +39,6 @@ class Replay:
 
     Attributes:
         reserved: The steps that it has memory for.
-        trial_count: How many trials it holds, as a tensor on the device.
         trial_steps: The length of a sampled trial, which is enough for the longest that is held.
         episode_steps: The same for an episode.
     """
@@ -72,7 +71,7 @@ class Replay:
         # One row for each live trial, oldest first: where it starts in the stream, its length, its task.
         self._trials = np.zeros((0, 3), dtype=np.int64)
         self._counts = torch.zeros(3, dtype=torch.long, device=device)
-        self._step_count, self.trial_count, self._task_count = self._counts
+        self._step_count, self._trial_count, self._task_count = self._counts
         self._reserve(capacity if capacity > MOST_CAPACITY else min(capacity, expected or capacity))
 
     def _reserve(self, steps: int) -> None:
@@ -102,6 +101,11 @@ class Replay:
     def __len__(self) -> int:
         """The number of steps held."""
         return int(self._trials[:, 1].sum())
+
+    @property
+    def trial_count(self) -> Tensor:
+        """The number of trials held, on the device."""
+        return self._trial_count
 
     def add(self, trials: Steps, task_ids: Tensor) -> None:
         """Store ``trials [trials, time]``. A negative entry of ``task_ids [trials]`` is a task of its own."""
@@ -157,7 +161,7 @@ class Replay:
             index[: len(values)] = torch.from_numpy(values)
 
     def _draw_trials(self, count: int) -> Tensor:
-        return random_below(self.trial_count, (count,))
+        return random_below(self._trial_count, (count,))
 
     def sample_places(self, count: int) -> Tensor:
         """Handles ``[count]`` of stored steps, drawn with replacement. They last until the next ``add``."""

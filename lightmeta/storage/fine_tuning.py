@@ -19,6 +19,9 @@ def take_weights(
     """Give ``module`` the state of ``checkpoint``, but for ``fresh``, or name the misfits."""
     fit_weights(checkpoint, checkpoint[KEY], module)
     ours, theirs = module.state_dict(), dict(checkpoint["state_dict"])
+    for name in [name for name in ours.keys() & theirs.keys() if name.endswith(".filters")]:
+        # A filter is no longer than a training trial. It starts blind to the lags that it has never met.
+        theirs[name] = nn.functional.pad(theirs[name], (0, ours[name].shape[-1] - theirs[name].shape[-1]))
     prefixes = tuple(f"{each}." for each in fresh)
     theirs = {name: each for name, each in theirs.items() if not name.startswith(prefixes)}
     theirs |= {name: each for name, each in ours.items() if name.startswith(prefixes)}

@@ -91,7 +91,11 @@ def test_a_family_can_be_fine_tuned_on_one_system_or_on_other_parameters(env, na
     (first, family), (model, data), (resumed, _) = built(["gain"]), built(names), built(names)
     fit(first, family, 32).save_checkpoint("first.ckpt")
     model.init_from("first.ckpt")
-    assert same_weights(first.encoder, model.encoder) and same_weights(first.policy, model.policy)
+    lags = model.encoder.memories[0].window
+    assert torch.equal(first.encoder.memories[0].filters[:, :lags], model.encoder.memories[0].filters)
+    assert same_weights(first.encoder.read_out, model.encoder.read_out) and same_weights(
+        first.policy, model.policy
+    )
     assert same_weights(first.critic, model.critic) and model.normalizer.tasks.count == 0
     assert not (names and same_weights(first.task_predictor, model.task_predictor))
     fit(model, data, 32).save_checkpoint("second.ckpt")
