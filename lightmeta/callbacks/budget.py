@@ -11,7 +11,7 @@ from lightmeta.settings import checks
 class StepBudget(Callback):
     """Stops training once ``total_steps`` environment steps are collected and learned from.
 
-    Trials are always completed, so the last batch can take a run past its budget.
+    A batch is always completed, so the last one can take a run past its budget.
     """
 
     def __init__(self, total_steps: int) -> None:

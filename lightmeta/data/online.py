@@ -33,8 +33,8 @@ from lightmeta.training.randomness import draw_seed
 MOST_TRIALS, MOST_STEPS, MOST_EPISODES, MOST_WORKERS = 1_000_000, 10_000_000, 100_000, 1024
 # How many drawn tasks show their form, and how many their range.
 EXAMPLES, MANY_EXAMPLES = 16, 1000
-# Shorter trials are never paused.
-LEAST_STRETCH = 256
+# Shorter batches are never paused. Without steps_per_batch, trials pause after about so many steps each.
+LEAST_STRETCH, STRETCH_PER_ENV = 256, 1024
 
 
 def check_sizes(num_envs: int, episode_steps: int | None, episodes_per_trial: int | None) -> None:
@@ -200,8 +200,9 @@ class TaskDataModule(Rebuildable, HeldOutTrials):
 
         if self.ahead:
             trials = self.ahead.swap(lambda: self._order(method, draw()), device)
-        elif self.steps_per_batch and method.takes_stretches:
-            steps = max(LEAST_STRETCH, method.per_device(2 * self.steps_per_batch))
+        elif method.takes_stretches:
+            steps = 2 * self.steps_per_batch if self.steps_per_batch else STRETCH_PER_ENV * self.num_envs
+            steps = max(LEAST_STRETCH, method.per_device(steps))
             trials = self.stretches.collect(steps, draw, prepare, self._changes("train"))
         else:
             trials = self.collect(self._order(method, draw()), device)

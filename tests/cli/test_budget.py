@@ -113,7 +113,8 @@ def test_every_shipped_config_anneals_within_a_tenth_of_its_budget(name):
 
 
 def test_a_run_keeps_its_first_plan_and_continues_exactly(capsys):
-    main(["fit", "--config=default.yaml", *QUICK, "--total_steps=400"])
+    quick = [*QUICK, "--model.head_steps=1"]
+    main(["fit", "--config=default.yaml", *quick, "--total_steps=400"])
     said, run = capsys.readouterr().out, Path("runs/default/seed-0")
     assert "Planned for 400 env steps: model.learning_rate_decay_steps=400" in said
     assert "Estimated time" in said
@@ -121,13 +122,13 @@ def test_a_run_keeps_its_first_plan_and_continues_exactly(capsys):
         result(run)["env_steps"] == 400
         and sum(bool(row["val/return"]) for row in table(run / "metrics.csv")) > 3
     )
-    main(["fit", "--config=default.yaml", *QUICK, "--total_steps=600"])
+    main(["fit", "--config=default.yaml", *quick, "--total_steps=600"])
     assert "Continuing" in (said := capsys.readouterr().out) and "To plan for 600" in said
     main(
         [
             "fit",
             "--config=default.yaml",
-            *QUICK,
+            *quick,
             "--total_steps=600",
             "--planned_steps=400",
             "--trainer.default_root_dir=whole",

@@ -42,11 +42,12 @@ def ages(model):
     return model.replay.state_dict()["rows"][:, 0].tolist()
 
 
-def test_a_budget_is_kept_and_learned_from_within_one_episode():
-    model, data = built(episode_steps=None)
+@pytest.mark.parametrize(("steps_per_batch", "steps"), [(100, 512), (None, 1024)])
+def test_a_budget_is_kept_and_learned_from_within_one_episode(steps_per_batch, steps):
+    model, data = built(None, steps_per_batch)
     fit(model, data, 500)
-    assert (model.env_steps, model.updates, ages(model)) == (512, 4, [*range(512)])
-    assert model.normalizer.observations.count == 512
+    assert (model.env_steps, model.updates, ages(model)) == (steps, steps // 128, [*range(steps)])
+    assert model.normalizer.observations.count == steps
 
 
 def test_neither_a_validation_nor_a_resume_changes_a_paused_trial():

@@ -283,10 +283,12 @@ def test_rl2_learns_a_long_trial_in_windows_with_the_features_that_it_acted_on()
 @pytest.mark.parametrize("config", ["default", "ppo", "predictive-sac", "recurrent-sac", "varibad"])
 def test_episodes_of_5000_steps_train_in_bounded_memory(config):
     flags = ["--data.env=strangers:Lasting", "--data.env_kwargs={steps: 5000}", "--data.test_trials=2"]
-    flags += ["--data.num_envs=1", "--model.warmup_steps=4000"] * config.endswith("-sac")
+    flags += ["--data.num_envs=1", "--model.warmup_steps=4800"] * (
+        replays := config not in ("ppo", "varibad")
+    )
     # The config's own batches, which a plan for one step would shrink.
     flags += [f"--planned_steps={read_config(shipped_configs()[f'{config}.yaml'])['total_steps']}"]
-    flags += [f"--config={config}.yaml", "--total_steps=1"]
+    flags += [f"--config={config}.yaml", f"--total_steps={5000 if replays else 1}"]
     script = "import resource, sys, lightmeta.cli as c\nc.main(sys.argv[1:])\n"
     script += "print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)"
     peak = int(python("-c", script, "fit", *flags[-2:], *flags[:-2], timeout=900).stdout.split()[-1]) * 1024

@@ -40,6 +40,7 @@ def targets(env, terminated=0, actions=(1, 1, 1, 1, 1), **settings):
     last = model.target_critic.network.layers[-1]
     last.weight.zero_()
     last.bias.copy_(tensor([16.0, 0] if spec.actions.numbers else [15.0, -1, 1, 0]))
+    model.critic.load_state_dict(model.target_critic.state_dict())
     trials = steps_of(
         (1, 5),
         spec.observation_size,

@@ -59,7 +59,9 @@ def test_a_loaded_run_resumes_with_the_horizon_that_it_had():
         return small_data("CartPole-v1", episode_steps=200, num_envs=1)
 
     model = PredictiveSAC(
-        data().spec, hidden_sizes=[4], **SMALL | {"warmup_steps": 0, "updates_per_step": 0.2}
+        data().spec,
+        hidden_sizes=[4],
+        **SMALL | {"warmup_steps": 0, "updates_per_step": 0.05, "head_steps": 1},
     )
     fit(model, data(), 900, callbacks=[SaveAt(1)])
     resumed = Method.load_from_checkpoint("middle.ckpt")
