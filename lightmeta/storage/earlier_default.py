@@ -9,6 +9,8 @@ from lightmeta.settings.comparing import Settings
 REMOVED = ("acts_in_windows", "informed_critic", "target_steps", "forecast_weight")
 RELAY = "lightmeta.nn.memory.relay.RelayEncoder"
 OLD_PREDICTORS, NEW_PREDICTORS = ("motion_predictor", "forecast"), ("state_predictor", "task_predictor")
+# Its inputs were linear, as they are below a knee this far out.
+NO_KNEE = 1e12
 
 
 def _part(name: str, **arguments: Any) -> Settings:
@@ -59,8 +61,6 @@ def resolved_settings(stored: Settings, weights: dict[str, Any], given: Settings
 def fit_weights(checkpoint: dict[str, Any], entry: dict[str, Any], model: Any) -> None:
     """Change the ``checkpoint`` in place, to fit the ``model`` that was built from its migrated settings."""
     import torch
-
-    from lightmeta.nn.inputs.robust import NO_KNEE
 
     weights, fresh = checkpoint["state_dict"], model.state_dict()
     for name in list(weights):
