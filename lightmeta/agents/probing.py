@@ -9,11 +9,12 @@ from torch import Tensor
 
 from lightmeta.agents.base import Agent, State
 from lightmeta.agents.stepping import select_rows
-from lightmeta.nn.inference.probe import FOLDS, TaskProbe
+from lightmeta.nn.inference.probe import FOLDS, Examples, TaskProbe
 from lightmeta.spec import Experience, Steps
 
-# The moments of each trial that a probe is fitted on, within so many of its first steps.
-MOMENTS, MOST_STEPS = 32, 2048
+# A probe is fitted on moments within so many steps of a trial: some spread evenly, and some early in each of
+# the first episodes, where beliefs change fastest.
+MOST_STEPS, EVEN_MOMENTS, EARLY_MOMENTS, EPISODES = 2048, 16, 16, 3
 # With fewer tasks than this, a held-out one would lie far from all others. Trials are then held out.
 LEAST_TASKS = 10
 # What an agent has chosen to act on: a draw from its belief, or a plan for a goal that it sees.
@@ -37,21 +38,29 @@ def relive(agent: Agent, trials: Steps) -> Iterator[State]:
     yield state
 
 
+def has_belief(agent: Agent, device: torch.device) -> bool:
+    return knowledge(agent, agent.initial_state(1, device)) is not None
+
+
 def knowledge(agent: Agent, state: State) -> Tensor | None:
     """What a probe reads, ``[batch, size]``: the agent's belief, without what it chose from that."""
     parts = [value.flatten(1).float() for name, value in agent.belief(state).items() if name not in CHOICES]
     return torch.cat(parts, 1) if parts else None
 
 
-def fit_probe(agent: Agent, trials: Steps) -> TaskProbe | None:
-    """A probe on the CPU, unless the agent has no belief or there are too few ``trials [trials, time]``."""
+def fit_probe(agent: Agent, trials: Steps, calibrating: int = 0) -> TaskProbe | None:
+    """A probe on the CPU, unless the agent has no belief or there are too few ``trials [trials, time]``.
+
+    The spread is that of the errors in the last ``calibrating`` trials, or else in all.
+    """
     trials = trials[:, :MOST_STEPS]
     count, longest = trials.valid.shape
-    if count < FOLDS or knowledge(agent, agent.initial_state(1, trials.valid.device)) is None:
+    if count < FOLDS or not has_belief(agent, trials.valid.device):
         return None
-    # Half of them early, where beliefs change fastest.
-    early, even = torch.logspace(0, 1, MOMENTS // 2, base=longest), torch.linspace(0, longest, MOMENTS // 2)
-    times = torch.cat([early, even]).round().long().unique()
+    starts = ((trials.episode_start * trials.valid).mean(0) > 0.5).nonzero()[:EPISODES].cpu()
+    early = starts + torch.logspace(0, 1, EARLY_MOMENTS, base=longest / max(1, len(starts)))
+    times = torch.cat([early.flatten(), torch.linspace(0, longest, EVEN_MOMENTS)])
+    times = times.round().long().clamp(max=longest).unique()
     wanted = set(times.tolist())
     memories: Any = [
         knowledge(agent, state) for time, state in enumerate(relive(agent, trials)) if time in wanted
@@ -63,10 +72,14 @@ def fit_probe(agent: Agent, trials: Steps) -> TaskProbe | None:
     known, groups = task[:, 0].unique(dim=0, return_inverse=True)
     # Shuffled, because that numbers the tasks in the order of their values.
     groups = torch.randperm(len(known))[groups] if len(known) >= LEAST_TASKS else torch.arange(count)
-    return TaskProbe.fitted(memory[valid], task[valid], groups.unsqueeze(1).expand_as(valid)[valid])
+    calibrates = torch.arange(count) >= count - (calibrating or count)
+    labels = (each.expand_as(valid)[valid] for each in (times, groups[:, None], calibrates[:, None]))
+    return TaskProbe.fitted(Examples(memory[valid], task[valid], *labels))
 
 
 def estimates_along(agent: Agent, probe: TaskProbe, trials: Steps, numbers: list[int]) -> Tensor:
     """The mean and the spread of these of the task's numbers after each step, ``[2, trials, time, n]``."""
     memories: Any = (knowledge(agent, state) for state in islice(relive(agent, trials), 1, None))
-    return torch.stack([torch.stack(probe(memory.cpu()))[..., numbers] for memory in memories], 2)
+    steps = trials.valid.cumsum(1).cpu().unbind(1)
+    estimates = (probe(memory.cpu(), count) for memory, count in zip(memories, steps, strict=True))
+    return torch.stack([torch.stack(each)[..., numbers] for each in estimates], 2)

@@ -80,9 +80,16 @@ class RunCheckpoints(Checkpoint):
             self._save(trainer, method, "best.ckpt", weights_only=True)
 
     def on_train_end(self, trainer: Trainer, method: Method) -> None:
-        self._save(trainer, method, "last.ckpt")
+        try:
+            method.calibrate()
+        finally:
+            self._save(trainer, method, "last.ckpt")
+        method.calibrate(_path(trainer, "best.ckpt"))
 
     def _save(self, trainer: Trainer, method: Method, name: str, *, weights_only: bool = False) -> None:
-        path = Path(trainer.default_root_dir, "checkpoints", name)
         with method.timing("saving"):
-            trainer.save_checkpoint(path, weights_only=weights_only)
+            trainer.save_checkpoint(_path(trainer, name), weights_only=weights_only)
+
+
+def _path(trainer: Trainer, name: str) -> Path:
+    return Path(trainer.default_root_dir, "checkpoints", name)

@@ -23,6 +23,9 @@ from lightmeta.spec import Spec
 from lightmeta.training.evaluation import Scores, score
 from lightmeta.training.randomness import separate_streams
 
+# Fewer trials say too little of an estimate's rare, large errors. More would add little.
+LEAST_CALIBRATION_TRIALS, MOST_CALIBRATION_TRIALS = 32, 256
+
 
 class HeldOutTrials(LightningDataModule):
     """Runs agents greedily on validation and test tasks, with collectors that training shares."""
@@ -118,6 +121,22 @@ class HeldOutTrials(LightningDataModule):
                 deterministic=True,
                 changes=self._changes(split),
                 with_info=split != "train",
+            )
+
+    def calibration_trials(self, agent: Agent, model: Spec, device: torch.device) -> Iterator[TensorDict]:
+        """Greedy trials on fresh tasks of the training range: twice as many as a test has, within limits."""
+        batches = self._evaluation_ids("test")
+        count = min(2 * sum(map(len, batches)), MOST_CALIBRATION_TRIALS)
+        if count < LEAST_CALIBRATION_TRIALS or model.task_fields != self.spec.task_fields:
+            return
+        self.read_as(model)
+        rng, width = np.random.default_rng([self.task_seed, len(SPLITS)]), len(batches[0])
+        collector, changes = self._collector(self.family.simulator_size(width), device), self._changes("val")
+        for first in range(0, count, width):
+            tasks = [self._splits.sample("val", rng) for _ in range(min(width, count - first))]
+            seed = int(rng.integers(2**30))
+            yield collector.collect(
+                agent, tasks, [-1] * len(tasks), seed, deterministic=True, changes=changes
             )
 
     def reference_scores(

@@ -2,16 +2,17 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+import torch
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.trainer.states import TrainerFn
 from tensordict import TensorDict
 
-from lightmeta.agents.base import RandomAgent
+from lightmeta.agents.base import Agent, RandomAgent
 from lightmeta.data.batches import method_of, training_batches
 from lightmeta.data.formats import logs, minari_format
 from lightmeta.data.formats.finding import Found, find
@@ -24,6 +25,7 @@ from lightmeta.data.stitching import first_observations, stitched_trials, why_no
 from lightmeta.envs.tasks import task_fields, task_numbers
 from lightmeta.errors import CheckpointError, ConfigError
 from lightmeta.methods import Method
+from lightmeta.nn import CQL
 from lightmeta.settings import checks
 from lightmeta.settings.comparing import ENV_KEYS
 from lightmeta.spec import Spec
@@ -223,6 +225,10 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
     def test_dataloader(self) -> Any:
         return self._simulator().test_dataloader()
 
+    def calibration_trials(self, agent: Agent, model: Spec, device: torch.device) -> Iterator[TensorDict]:
+        if self.evaluation:
+            yield from self.evaluation.calibration_trials(agent, model, device)
+
     def _simulator(self) -> TaskDataModule:
         if self.evaluation is None:
             raise ConfigError("An agent can be scored only in a simulator. Set env in the data settings.")
@@ -237,6 +243,8 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
                 f"{type(method).__name__} learns only from its own trials, not from logs. "
                 "Use BOReL, PEARL, SAC or DQN."
             )
+        if stage == "fit" and not method.trainer.ckpt_path:
+            self._require_masks(method)
         if stage == "fit" and self._stitched_family:
             if not method.accepts_jumps:
                 raise ConfigError(
@@ -246,6 +254,16 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
             self._firsts = first_observations(self._stitched_family)
         if stage == "fit" and self.evaluation is None:
             method.trainer.limit_val_batches = 0
+
+    def _require_masks(self, method: Method) -> None:
+        """No logged step shows what a forbidden action is worth, yet targets would take the best of all."""
+        lacking = self.evaluation and self.evaluation.spec.has_action_mask and not self.spec.has_action_mask
+        if lacking and method.acts and not any(isinstance(part, CQL) for part in method.modules()):
+            raise ConfigError(
+                f"The env has action masks, but the logs in {self._root} have none, so values would rest on "
+                f"forbidden actions. Add {MASKS[0]}.npy and {MASKS[1]}.npy to the logs, or hold the values "
+                "of unlogged actions down with --model.critic_penalty=CQL."
+            )
 
     def teardown(self, stage: str) -> None:
         if self.evaluation:

@@ -16,7 +16,7 @@ from lightmeta.data.collection import TrialCollector
 from lightmeta.data.cuts import Cuts
 from lightmeta.data.held_out import HeldOutTrials
 from lightmeta.data.overlap import BatchAhead, Order
-from lightmeta.data.splits import Splits, SplitSettings
+from lightmeta.data.splits import Rules, Splits, SplitSettings
 from lightmeta.data.stretches import Draw, Stretches
 from lightmeta.envs.adapters.telling import TellingFamily
 from lightmeta.envs.changes import require_changeable
@@ -145,7 +145,7 @@ class TaskDataModule(Rebuildable, HeldOutTrials):
         )
         declares_trials = "episodes_per_trial" in vars(family)
         self.family = family = ClusterFamily(family, clusters) if clusters else family
-        self._splits = Splits(family, settings, task_seed)
+        self._splits = Splits(family, settings, task_seed, Rules())
         self.tasks = self._splits.tasks
         if show_task:
             self.family = family = TellingFamily(family, self._splits.examples(MANY_EXAMPLES))
@@ -278,7 +278,7 @@ class TaskDataModule(Rebuildable, HeldOutTrials):
         return {
             "cuts": self.cuts.state_dict(),
             "trial_length": self._trial_length,
-            "covers_ranges": self._splits.covers_ranges,
+            **self._splits.rules._asdict(),
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -286,8 +286,8 @@ class TaskDataModule(Rebuildable, HeldOutTrials):
         state = self.state_dict() | state_dict
         self.cuts.load_state_dict(state["cuts"])
         self._trial_length, splits = state["trial_length"], self._splits
-        if state["covers_ranges"] != splits.covers_ranges:
-            self._splits = Splits(splits.family, splits.settings, splits.seed, state["covers_ranges"])
+        if (rules := Rules(*(state[name] for name in Rules._fields))) != splits.rules:
+            self._splits = Splits(splits.family, splits.settings, splits.seed, rules)
             self.tasks = self._splits.tasks
 
     def teardown(self, stage: str) -> None:

@@ -1,14 +1,14 @@
 """The training, validation and test tasks."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from lightmeta.envs.adapters.parameters import Parameter
 from lightmeta.envs.adapters.variation import read_variation
 from lightmeta.envs.family import TaskFamily
-from lightmeta.envs.tasks import Task, with_arrays
+from lightmeta.envs.tasks import Task, between, is_numeric, is_real, task_numbers, with_arrays
 from lightmeta.errors import ConfigError
 from lightmeta.settings import checks
 
@@ -47,20 +47,27 @@ class SplitSettings:
         return list(self.tasks[split]) if isinstance(self.tasks[split], list | tuple) else []
 
 
+class Rules(NamedTuple):
+    """How the default tasks are chosen. A stored run keeps the rules that it began with.
+
+    Attributes:
+        covers_ranges: Whether a range in ``vary`` raises the family's counts.
+        holds_out: Whether the held-out tasks lie between listed training tasks, rather than on them.
+    """
+
+    covers_ranges: bool = True
+    holds_out: bool = True
+
+
 class Splits:
     """Draws tasks from a family, with the varied parameters laid over them.
-
-    Args:
-        covers_ranges: Whether a range in ``vary`` raises the family's default counts.
 
     Attributes:
         tasks: The task list of each split; ``None`` for training on fresh tasks.
     """
 
-    def __init__(
-        self, family: TaskFamily, settings: SplitSettings, seed: int, covers_ranges: bool = True
-    ) -> None:
-        self.family, self.settings, self.seed, self.covers_ranges = family, settings, seed, covers_ranges
+    def __init__(self, family: TaskFamily, settings: SplitSettings, seed: int, rules: Rules) -> None:
+        self.family, self.settings, self.seed, self.rules = family, settings, seed, rules
         self._example = example = family.example_task()
         own = set(example) if isinstance(example, Mapping) else set()
         for name, distribution in settings.variations["test"].items():
@@ -76,6 +83,7 @@ class Splits:
         undrawn = set(family.parameters) - own - set(settings.variations["train"])
         training = self._listed("train")
         self._pool = training if any(undrawn & set(task) for task in training if undrawn) else None
+        self._lines = lines(self._pool, family.parameters) if self._pool and rules.holds_out else []
         self.tasks: dict[str, Any] = {split: self._make(split) for split in SPLITS}
 
     @property
@@ -92,7 +100,10 @@ class Splits:
         """A fresh task from the distribution of ``split``."""
         pool = self._pool or (self.family.split_tasks or {}).get(split)
         draw = self.family.sample_task if split == "train" else self.family.sample_held_out_task
-        task = pool[int(rng.integers(len(pool)))] if pool else draw(rng)
+        if self._lines and split != "train":
+            task = point_on(self._lines[int(rng.integers(len(self._lines)))], rng)
+        else:
+            task = pool[int(rng.integers(len(pool)))] if pool else draw(rng)
         if not (variation := self.settings.variations[split]):
             return task
         drawn = {name: each.sample(rng, task.get(name)) for name, each in variation.items()}
@@ -114,7 +125,7 @@ class Splits:
     def _known(self, split: str) -> Sequence[Task] | None:
         """All the tasks that ``split`` can have, if they are few."""
         known = self._pool or (self.family.split_tasks or {}).get(split) or self.family.all_tasks
-        return None if self.settings.variations[split] else known
+        return None if self.settings.variations[split] or (self._lines and split != "train") else known
 
     def _make(self, split: str) -> list[Task] | None:
         setting, known = self.settings.tasks[split], self._known(split)
@@ -124,9 +135,8 @@ class Splits:
             if known:
                 return list(known)
             setting = self.family.split_sizes[split]
-            if self.covers_ranges and any(
-                each.kind != "choice" for each in self.settings.variations[split].values()
-            ):
+            has_range = any(each.kind != "choice" for each in self.settings.variations[split].values())
+            if (self.rules.covers_ranges and has_range) or self._lines:
                 setting = None if split == "train" else max(setting or 0, RANGE_TASKS[split])
         if setting is None and split == "train":
             return None
@@ -139,7 +149,42 @@ class Splits:
         if known:
             return [known[index] for index in sorted(rng.permutation(len(known))[:setting])]
         tasks = [self.sample(split, rng) for _ in range(setting)]
-        if self.settings.variations[split]:
+        if self.settings.variations[split] or self._lines:
             for task in tasks:
                 self.family.check_task(task)
         return tasks
+
+
+class Line(NamedTuple):
+    """Listed ``tasks`` that are alike but for the real numbers under ``names``."""
+
+    tasks: list[Task]
+    names: list[str]
+
+
+def lines(tasks: Sequence[Task], own_values: Mapping[str, Any]) -> list[Line]:
+    """A ``Line`` for each of ``tasks``, or none at all if no two have anything between them.
+
+    A number is real if any task, or the env itself, gives it as a float. Words and whole numbers are choices.
+    """
+    named = [(name, value) for task in tasks for name, value in task.items()]
+    reals = {name for name, value in named if is_real(value) or is_real(own_values.get(name))}
+    reals -= {name for name, value in named if not is_numeric(value)}
+    kinds: dict[str, list[Task]] = {}
+    for task in tasks:
+        kind = {name: np.shape(task[name]) if name in reals else task[name] for name in sorted(task)}
+        kinds.setdefault(repr(kind), []).append(task)
+    found = [Line(alike, sorted(reals & alike[0].keys())) for alike in kinds.values() for _ in alike]
+    return found if any(_differs(line.tasks, line.tasks[0]) for line in found) else []
+
+
+def point_on(line: Line, rng: np.random.Generator) -> Task:
+    """A task on the straight way between two of ``line``'s."""
+    first = line.tasks[int(rng.integers(len(line.tasks)))]
+    others = _differs(line.tasks, first) or [first]
+    second, share = others[int(rng.integers(len(others)))], rng.uniform()
+    return {**first, **{name: between(first[name], second[name], share) for name in line.names}}
+
+
+def _differs(tasks: Sequence[Task], one: Task) -> list[Task]:
+    return [task for task in tasks if task_numbers(task) != task_numbers(one)]

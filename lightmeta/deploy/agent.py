@@ -46,6 +46,7 @@ class DeployedAgent:
         with torch.no_grad():
             self._state = agent.initial_state(self._rows, torch.device("cpu"))
         self._starts = torch.ones(self._rows, dtype=torch.bool)
+        self._steps = torch.zeros(self._rows)
         self._acted: tuple[Tensor, Tensor] | None = None
         self._unobserved = torch.zeros_like(self._starts)
         self._untold = torch.full_like(self._starts, agent.needs_task)
@@ -77,7 +78,7 @@ class DeployedAgent:
         elif task is not None:
             raise ConfigError("This agent infers its task, and cannot be told it. Leave out task.")
         self._state = select_rows(rows, fresh, self._state)
-        self._starts = self._starts | rows
+        self._starts, self._steps = self._starts | rows, self._steps * ~rows
         self._unobserved = self._unobserved & ~rows
 
     @torch.no_grad()
@@ -116,6 +117,7 @@ class DeployedAgent:
         # A row that was reset since it acted must not learn from its old task.
         self._state = select_rows(self._unobserved, informed, self._state)
         self._starts, self._acted = self._starts | ended, None
+        self._steps = self._steps + self._unobserved
 
     @property
     def belief(self) -> dict[str, np.ndarray]:
@@ -133,7 +135,8 @@ class DeployedAgent:
         if self._probe is None:
             return {}
         with torch.no_grad():
-            means, spreads = map(self.spec.split_task, self._probe(knowledge(self._agent, self._state)))
+            estimate = self._probe(knowledge(self._agent, self._state), self._steps)
+        means, spreads = map(self.spec.split_task, estimate)
 
         def plain(rows: Tensor) -> Any:
             return rows.numpy() if self._batched else rows.item() if rows.ndim == 1 else rows[0].numpy()

@@ -25,8 +25,8 @@ def _named(prefix: str, field: Field) -> str:
 class AgentStep(nn.Module):
     """Learns what the last action led to, and chooses the next, greedily.
 
-    The memory is one tensor ``[batch, n]``: the agent's state, its last observation and action, and
-    whether it has acted at all. So zeros begin a trial.
+    The memory is one tensor ``[batch, n]``: the agent's state, its last observation and action,
+    whether it has acted at all and, for a probe, how often. So zeros begin a trial.
 
     A model cannot raise. So it acts on the last finite value of a reading that is NaN or infinite, and learns
     nothing from a step that held one.
@@ -38,7 +38,7 @@ class AgentStep(nn.Module):
         initial = agent.initial_state(1, torch.device("cpu"))
         self.initial = {name: each.detach() for name, each in initial.items()}
         self.sizes = [1, spec.observation_size, spec.action_size]
-        self.sizes += [value.numel() for value in self.initial.values()]
+        self.sizes += [value.numel() for value in self.initial.values()] + [1] * bool(probe)
 
     def example_inputs(self, batch: int) -> dict[str, Tensor]:
         """Zeros for every input, in order and under its name."""
@@ -72,6 +72,7 @@ class AgentStep(nn.Module):
         arrival = spec.observations.join(raw[count : 2 * count], check=False)
         mask = pad(raw[-1].float(), (spec.actions.numbers, 0), value=1.0) if spec.has_action_mask else None
         acted, *parts = memory.split(self.sizes, 1)
+        steps = [parts.pop()] if self.probe else []
         stored = zip(self.initial.items(), parts[2:], strict=True)
         before = {name: part.reshape(-1, *like.shape[1:]).to(like.dtype) for (name, like), part in stored}
         is_read = observation.isfinite()
@@ -96,10 +97,11 @@ class AgentStep(nn.Module):
             mask=mask,
         )
         kept = [state[name].reshape(-1, like.numel()).float() for name, like in self.initial.items()]
+        kept += [count + 1 for count in steps]
         next_memory = torch.cat(
             [torch.where(is_read.all(1, keepdim=True), SOUND, HELD), observation, action, *kept], 1
         )
         beliefs = [value.clone() for value in agent.belief(state).values()]
-        parts = self.probe(knowledge(agent, state)) if self.probe else ()
+        parts = self.probe(knowledge(agent, state), steps[0][:, 0]) if self.probe else ()
         estimates = [value for part in parts for value in spec.split_task(part).values()]
         return *spec.actions.split(action), next_memory, *beliefs, *estimates

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -108,7 +109,7 @@ class TaskFamily(ABC):
         evaluation_trials: The default least number of trials in a validation and in a test.
         test_protocol: How many episodes a test trial adapts for, and how many it then scores, each from the
             adapted memory. By default a test trial is like any other, and its last episode is scored.
-        parameters: Names that a task may set beside its own keys.
+        parameters: What a task may set beside its own keys, each with the env's own value if that is known.
         parallel_envs: The most envs that an evaluation steps at once.
         rewards_vary: Whether tasks may differ in their rewards.
         dynamics_vary: Whether tasks may differ in where actions lead.
@@ -127,7 +128,7 @@ class TaskFamily(ABC):
     split_sizes: Mapping[str, int | None] = {"train": 40, "val": 10, "test": 10}
     evaluation_trials: Mapping[str, int] = {"val": 10, "test": 100}
     test_protocol: tuple[int, int] | None = None
-    parameters: tuple[str, ...] = ()
+    parameters: Mapping[str, Any] = MappingProxyType({})
     parallel_envs: int = 16
     rewards_vary: bool = True
     dynamics_vary: bool = True

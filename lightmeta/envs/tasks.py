@@ -55,6 +55,23 @@ def with_arrays(task: Task, like: Task) -> Task:
     return np.array(task) if isinstance(like, np.ndarray) else task
 
 
+def between(first: Any, second: Any, share: float) -> Any:
+    """The number or the list of numbers that lies the ``share`` of the way from ``first`` to ``second``."""
+    mixed = (1 - share) * np.asarray(first, float) + share * np.asarray(second, float)
+    return mixed if isinstance(first, np.ndarray) else mixed.tolist()
+
+
+def is_numeric(value: Any) -> bool:
+    """Whether it is a number or a regular array of them."""
+    entries = np.array(value, dtype=object).ravel()
+    return all(isinstance(each, int | float | np.number) and not isinstance(each, bool) for each in entries)
+
+
+def is_real(value: Any) -> bool:
+    """Whether it is numeric, and holds a float."""
+    return is_numeric(value) and np.asarray(value).dtype.kind == "f"
+
+
 def task_vectors(tasks: Sequence[Task], size: int, device: torch.device) -> Tensor:
     """``[tasks, size]``. A task with another count of numbers is cut or padded to fit."""
     rows = [(task_numbers(task) + [0.0] * size)[:size] for task in tasks] if size else []

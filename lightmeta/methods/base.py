@@ -261,8 +261,11 @@ class Method(Rebuildable, LightningModule):
         """What reads the task's numbers from the agent's belief, if there are both."""
         if not (self.acts and self.spec.task_fields):
             return None
-        progress = self._run.env_steps, self._run.updates
-        return self._estimation.probe(self.remembering_agent(), progress, self.device)
+        return self._estimation.probe(self.remembering_agent(), self._run.progress, self.device)
+
+    def calibrate(self, path: Path | None = None) -> None:
+        """Calibrate the task estimate as a fit ends: its own, or that in an earlier checkpoint of the fit."""
+        self._saving.calibrate_file(path) if path else self._saving.calibrate()
 
     @property
     def starts_trained(self) -> bool:
@@ -420,6 +423,7 @@ class Method(Rebuildable, LightningModule):
         self._updater.finish_epoch(self._run)
 
     def on_train_end(self) -> None:
+        self.calibrate()
         self._run.stopwatch.stop()
         self._updater.stop()
 

@@ -1,5 +1,6 @@
 """How a method's run goes into a checkpoint or out of a worker process, and comes back."""
 
+import copy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from torch import Tensor
 import lightmeta
 from lightmeta import internals
 from lightmeta.errors import ConfigError
-from lightmeta.methods.estimating import Estimation
+from lightmeta.methods.estimating import Estimation, evaluating
 from lightmeta.settings import checks
 from lightmeta.spec import Spec
 from lightmeta.storage.checkpoint import (
@@ -21,6 +22,7 @@ from lightmeta.storage.checkpoint import (
     read_checkpoint,
     rebuilding,
     require_intact,
+    write_checkpoint,
 )
 from lightmeta.storage.earlier_default import has_relay
 from lightmeta.storage.fine_tuning import take_weights
@@ -74,7 +76,7 @@ class Saving:
         if trainer and resumes:
             self.run.restore(entry, trainer.world_size)
             mine = entry["ranks"][trainer.global_rank]
-            self.estimation.restore(entry.get("probe"), mine.get("recent"))
+            self.estimation.restore(entry.get("probe"), mine.get("recent"), self.run.progress)
             if ahead := _under_way(trainer):
                 ahead.load_state_dict(mine.get("ahead", {}))
         else:
@@ -120,6 +122,47 @@ class Saving:
         fresh = method.task_readers() if stored.task_fields != method.spec.task_fields else ()
         take_weights(method, checkpoint, path, fresh)
         self.run.starts_trained = True
+
+    def calibrate(self) -> None:
+        """Fit the probe of a run that has ended, with the spread of its errors in trials as a user's will be.
+
+        Training trials cannot show that: they explore, and the memory has learned from them.
+        """
+        if self._calibrates and self.estimation.calibrated_at != self.run.progress:
+            self.estimation.keep(self._calibrated(), self.run.progress)
+
+    def calibrate_file(self, path: Path) -> None:
+        """The same for an earlier checkpoint of this run, in place."""
+        if not (self._calibrates and path.exists()):
+            return
+        checkpoint = read_checkpoint(path)
+        entry = checkpoint[KEY]
+        # An earlier release's file stays as that wrote it.
+        if not entry.get("probe") or entry.get("has_flat_settings"):
+            return
+        if (entry["progress"]["env_steps"], entry["progress"]["updates"]) == self.estimation.calibrated_at:
+            probe = self.method.task_probe()
+        else:
+            own = copy.deepcopy(self.method.state_dict())
+            try:
+                self.method.load_state_dict(checkpoint["state_dict"])
+                probe = self._calibrated()
+            finally:
+                self.method.load_state_dict(own)
+        entry["probe"] = dict(probe.state_dict())
+        write_checkpoint(checkpoint, path)
+
+    @property
+    def _calibrates(self) -> bool:
+        method, trainer = self.method, self.method.trainer
+        has_simulator = hasattr(getattr(trainer, "datamodule", None), "calibration_trials")
+        return bool(has_simulator and trainer.is_global_zero and method.acts and method.spec.task_fields)
+
+    def _calibrated(self) -> Any:
+        method = self.method
+        with method.timing("evaluating"), evaluating(method):
+            fresh = method.trainer.datamodule.calibration_trials(method.agent(), method.spec, method.device)
+            return self.estimation.fitted(method.remembering_agent(), method.device, fresh)
 
     def results_of_worker(self) -> dict[str, Any]:
         """What rank 0 of a forked or spawned run sends to the caller's process, as plain data."""

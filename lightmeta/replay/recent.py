@@ -39,11 +39,13 @@ class RecentTrials:
         ):
             del self._batches[0], self._sizes[0]
 
-    def joined(self) -> Steps:
-        """All of them, padded to the longest."""
-        longest, columns = max(batch.valid.shape[1] for batch in self._batches), self._batches[0].columns()
-        batches = [batch.map(partial(widened, width=longest)) for batch in self._batches]
-        return Steps(**{name: torch.cat([getattr(batch, name) for batch in batches]) for name in columns})
+    def joined(self, *others: "RecentTrials") -> Steps:
+        """All of them and then those of any ``others``, padded to the longest."""
+        batches = [batch for each in (self, *others) for batch in each._batches]  # noqa: SLF001
+        longest = max(batch.valid.shape[1] for batch in batches)
+        columns = [batch.map(partial(widened, width=longest)).columns() for batch in batches]
+        shared = [name for name in columns[0] if all(name in each for each in columns)]
+        return Steps(**{name: torch.cat([each[name] for each in columns]) for name in shared})
 
     def state_dict(self) -> dict[str, Any]:
         return {"batches": [batch.columns() for batch in self._batches]}

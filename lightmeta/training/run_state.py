@@ -42,6 +42,10 @@ class RunState:
         self._restored: list[dict[str, Any]] | None = None
         self._stores_device: torch.device | None = None
 
+    @property
+    def progress(self) -> tuple[int, int]:
+        return self.env_steps, self.updates
+
     def counters(self) -> dict[str, Any]:
         """The ``progress`` and ``seconds`` of a checkpoint's entry."""
         progress = {"env_steps": self.env_steps, "updates": self.updates, "backlog": dict(self.backlog)}

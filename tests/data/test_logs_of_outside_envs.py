@@ -52,6 +52,15 @@ def test_an_action_outside_its_space_is_named(action, message):
         OfflineDataModule("logs", env=Dials)
 
 
+def test_logs_without_the_envs_masks_need_a_conservative_critic():
+    save([[0.0], [0.0]], [0, 1])
+    data = OfflineDataModule("logs", env=Doors, num_envs=2)
+    with pytest.raises(ConfigError, match="The env has action masks, but the logs in logs have none"):
+        fit(lightmeta.DQN(data.spec), data, 4)
+    fit(model := lightmeta.DQN(data.spec, warmup_steps=0, critic_penalty=lightmeta.nn.CQL()), data, 4)
+    assert model.updates
+
+
 def test_logged_masks_reach_replay():
     masks = {"action_mask": [[1, 0, 0], [0, 1, 0]], "next_action_mask": [[0, 1, 0], [0, 0, 0]]}
     save([[0.0], [0.0]], [0, 1], **masks)

@@ -10,7 +10,7 @@ import torch
 import lightmeta
 from lightmeta import ConfigError, nn, planners
 from lightmeta.agents.probing import knowledge, relive
-from lightmeta.nn.inference.probe import Ridge, TaskProbe
+from lightmeta.nn.inference.probe import Examples, Ridge, TaskProbe
 from lightmeta.replay import recent
 from support import CASES, SaveAt, fit, make, same_weights, small_data, some_trials, steps_of, trainer
 
@@ -34,13 +34,51 @@ def test_the_spread_follows_the_evidence_and_stays_the_priors_without_any():
         belief = (task[:, 0] - 500 + noise * torch.randn(len(task))) / (1 + (noise / 289) ** 2)
         return torch.column_stack([belief, noise, marks]), task
 
-    probe = TaskProbe.fitted(*rows(300), torch.arange(300).repeat_interleave(10))
+    steps, groups = torch.zeros(3000, dtype=torch.long), torch.arange(300).repeat_interleave(10)
+    probe = TaskProbe.fitted(Examples(*rows(300), steps, groups, steps == 0))
     memory, task = rows(1000)
-    mean, std = probe(memory)
+    mean, std = probe(memory, torch.zeros(len(memory)))
     assert std[::2, 0].mean() > 3 * std[1::2, 0].mean()
     assert ((mean - task).abs() < 2 * std).float().mean(0).min() > 0.9
     assert std[:, 1].mean().item() == pytest.approx(0.01 / 12**0.5, rel=0.1)
     assert (mean[:, 1] - 0.005).abs().mean() < 0.0005
+
+
+def test_the_spread_is_that_of_each_stage_of_the_calibrating_trials():
+    def rows(trials, noise):
+        """The memory does not show its own noise, which a second episode brings back."""
+        task, steps = torch.rand(trials, 1).repeat_interleave(3, 0), torch.tensor([1, 10, 11]).repeat(trials)
+        return (
+            task + noise * torch.tensor([5, 1, 4]).repeat(trials)[:, None] * torch.randn_like(task),
+            task,
+            steps,
+        )
+
+    torch.manual_seed(0)
+    both = [torch.cat(pair) for pair in zip(rows(300, 0.003), rows(250, 0.01), strict=True)]
+    groups, (memory, task, steps) = torch.arange(550).repeat_interleave(3), rows(3000, 0.01)
+
+    def coverage(calibrates):
+        mean, std = TaskProbe.fitted(Examples(*both, groups, calibrates))(memory, steps)
+        return ((mean - task).abs() <= 2 * std).float().view(-1, 3).mean(0), std.view(-1, 3).mean(0)
+
+    within, std = coverage(groups >= 300)
+    assert within.tolist() == pytest.approx([0.95] * 3, abs=0.03)
+    assert std.tolist() == pytest.approx([0.05, 0.01, 0.04], rel=0.15)
+    assert coverage(groups < 300)[0].max() < 0.7
+
+
+def test_both_checkpoints_are_honest_between_listed_tasks():
+    data = {"env": "toys:Cart", "train_tasks": [{"gain": 1}, {"gain": 3.0}], "hide_reward": True}
+    model = {"model.batch_size": 256, "model.head_steps": 0}
+    run = lightmeta.fit("default.yaml", {"data": data}, model, total_steps=1500, out="run")
+    tasks = {"data.test_tasks": [{"gain": gain} for gain in np.linspace(1.05, 2.95, 150).tolist()]}
+    for name in ("last", "best"):
+        tested = lightmeta.test(tasks, ckpt_path=run.folder / f"checkpoints/{name}.ckpt")
+        for stage in tested.result["task_estimate"]["gain"].values():
+            assert stage["within_two_std"] >= 0.88 and stage["std"] < 1.5 * stage["error"]
+    again = lightmeta.fit("default.yaml", {"data": data}, model, total_steps=1500, out="run")
+    assert again.result["task_estimate"] == run.result["task_estimate"]
 
 
 def test_recent_trials_are_bounded_and_padded(monkeypatch):

@@ -14,6 +14,7 @@ from torch import Tensor
 from lightmeta.envs.adapters.fields import Hide, action_codec, centred, spec_of_spaces
 from lightmeta.envs.adapters.group import EnvGroup, Reading, Results, attribute, keeping_streams, mask_of
 from lightmeta.envs.adapters.parameters import Parameterized
+from lightmeta.envs.adapters.remapping import require_remapped_masks
 from lightmeta.envs.adapters.workers import WorkerGroups
 from lightmeta.envs.adapters.wrappers import refusing
 from lightmeta.envs.family import SEED_LIMIT, Maker, Outcome, Simulator, TaskFamily
@@ -149,9 +150,11 @@ class GymFamily(EnvFamily):
         self.episode_steps = int(limit) if limit else None
         if isinstance(env, Parameterized):
             env.require_settable()
-            self.parameters, own = tuple(env.parameters), env.env
+            self.parameters, own = env.own_values, env.env
         self._read_tasks("set_task", own)
         self._read_spaces(hide)
+        if self.has_action_mask:
+            require_remapped_masks(self.env)
 
     @property
     def env(self) -> gymnasium.Env:

@@ -74,6 +74,8 @@ class Parameterized(gymnasium.Wrapper):
         self._own = set(own)
         self._attributes = [name for name in others if name not in self._arguments]
         self._defaults = self._read_attributes([*own, *arguments])
+        given = {name: each.default for name, each in arguments.items()} | kwargs | self._defaults
+        self.own_values = {name: given.get(name) for name in parameters}
         self._pinned: dict[str, Any] = {}
         self._patched = False
         self._derived_from = self._read_by_constructor()

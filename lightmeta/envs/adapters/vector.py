@@ -1,6 +1,7 @@
 """A Gymnasium vector env, in NumPy or torch, as a task family."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from lightmeta.envs.adapters.group import (
     unpacked,
 )
 from lightmeta.envs.adapters.gym import EnvFamily
+from lightmeta.envs.adapters.remapping import require_remapped_masks
 from lightmeta.envs.family import SEED_LIMIT, Maker, Outcome, Simulator, host_flags
 from lightmeta.envs.tasks import Task
 from lightmeta.errors import ConfigError
@@ -65,6 +67,12 @@ class VectorFamily(EnvFamily):
         if self._sub_masks and not all(_sub_envs_have(env, "action_masks")):
             raise ConfigError("env is a vector env, and only some of its sub-envs have action_masks.")
         self._read_spaces(hide)
+        if self.has_action_mask and isinstance(env.unwrapped, SyncVectorEnv):
+            require_remapped_masks(env.unwrapped.envs[0])
+        elif self.has_action_mask and isinstance(env.unwrapped, AsyncVectorEnv):
+            # Another process's wrappers cannot be looked into.
+            with closing(env.unwrapped.env_fns[0]()) as single:
+                require_remapped_masks(single)
         if not issubclass(self._info_type, Mapping):
             raise ConfigError(
                 f"env gives its info as a {self._info_type.__name__}, but a vector env's must be one dict. "

@@ -1,7 +1,9 @@
 """A read-out of the true task from an agent's memory. It is solved for, and so has no gradient."""
 
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
@@ -11,6 +13,26 @@ FOLDS, RANDOM_FEATURES = 5, 192
 PENALTIES = (1e-4, 1e-3, 1e-2, 0.1, 1.0, 10.0, 1e9)
 # A feature counts up to this many deviations from its mean.
 REACH = 6.0
+# The share of a normal distribution within two deviations.
+WITHIN_TWO = 0.9545
+# A stage of a trial is calibrated on its own if so many trials reach it.
+LEAST_ERRORS = 16
+
+
+class Examples(NamedTuple):
+    """What a probe is fitted on: ``memory [n, size]``, ``task [n, task_size]``, and the others ``[n]``.
+
+    Attributes:
+        steps: How many steps of its trial each memory has seen.
+        groups: Each is held out whole.
+        calibrates: Whether its error shows what errors to expect.
+    """
+
+    memory: Tensor
+    task: Tensor
+    steps: Tensor
+    groups: Tensor
+    calibrates: Tensor
 
 
 class Ridge:
@@ -45,7 +67,8 @@ class TaskProbe(nn.Module):
     """The mean and the spread of each of a task's numbers, in their own units, given a memory.
 
     Both are linear in the memory and in random features of it. The spread is fitted to the mean's errors on
-    tasks that it has not seen, so what the memory cannot tell keeps the spread of the training tasks.
+    tasks that it has not seen, so what the memory cannot tell keeps the spread of the training tasks. It is
+    then scaled for each step of a trial, so that 95% of those errors lie within two deviations.
     """
 
     centre: Tensor
@@ -73,15 +96,16 @@ class TaskProbe(nn.Module):
             torch.cat([standard, (standard @ self.projection + self.offset).tanh()], -1) - self.feature_mean
         )
 
-    def forward(self, memory: Tensor) -> tuple[Tensor, Tensor]:
-        """Both ``[..., task_size]``, for ``memory [..., size]``."""
-        features = self.features(memory)
-        share = (features @ self.spread_weights + self.log_spread).clamp(max=0).exp()
+    def forward(self, memory: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
+        """Both ``[batch, task_size]``, for ``memory [batch, size]`` after ``steps [batch]`` of a trial."""
+        features, stages = self.features(memory), self.log_spread.view(-1, len(self.prior_mean))
+        stage = stages[steps.clamp(max=len(stages) - 1).long()]
+        share = (features @ self.spread_weights + stage).clamp(max=0).exp()
         return self.prior_mean + self.prior_spread * (features @ self.mean_weights), self.prior_spread * share
 
     @classmethod
-    def fitted(cls, memory: Tensor, task: Tensor, groups: Tensor) -> Self:
-        """For ``memory [n, size]`` and ``task [n, task_size]``. Each of ``groups [n]`` is held out whole."""
+    def fitted(cls, examples: Examples) -> Self:
+        memory, task, steps, groups, own = examples
         generator, size, spread = torch.Generator().manual_seed(0), memory.shape[1], memory.std(0)
         count = min(RANDOM_FEATURES, len(memory) // 8)
         probe = cls({"centre": memory.mean(0), "feature_mean": torch.zeros(())})
@@ -91,24 +115,46 @@ class TaskProbe(nn.Module):
             offset=torch.randn(count, generator=generator),
         )
         features, task = probe.features(memory).double(), task.double()
-        centred = features - features.mean(0)
-        ridges = [Ridge(centred[:, :width], groups % FOLDS) for width in (size, None)]
-
-        def fit(targets: Tensor) -> tuple[Tensor, Tensor]:
-            """With few tasks, the random features only add noise."""
-            (plain, first), (richer, second) = (ridge.fit(targets) for ridge in ridges)
-            suffices = (first - targets).square().sum(0) <= (second - targets).square().sum(0)
-            return pad(plain, (0, 0, 0, count)).where(suffices, richer), first.where(suffices, second)
-
         prior_mean, prior_spread = task.mean(0), task.std(0, correction=0)
         standard = (task - prior_mean) / prior_spread.where(prior_spread > 0, 1)
-        mean_weights, predicted = fit(standard)
-        error = (predicted - standard).abs()
+        centred = features - features.mean(0)
+        mean_weights, predicted = _regress(centred, standard, groups, size)
+        error, shift = (predicted - standard).abs()[own], centred[own].mean(0)
         # In logarithms, since errors shrink manifold over a trial. One near 0 says little of the spread.
-        size_of_error = (error + 0.2 * error.mean(0) + 1e-6).log()
-        spread_weights, predicted = fit(size_of_error - size_of_error.mean(0))
-        # So that the held-out errors, in units of their spreads, have a mean square of 1.
-        log_spread = ((error / predicted.exp()).square().mean(0) + 1e-12).log() / 2
+        size_of_error = (error + 0.2 * _by_stage(error, steps[own], _mean)[steps[own]] + 1e-6).log()
+        size_of_error -= _by_stage(size_of_error, steps[own], _mean)[steps[own]]
+        spread_weights, predicted = _regress(centred[own] - shift, size_of_error, groups[own], size)
+        log_spread = _by_stage(error / predicted.exp(), steps[own], _log_deviation) - shift @ spread_weights
         probe._keep(feature_mean=features.mean(0), prior_mean=prior_mean, prior_spread=prior_spread)
         probe._keep(mean_weights=mean_weights, spread_weights=spread_weights, log_spread=log_spread)
         return probe
+
+
+def _regress(features: Tensor, targets: Tensor, groups: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """``Ridge.fit``, on only the first ``size`` features where the random ones add nothing but noise."""
+    fits = (Ridge(features[:, :width], groups % FOLDS).fit(targets) for width in (size, None))
+    (plain, first), (richer, second) = fits
+    suffices = (first - targets).square().sum(0) <= (second - targets).square().sum(0)
+    weights = pad(plain, (0, 0, 0, len(richer) - size)).where(suffices, richer)
+    return weights, first.where(suffices, second)
+
+
+def _by_stage(values: Tensor, steps: Tensor, statistic: Callable[[Tensor], Tensor]) -> Tensor:
+    """``[last step + 1, m]``: the ``statistic`` of ``values [n, m]`` at each step, interpolated."""
+    stages, counts = steps.unique(return_counts=True)
+    stages = stages[counts >= LEAST_ERRORS]
+    if not len(stages):
+        return statistic(values).expand(int(steps.max()) + 1, -1)
+    found = torch.stack([statistic(values[steps == stage]) for stage in stages], 1)
+    every = np.arange(int(steps.max()) + 1)
+    return torch.from_numpy(np.stack([np.interp(every, stages, each) for each in found], 1))
+
+
+def _mean(values: Tensor) -> Tensor:
+    return values.mean(0)
+
+
+def _log_deviation(errors: Tensor) -> Tensor:
+    """Of ``errors [n, m]``. Their quantile holds for any shape, and their mean square steadies it."""
+    by_quantile, by_square = errors.quantile(WITHIN_TWO, 0) / 2, errors.square().mean(0).sqrt()
+    return (by_quantile * by_square + 1e-12).log() / 2
