@@ -72,8 +72,8 @@ class StepProgressBar(ProgressBar):
             parts.append(f"val loss {method.losses['val']['loss']:.3g}")
         elif "val" in method.scores:
             returns = method.scores["val"].returns.mean(0)
-            last = f" (last episode {returns[-1]:.1f})" if len(returns) > 1 else ""
-            parts.append(f"val return {returns.sum():.1f}{last}")
+            last = f" (last episode {returns[-1]:.4g})" if len(returns) > 1 else ""
+            parts.append(f"val return {returns.sum():.4g}{last}")
         if self._since and self._since[1] < share < 1:
             parts.append(f"{self._left(share)} left")
         return share, ", ".join(parts)

@@ -41,7 +41,7 @@ def run(arguments: Sequence[str]) -> None:
     found = Diagnosis(data)
     returns, (shortest, longest) = found.scores.returns, found.episode_lengths
     _show("Speed", f"{found.steps_per_second:,.0f} steps a second, with {found.envs:,} envs")
-    spread = f"{returns.mean():.2f} per episode (from {returns.min():.2f} to {returns.max():.2f})"
+    spread = f"{returns.mean():.4g} per episode (from {returns.min():.4g} to {returns.max():.4g})"
     _show("Random policy", f"return {spread}, in episodes of {shortest} to {longest} steps")
     if data.cuts.applies:
         _show("Cap reached", f"in {found.cut_share:.0%} of those episodes")

@@ -1,6 +1,5 @@
 """The report's table: its numbers, and their forms for a spreadsheet, for Markdown and for LaTeX."""
 
-import math
 import re
 from collections.abc import Sequence
 from typing import IO, Any
@@ -9,6 +8,7 @@ import numpy as np
 
 from lightmeta.report.runs import Group
 from lightmeta.report.statistics import estimate, interquartile_mean
+from lightmeta.report.wording import with_minus, writer
 from lightmeta.storage.files import as_text, write_rows
 
 Row = dict[str, Any]
@@ -74,11 +74,8 @@ def with_interval(row: Row, key: str) -> str:
     if row[key] is None:
         return "–"
     mean, low, high = (row[key + suffix] for suffix in ("", "_low", "_high"))
-    # Two decimals, or as many as give a small return three digits.
-    largest = max(abs(mean), abs(low or 0), abs(high or 0))
-    places = max(2, 2 - math.floor(math.log10(largest))) if 0 < largest < 0.1 else 2
-    interval = "" if low is None else f" ({low:z.{places}f} to {high:z.{places}f})"
-    return f"{mean:z.{places}f}{interval}".replace("-", "−")
+    written = writer([mean, low, high], decimals=2)
+    return with_minus(written(mean) + ("" if low is None else f" ({written(low)} to {written(high)})"))
 
 
 def result_cells(rows: Sequence[Row]) -> Cells:

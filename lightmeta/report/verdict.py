@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from lightmeta.report.statistics import Estimate, over_seeds_and_tasks
+from lightmeta.report.wording import with_minus, writer
 
 
 class Verdict(NamedTuple):
@@ -35,18 +36,12 @@ class Verdict(NamedTuple):
 
     def sentence(self) -> str:
         gain, low, high = map(float, self.gain)
-        # Three digits of the largest of them.
-        largest = np.nanmax(np.abs([gain, low, high]))
-        places = max(0, 2 - math.floor(math.log10(largest))) if largest else 0
-
-        def written(number: float) -> str:
-            return f"{number:z,.{places}f}".replace("-", "−")
-
+        written = writer([gain, low, high], grouped=True)
         side = "more" if gain >= 0 else "less"
         amount = f"with its memory the agent earned {written(abs(gain))} {side} per trial"
         if math.isnan(low):
             lone = "seed" if self.seeds == 1 else "sampled task"
             return f"One {lone} gives no verdict: {amount} than without, which may be luck."
         opening = "paid" if low > 0 else "did harm" if high < 0 else "did not clearly pay"
-        interval = f"95% interval of the gain {written(low)} to {written(high)}"
+        interval = f"95% interval of the gain {with_minus(written(low))} to {with_minus(written(high))}"
         return f"Adapting {opening}: {amount} than without ({interval}; {self.seeds} seeds)."

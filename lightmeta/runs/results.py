@@ -19,6 +19,7 @@ from lightmeta.callbacks.tracing import MOST_NUMBERS
 from lightmeta.data import TaskDataModule
 from lightmeta.methods import Method
 from lightmeta.report.traces import Traces
+from lightmeta.report.wording import writer
 from lightmeta.settings.entries import task_entries
 from lightmeta.spec import Spec
 from lightmeta.storage.files import as_text, publishing, write_rows
@@ -92,7 +93,7 @@ def _print_scores(scores: Scores, references: Mapping[str, Scores]) -> None:
         values = ours[:, index]
         numbers = [values.mean(), values.std(correction=0), values.min(), values.max()]
         numbers += [returns[:, index].mean() for returns in theirs]
-        table.add_row(str(label), *(f"{number:.2f}" for number in numbers))
+        table.add_row(str(label), *map(writer(map(float, numbers), decimals=2), map(float, numbers)))
     Console(highlight=False).print(table)
     if (rate := scores.summary().get("success_rate")) is not None:
         print(f"Success rate: {rate:.1%}")

@@ -13,6 +13,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 from lightmeta.report.parameters import is_number, telling_names
 from lightmeta.report.runs import Group
 from lightmeta.report.statistics import Estimate, estimate, mean_curve
+from lightmeta.report.wording import label
 
 STYLES = ["--", "-.", ":"]
 TREND_POINTS = 8
@@ -87,7 +88,7 @@ def against_parameters(groups: Sequence[Group]) -> Figure | None:
     rows, legend = -(-len(names) // columns), {}
     figure = Figure(figsize=(9, 0.9 + 3.1 * rows), layout="constrained")
     for place, name in enumerate(names, 1):
-        axes = figure.add_subplot(rows, columns, place, xlabel=name, ylabel="test return per trial")
+        axes = figure.add_subplot(rows, columns, place, xlabel=label(name), ylabel="test return per trial")
         numeric = all(is_number(task.get(name)) for run in runs for task in run.tasks)
         for index, own in known.items():
             values = [

@@ -6,6 +6,7 @@ from matplotlib.figure import Figure
 
 from lightmeta.report.figures.behaviour import AGENT, panels_of
 from lightmeta.report.traces import Traces
+from lightmeta.report.wording import label
 
 MOST_PANELS, MOST_POINTS = 4, 200
 
@@ -31,7 +32,7 @@ def estimate_against_truth(traces: Traces) -> Figure:
         found = summary[name]["trial"]
         fit = "" if found["r2"] is None else f"R² {found['r2']:.2f}, "
         axes.set_title(f"{fit}{found['within_two_std']:.0%} within their bars", fontsize="medium")
-        axes.set(xlabel=f"true {name}", ylabel=f"estimated {name}")
+        axes.set(xlabel=label(f"true {name}"), ylabel=label(f"estimated {name}"))
     return figure
 
 
@@ -44,7 +45,7 @@ def error_over_time(traces: Traces) -> Figure:
         axes.plot(steps, columns[f"error.{name}"], color=AGENT, label="error (root mean square)")
         axes.plot(steps, columns[f"std.{name}"], color="C1", linestyle="--", label="the spread that it gives")
         axes.axhline(traces.task[name][:, 0].std(), color="grey", linestyle=":", label="the tasks' spread")
-        axes.set(xlabel="steps into the trial", ylabel=name, ylim=(0, None))
+        axes.set(xlabel="steps into the trial", ylabel=label(name), ylim=(0, None))
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
     return figure
 
@@ -67,7 +68,7 @@ def recovery(traces: Traces) -> Figure:
         )
         axes.plot(steps, _rms(error), color=AGENT, label="error")
         axes.plot(steps, _rms(std), color="C1", linestyle="--", label="the spread that it gives")
-        axes.set(ylabel=name, ylim=(0, 1.25 * axes.get_ylim()[1]))
+        axes.set(ylabel=label(name), ylim=(0, 1.25 * axes.get_ylim()[1]))
         axes.legend(frameon=False, loc="upper right")
     for axes in panels:
         axes.axvline(0, color="grey", linewidth=1)

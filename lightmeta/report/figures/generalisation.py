@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 
 from lightmeta.report.figures.behaviour import AGENT, panels_of
 from lightmeta.report.parameters import is_number, telling_names
+from lightmeta.report.wording import label
 from lightmeta.settings.entries import task_entries
 
 
@@ -36,7 +37,7 @@ def return_by_task(tasks: Sequence[Any], returns: np.ndarray, training: Sequence
         if returns.shape[1] > 1:
             axes.scatter(values, returns[:, 0], s=12, color="C1", alpha=0.6, label="first episode")
         axes.scatter(values, returns[:, -1], s=12, color=AGENT, alpha=0.8, label="last episode")
-        axes.set(xlabel=name, ylabel="return")
+        axes.set(xlabel=label(name), ylabel="return")
         # Ticks are made on demand, and must be made within this context.
         axes.get_xticklabels()
     handles = {each.get_label(): each for axes in panels for each in axes.get_legend_handles_labels()[0]}

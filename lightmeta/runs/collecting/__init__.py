@@ -117,7 +117,7 @@ def _collect_group(config: Namespace, data: TaskDataModule, tasks: list[Task], f
         shifts = np.resize(np.random.permutation(len(tasks) - 1) + 1, rounds).tolist() if rounds else []
         replayed = [histories.play(agents.agent(), shift) for shift in shifts]
     first, last = (score(histories.rounds[index].flatten(0, 1)).returns.mean() for index in (0, -1))
-    print(f"Their return per episode went from {first:.2f} to {last:.2f}, while exploring.")
+    print(f"Their return per episode went from {first:.4g} to {last:.4g}, while exploring.")
     for index, (task, folder) in enumerate(zip(tasks, folders, strict=True)):
         own, others = ([each[index] for each in part] for part in (histories.rounds, replayed))
         if not folder.exists():
