@@ -178,7 +178,8 @@ for name, (label, flags) in PARTS.items():
 
 
 def few(label: str, env: str | dict[str, Any], steps: int, target: float | None, **more: Any) -> Case:
-    case = Case("default.yaml", env, steps=steps, seeds=3, target=target, table="few-steps", label=label)
+    seeds = 3 if steps < 100_000 else 1
+    case = Case("default.yaml", env, steps=steps, seeds=seeds, target=target, table="few-steps", label=label)
     return case.but({"trainer.accelerator": "cpu"}, **more)
 
 
@@ -186,16 +187,22 @@ def popgym(name: str, steps: int, target: float, **more: Any) -> Case:
     return few(name, f"popgym:popgym-{name}-v0", steps, target, **more)
 
 
+def payloads(low: float, high: float) -> dict[str, Any]:
+    return {"env": "drone:Drone", "vary": {"payload": {"uniform": [low, high]}}}
+
+
 HOPPER = {"env": "Hopper-v5", "vary": {"model.body_mass": {"log_uniform": [0.5, 2], "scale": True}}}
-gait = partial(few, steps=100_000, seeds=1, minutes=20)
+gait = partial(few, steps=100_000, seeds=2, minutes=20)
+HEATER = {"env": "WaterHeater", "hide_reward": True}
 BUDGETS = {
-    "heater": few("Water heater", {"env": "WaterHeater", "hide_reward": True}, 60_000, -75.7, minutes=4),
+    "heater": few("Water heater", HEATER, 60_000, -75.7, minutes=4, measure=measures.estimate),
+    "drone": few("Drone", payloads(0, 1.5) | {"hide_reward": True}, 20_000, None, measure=measures.chatter),
     "half-cheetah": gait("HalfCheetah-v5", "HalfCheetah-v5", target=7700),
     "plain-hopper": gait("Hopper-v5", "Hopper-v5", target=2300),
     "walker": gait("Walker2d-v5", "Walker2d-v5", target=1900),
     "ant": gait("Ant-v5", "Ant-v5", target=2300),
-    "cheetah-vel-300k": few("Cheetah-vel", "CheetahVel", 300_000, -62, seeds=1, minutes=20),
-    "miswired": few("Miswired cheetah", "CheetahMiswired", 300_000, None, seeds=1, minutes=20),
+    "cheetah-vel-300k": few("Cheetah-vel", "CheetahVel", 300_000, -62, seeds=3, minutes=20),
+    "miswired": few("Miswired cheetah", "CheetahMiswired", 300_000, None, seeds=2, minutes=20),
     "dark-room": few("DarkRoom, last episode", "DarkRoom", 1_000_000, 14, seeds=1, score="last", minutes=30),
     "repeat-previous": popgym("RepeatPreviousEasy", 30_000, 0.9),
     "repeat-first": popgym("RepeatFirstEasy", 30_000, 0.9).but(label="RepeatFirstEasy (held out)"),
@@ -215,9 +222,12 @@ BUDGETS = {
     "semi-circle": few("Semi-circle", "SemiCircle", 500_000, 0.8, scaled=True),
     "wind": few("Wind", "Wind", 500_000, 0.8, scaled=True),
     "grid": few("GridNavi", "GridNavi", 500_000, 0.8, scaled=True),
-    "pendulum": few("Pendulum, g from 2 to 14", PENDULUM, 50_000, None),
     "hopper": few("Hopper, masses × 0.5 to 2", HOPPER, 200_000, None),
     "cheetah-vel": few("Cheetah-vel, 1M steps", "CheetahVel", 1_000_000, -45, seeds=1),
+    "repeat-previous-medium-longer": popgym("RepeatPreviousMedium", 1_200_000, 0.9),
+    "sparse-point-longer": few(
+        "Sparse point robot", "SparsePointRobot", 2_000_000, 0.8, score="last", scaled=True
+    ),
     **{
         name.lower(): few(f"{name} (held out)", name, 100_000, None, seeds=1)
         for name in ("InvertedDoublePendulum-v5", "Reacher-v5", "Pusher-v5", "MountainCarContinuous-v0")
@@ -226,15 +236,15 @@ BUDGETS = {
 PLAIN_CRITIC = {"model.critic": "QCritic", "model.critic.layer_norm": True}
 # What takes each ingredient out, and the seeds on each env that should need it.
 WITHOUT = {
-    "gaps": ({"model.critic_penalty": None}, {"mine-sweeper": 3}),
-    "head-steps": ({"model.head_steps": 0}, {"heater": 3, "point-robot": 3}),
-    "luck": ({"model.sampling.luck_weight": 0}, {"wind": 3}),
-    "memory": ({"model.encoder": "NoMemory"}, {"heater": 3, "pendulum": 3, "hopper": 3, "miswired": 1}),
-    "prediction": ({"model.prediction_weight": 0}, {"heater": 3, "point-robot": 3}),
-    "recency": ({"model.sampling.recency": 0}, {"heater": 3, "point-robot": 3}),
-    "smoothness": ({"model.smoothness_weight": 0}, {"heater": 3, "half-cheetah": 3}),
-    "traces": ({"model.return_lambda": 0}, {"heater": 3, "half-cheetah": 3}),
-    "weighting": (PLAIN_CRITIC | {"model.critic.pessimism": 0.5}, {"heater": 3, "half-cheetah": 3}),
+    "gaps": ({"model.critic_penalty": None}, {"noisy-cart-pole": 3, "mine-sweeper": 1}),
+    "head-steps": ({"model.head_steps": 0}, {"drone": 3, "noisy-cart-pole": 3}),
+    "luck": ({"model.sampling.luck_weight": 0}, {"sparse-point": 1}),
+    "memory": ({"model.encoder": "NoMemory"}, {"miswired": 1, "hopper": 1}),
+    "prediction": ({"model.prediction_weight": 0}, {"drone": 3, "noisy-cart-pole": 3}),
+    "recency": ({"model.sampling.recency": 0}, {"drone": 3, "noisy-cart-pole": 3}),
+    "smoothness": ({"model.smoothness_weight": 0}, {"drone": 3}),
+    "traces": ({"model.return_lambda": 0}, {"drone": 3, "noisy-cart-pole": 3}),
+    "weighting": (PLAIN_CRITIC | {"model.critic.pessimism": 0.5}, {"drone": 3}),
 }
 
 FEW_STEPS = {
@@ -250,18 +260,14 @@ FEW_STEPS = {
         for part, (flags, envs) in WITHOUT.items()
         for name, seeds in envs.items()
     },
+    "few-steps/miswired.told": BUDGETS["miswired"].but({"data.show_task": True}, seeds=1, table=""),
 }
 
 # docs/adapting.md
 
-
-def payloads(low: float, high: float) -> dict[str, Any]:
-    return {"env": "drone:Drone", "vary": {"payload": {"uniform": [low, high]}}}
-
-
 adapting = partial(Case, "default.yaml", flags={"data.hide_reward": True}, seeds=3)
 compared = partial(adapting, procedure="compare", measure=measures.estimate)
-SWING, DRONE = compared(PENDULUM, steps=50_000, seeds=4), compared(payloads(0, 1.5), steps=20_000)
+SWING, DRONE = compared(PENDULUM, steps=50_000), compared(payloads(0, 1.5), steps=20_000)
 
 
 def changes(name: str, steady: Case, steps: int) -> dict[str, Case]:
@@ -278,6 +284,11 @@ ADAPTING = {
     "adapting/drone": DRONE,
     "adapting/no-effect": compared(
         {"env": "drone:Painted", "vary": {"colour": {"uniform": [0, 1]}}}, steps=5000
+    ),
+    "adapting/listed": adapting(
+        {"env": "drone:Drone", "train_tasks": [{"payload": each} for each in (0.0, 0.75, 1.5)]},
+        steps=20_000,
+        measure=measures.estimate,
     ),
     **changes("adapting/pendulum", SWING, 100),
     **changes("adapting/drone", DRONE, 50),

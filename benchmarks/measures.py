@@ -2,6 +2,7 @@
 
 import csv
 import math
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -203,15 +204,42 @@ def paired_gain(runs: list[Run], controls: list[Run]) -> Figures:
 
 
 def estimate(run: Run) -> Figures:
-    """How good the estimate of the task's one number is after an episode."""
-    (found,) = run.result["task_estimate"].values()
-    return found["first_episode"]
+    """The estimates after an episode, and the range of their coverage over the parameters and the stages.
+
+    The stages are the first step, every doubling of that, and the last. ``width`` is spread over error.
+    """
+    columns, found = _traces(run), run.result["task_estimate"]
+    last = int(columns["step"].max())
+    stages = [columns["step"] == step for step in {2**n - 1 for n in range(last.bit_length())} | {last}]
+    coverage, width = [], []
+    for name in found:
+        error, std = np.abs(columns[f"estimate.{name}"] - columns[f"task.{name}"]), columns[f"std.{name}"]
+        coverage += [np.mean(error[rows] <= 2 * std[rows]) for rows in stages]
+        width.append(np.sqrt(np.mean(std**2) / np.mean(error**2)))
+    figures = {"least_coverage": min(coverage), "most_coverage": max(coverage), "width": max(width)}
+    return next(iter(found.values()))["first_episode"] | figures | {"coverage": np.mean(coverage)}
+
+
+def chatter(run: Run) -> Figures:
+    """The mean change of the action in a step, in the second half of each episode and in the env's units."""
+    columns, half = _traces(run), run.agent().spec.episode_steps // 2
+    actions = np.column_stack([columns[name] for name in columns.dtype.names if name.startswith("action")])
+    return {"chatter": np.abs(np.diff(actions, axis=0))[columns["step"][1:] % (2 * half) > half].mean()}
+
+
+def _traces(run: Run) -> np.ndarray:
+    """Only a test writes them, so a run that is none is tested."""
+    with TemporaryDirectory() as out:
+        tested = (
+            run if (run.folder / "traces.csv").exists() else lightmeta.test(ckpt_path=run.checkpoint, out=out)
+        )
+        return np.genfromtxt(tested.folder / "traces.csv", delimiter=",", names=True, deletechars="")
 
 
 def errors_after_changes(run: Run) -> Figures:
     """The estimate's root-mean-square error after 0, 10 and 30 steps in a new task that lasts so long."""
     (name,) = run.result["task_estimate"]
-    columns = np.genfromtxt(run.folder / "traces.csv", delimiter=",", names=True, deletechars="")
+    columns = _traces(run)
     trial, task, guess = columns["trial"], columns[f"task.{name}"], columns[f"estimate.{name}"]
     starts = 1 + np.flatnonzero((np.diff(task) != 0) & (np.diff(trial) == 0))
     starts = np.array([each for each in starts if np.sum(task[each : each + 30] == task[each]) == 30])

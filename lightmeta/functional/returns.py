@@ -31,12 +31,13 @@ def traced_returns(one_step: Tensor, reward: Tensor, discounts: Tensor, traces: 
 def horizon(rewards: Tensor, trial_steps: int) -> float:
     """How many steps values should look ahead, given a sample of ``rewards [n]``.
 
-    It is 3·√trial_steps, since precise control is easier to learn over a short one. But it is at least the
-    wait for a reward: if one step in k departs from the median, the ratio below is k.
+    It is 3·√trial_steps, since precise control is easier to learn over a short one. In a long trial, where
+    a fall has far causes, it is a fifth of that trial, up to 200. And it is at least the wait for a reward:
+    if one step in k departs from the median, the ratio below is k.
     """
     departures = (rewards.double() - rewards.median()).abs()
     wait = (departures.square().mean() / departures.mean().square()).nan_to_num(0)
-    return max(3 * trial_steps**0.5, min(float(wait), trial_steps))
+    return max(3 * trial_steps**0.5, min(trial_steps, 1000) / 5, min(float(wait), trial_steps))
 
 
 def lambda_returns(

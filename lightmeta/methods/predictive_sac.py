@@ -57,12 +57,17 @@ READINGS = 2048
 MOST_COMBINATIONS = 64
 # The first and the last target entropy: in nats for a number, and as a share of the most for choices.
 NUMBER_ENTROPY, CHOICE_ENTROPY = (0.0, -2.5), (0.5, 0.1)
+# For each factor e that α lies below the first, a number's target entropy rises by the second. An action that
+# hardly moves the values would otherwise follow the critic's noise, and one that needs precision stay noisy.
+USUAL_TEMPERATURE, ENTROPY_GIVE = 0.01, 0.5
 # The predictions' weight beside the critic's loss, in the memory that both train.
 PREDICTION_SCALE = 3.0
 # With so many trials in the replay, the summary costs half as much.
 FEW_TRIALS = 300
 # A change of an action by more than this, of its range of 2, counts by its logarithm.
 JITTER = 0.02
+# A plant that needs precision has a high α, at which the cost of changes would make its loop sluggish.
+MOST_SMOOTHNESS_UNIT = 0.02
 
 Auto = Literal["auto"]
 
@@ -295,11 +300,12 @@ class PredictiveSAC(ActorCriticMethod):
         return super().temperature_loss(entropy + self.target_entropy - self.wanted_entropy)
 
     def smoothness_loss(self, batch: Transitions) -> Tensor:
-        """L_Δ = w·α·mean Σ_i log(1 + |μ_i(x′) - μ_i(x)| / ε): dear for jitter, and cheap for a bold move."""
+        """L_Δ = w·α·mean log(1 + |μ_i(x′) - μ_i(x)| / ε): dear for jitter, and cheap for a bold move."""
         pairs = torch.stack([each[: math.ceil(len(each) / 4)] for each in batch.for_actor()])
         now, then = self.policy.act(pairs, deterministic=True)[..., : self.spec.actions.numbers]
-        roughness = ((then - now).abs() / JITTER).log1p().sum(-1).mean()
-        return self.smoothness_weight * self.progress.square() * self.temperature * roughness
+        roughness = ((then - now).abs() / JITTER).log1p().mean()
+        unit = self.temperature.clamp(max=MOST_SMOOTHNESS_UNIT)
+        return self.smoothness_weight * self.progress.square() * unit * roughness
 
     def prediction_losses(
         self, batch: Transitions, trials: Steps, seen: StepFeatures, trial: Tensor, time: Tensor
@@ -361,14 +367,20 @@ class PredictiveSAC(ActorCriticMethod):
         return NUMBER_ENTROPY[1] * self.spec.actions.numbers + CHOICE_ENTROPY[1] * self._choice_entropy
 
     @property
-    def wanted_entropy(self) -> Tensor:
-        """H̄ now, on its way down to ``target_entropy``."""
+    def scheduled_entropy(self) -> Tensor:
+        """On its way down to ``target_entropy``."""
         first = NUMBER_ENTROPY[0] * self.spec.actions.numbers + CHOICE_ENTROPY[0] * self._choice_entropy
         return self.target_entropy + (first - self.default_target_entropy()) * (1 - self.progress)
 
+    @property
+    def wanted_entropy(self) -> Tensor:
+        """H̄ now."""
+        give = ENTROPY_GIVE * (math.log(USUAL_TEMPERATURE) - self.log_temperature.detach())
+        return self.scheduled_entropy + self.spec.actions.numbers * give
+
     def choice_entropy_share(self) -> Tensor:
-        numbers = NUMBER_ENTROPY[0] + (NUMBER_ENTROPY[1] - NUMBER_ENTROPY[0]) * self.progress
-        return ((self.wanted_entropy - numbers * self.spec.actions.numbers) / self._choice_entropy).clamp(
+        number = NUMBER_ENTROPY[0] + (NUMBER_ENTROPY[1] - NUMBER_ENTROPY[0]) * self.progress
+        return ((self.scheduled_entropy - number * self.spec.actions.numbers) / self._choice_entropy).clamp(
             0, 1
         )
 

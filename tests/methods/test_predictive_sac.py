@@ -99,22 +99,24 @@ def test_a_weighted_critic_learns_the_mean_of_a_rare_reward():
     assert critic.value(zeros[:1], zeros[:1, None]).item() == pytest.approx(2, abs=0.01)
 
 
-def test_jitter_costs_by_its_logarithm_and_more_as_the_run_goes_on(monkeypatch):
-    model = PredictiveSAC(small_data("toys:TwoSides").spec, smoothness_weight=3, temperature=0.5)
+@pytest.mark.parametrize(("temperature", "unit"), [(0.005, 0.005), (0.5, 0.02)])
+def test_jitter_costs_by_its_logarithm_and_more_as_the_run_goes_on(monkeypatch, temperature, unit):
+    model = PredictiveSAC(small_data("toys:TwoSides").spec, smoothness_weight=3, temperature=temperature)
     monkeypatch.setattr(model.policy, "act", lambda features, deterministic: features)
     batch = Transitions(torch.zeros(4, 1), None, None, torch.full((4, 1), 0.06), None)
     assert model.smoothness_loss(batch) == 0
     model.progress.fill_(0.5)
-    assert model.smoothness_loss(batch).item() == pytest.approx(3 * 0.25 * 0.5 * math.log(4))
+    assert model.smoothness_loss(batch).item() == pytest.approx(3 * 0.25 * unit * math.log(4))
 
 
-def test_the_target_entropy_falls_over_the_run():
-    model = PredictiveSAC(small_data(toys.Body).spec)
+@pytest.mark.parametrize(("temperature", "give"), [(0.01, 0), (0.01 / math.e, 0.5), (0.01 * math.e**2, -1)])
+def test_the_target_entropy_falls_over_the_run_and_with_its_price(temperature, give):
+    model = PredictiveSAC(small_data(toys.Body).spec, temperature=temperature)
     numbers = model.spec.actions.numbers
     for progress, wanted in [(0, 0), (0.5, -1.25 * numbers), (1, -2.5 * numbers)]:
         model.progress.fill_(progress)
         (slope,) = torch.autograd.grad(model.temperature_loss(tensor(1.0)), model.log_temperature)
-        assert slope.item() == pytest.approx(1 - wanted)
+        assert slope.item() == pytest.approx(1 - wanted - give * numbers, abs=1e-4)
 
 
 def test_masks_never_put_the_target_entropy_out_of_reach():
@@ -215,9 +217,13 @@ def test_each_trial_strays_by_its_own_log_uniform_chance():
     assert not (anew == action)[strayed].any()
 
 
-@pytest.mark.parametrize(("paying", "expected"), [(0, 60), (4000, 60), (100, 60), (20, 200), (1, 400)])
+@pytest.mark.parametrize(("paying", "expected"), [(0, 80), (4000, 80), (100, 80), (20, 200), (1, 400)])
 def test_the_horizon_is_short_unless_rewards_are_rare(paying, expected):
     assert horizon(7 + (torch.arange(4000) < paying).float(), 400) == pytest.approx(expected)
+
+
+def test_the_horizon_grows_with_the_trial_up_to_a_point():
+    assert [horizon(torch.ones(9), steps) for steps in (100, 1000, 2500, 10_000)] == [30, 200, 200, 300]
 
 
 def test_the_memory_steps_once_in_an_update_and_the_policy_half_as_often_as_the_critic():

@@ -18,13 +18,18 @@ def fitted(rows):
 
 def test_squashed_readings_are_standard_in_any_unit():
     rows = torch.randn(4000, 1)
-    raw = torch.cat([rows, 1e-6 * rows, 300 + 5 * rows, (rows > 1).float(), 0 * rows + 7], 1)
+    raw = torch.cat([rows, 1e-6 * rows, 300 + 5 * rows, (rows > 0).float(), 0 * rows + 7], 1)
     read = (moments := fitted(raw))(raw)
     assert_close(read[:, :4].mean(0), torch.zeros(4), rtol=0, atol=1e-3)
-    assert_close(read[:, :4].std(0), torch.ones(4), rtol=0, atol=1e-2)
+    assert_close(read[:, :4].std(0), torch.ones(4), rtol=0, atol=3e-2)
     assert_close(read[:, 1:3], read[:, :1].expand(-1, 2), rtol=0, atol=1e-3)
     assert not moments(raw + 1)[:, 4].any()
     assert_close(moments.inverse(read), raw, rtol=1e-4, atol=1e-4)
+
+
+def test_a_reading_that_mostly_rests_counts_for_as_little():
+    forces = torch.randn(4000, 3) * (torch.arange(4000).unsqueeze(1) < tensor([40, 400, 4000]))
+    assert fitted(forces)(forces).var(0).tolist() == pytest.approx([0.02, 0.2, 1], rel=0.02)
 
 
 def test_a_small_error_still_shows_beside_a_joint_that_spun():

@@ -43,7 +43,11 @@ class Readings(NamedTuple):
 
 
 class SquashedMoments(RunningMoments):
-    """z = k·symlog((x - m) / (k·s)), with the m and s under which z has mean 0 and variance 1."""
+    """z = k·symlog((x - m) / (k·s)), with the m and s under which z has mean 0 and variance 1.
+
+    A reading that mostly rests at one value, as a contact force does, has less: twice the share of steps
+    in which it does not. At 1, many such readings would drown the others in their spikes.
+    """
 
     centre: Tensor
     gain: Tensor
@@ -55,15 +59,18 @@ class SquashedMoments(RunningMoments):
         self.register_buffer("gain", torch.ones(size))
         self.register_buffer("knee", torch.tensor(KNEE))
 
-    def refit(self, rows: Tensor, rate: float) -> None:
+    def refit(self, rows: Tensor, rate: float, *, rests: bool = True) -> None:
         """Move m and 1/s the share ``rate`` of the way to those of ``rows [n, size]``, by Newton's method."""
         is_new = (self.gain == 0) | (rate == 1)
         centre, gain = self.shift.where(is_new, self.centre), self.scale.where(is_new, self.gain)
+        moving = (rows != rows.median(0).values).double().mean(0)
+        variance = (2 * moving).clamp(max=1) if rests else torch.ones_like(moving)
         for _ in range(8 if rate == 1 else 2):
             linear = (rows.double() - centre) * gain
             squashed, slope = self.knee * symlog(linear / self.knee), 1 / (1 + linear.abs() / self.knee)
             centre = centre + torch.where(gain > 0, squashed.mean(0) / (slope.mean(0) * gain), 0)
-            excess = (squashed.square().mean(0) - 1) / (2 * (squashed * linear * slope).mean(0) + 1e-6)
+            excess = (squashed.square().mean(0) - variance) / (2 * (squashed * linear * slope).mean(0) + 1e-6)
+            excess = excess * (variance > 0)
             gain = torch.minimum(gain * (-excess.clamp(-1, 1)).exp(), MOST_GAIN * self.scale.double())
         share = torch.where(is_new, 1.0, rate)
         self.centre.lerp_(centre.float(), share)
@@ -146,7 +153,7 @@ class RobustNormalizer(Normalizer):
         columns = readings.observation, readings.change, readings.reward.unsqueeze(-1)
         for moments, rows in zip((self.observations, self.changes, self.rewards), columns, strict=True):
             if isinstance(moments, SquashedMoments):
-                moments.refit(rows, self.rate)
+                moments.refit(rows, self.rate, rests=moments is not self.rewards)
         if isinstance(self.returns, ValueScale):
             self.returns.refit(readings, discount, self.rate)
 
