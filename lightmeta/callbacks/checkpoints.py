@@ -86,6 +86,13 @@ class RunCheckpoints(Checkpoint):
             self._save(trainer, method, "last.ckpt")
         method.calibrate(_path(trainer, "best.ckpt"))
 
+    def on_fit_end(self, trainer: Trainer, method: Method) -> None:
+        if not self.is_restored:
+            # The run had ended before, perhaps while it calibrated.
+            method.calibrate()
+            for name in ("last.ckpt", "best.ckpt"):
+                method.calibrate(_path(trainer, name))
+
     def _save(self, trainer: Trainer, method: Method, name: str, *, weights_only: bool = False) -> None:
         with method.timing("saving"):
             trainer.save_checkpoint(_path(trainer, name), weights_only=weights_only)

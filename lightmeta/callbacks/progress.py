@@ -12,6 +12,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 
 from lightmeta.callbacks.budget import StepBudget
 from lightmeta.methods import Method, PredictiveSAC
+from lightmeta.wording import number
 
 # Where output goes to a file, a line is printed this often in place of the bar.
 SECONDS_BETWEEN_LINES = 15
@@ -72,8 +73,8 @@ class StepProgressBar(ProgressBar):
             parts.append(f"val loss {method.losses['val']['loss']:.3g}")
         elif "val" in method.scores:
             returns = method.scores["val"].returns.mean(0)
-            last = f" (last episode {returns[-1]:.4g})" if len(returns) > 1 else ""
-            parts.append(f"val return {returns.sum():.4g}{last}")
+            last = f" (last episode {number(returns[-1])})" if len(returns) > 1 else ""
+            parts.append(f"val return {number(returns.sum())}{last}")
         if self._since and self._since[1] < share < 1:
             parts.append(f"{self._left(share)} left")
         return share, ", ".join(parts)

@@ -10,6 +10,7 @@ from lightmeta.runs.configs.layers import drop_other_families, without_training
 from lightmeta.runs.configs.parsing import Parser, blaming, make_parser, parse
 from lightmeta.runs.diagnosis import Diagnosis
 from lightmeta.runs.trainers import prepare_process
+from lightmeta.wording import number
 
 
 def checking_parser() -> Parser:
@@ -41,7 +42,7 @@ def run(arguments: Sequence[str]) -> None:
     found = Diagnosis(data)
     returns, (shortest, longest) = found.scores.returns, found.episode_lengths
     _show("Speed", f"{found.steps_per_second:,.0f} steps a second, with {found.envs:,} envs")
-    spread = f"{returns.mean():.4g} per episode (from {returns.min():.4g} to {returns.max():.4g})"
+    spread = f"{number(returns.mean())} per episode (from {number(returns.min())} to {number(returns.max())})"
     _show("Random policy", f"return {spread}, in episodes of {shortest} to {longest} steps")
     if data.cuts.applies:
         _show("Cap reached", f"in {found.cut_share:.0%} of those episodes")

@@ -3,28 +3,39 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
 from tensordict import TensorDict
+from torch.nn.utils.rnn import pad_sequence
 
 from lightmeta.agents import Agent
 from lightmeta.data.batches import Batches, method_of
 from lightmeta.data.collection import ScriptedAgent, TrialCollector
+from lightmeta.data.controllers import ControllerAgent, UserController
 from lightmeta.data.cuts import Cuts
-from lightmeta.data.splits import SPLITS, Splits
+from lightmeta.data.splits import SPLITS, Rules, Splits
 from lightmeta.envs.changes import Changes
 from lightmeta.envs.family import TaskFamily
 from lightmeta.spec import Spec
-from lightmeta.training.evaluation import Scores, score
+from lightmeta.training.evaluation import Evaluation, Scores
 from lightmeta.training.randomness import separate_streams
+from lightmeta.training.ranks import Ranks
 
 # Fewer trials say too little of an estimate's rare, large errors. More would add little.
 LEAST_CALIBRATION_TRIALS, MOST_CALIBRATION_TRIALS = 32, 256
+
+
+class Played(NamedTuple):
+    """A reference's ``scores``, its mean ``rewards [time]``, and the mean of each number in ``info``."""
+
+    scores: Scores
+    rewards: torch.Tensor
+    info: dict[str, float]
 
 
 class HeldOutTrials(LightningDataModule):
@@ -36,6 +47,8 @@ class HeldOutTrials(LightningDataModule):
     cuts: Cuts
     task_seed: int
     task_change_steps: int | None
+    baseline: UserController | None = None
+    _baseline_trials: Played | None = None
     _keeps_env = False
     _splits: Splits
     _least_trials: Mapping[str, int]
@@ -54,6 +67,21 @@ class HeldOutTrials(LightningDataModule):
     @property
     def samples_test_tasks(self) -> bool:
         return self._splits.is_sampled("test")
+
+    @property
+    def tests_on_training_list(self) -> bool:
+        return self._splits.tests_on_training_list
+
+    @property
+    def task_rules(self) -> dict[str, bool]:
+        """How the default tasks are chosen. Setting them chooses those again."""
+        return self._splits.rules._asdict()
+
+    @task_rules.setter
+    def task_rules(self, given: Mapping[str, bool]) -> None:
+        if (rules := Rules(**given)) != (splits := self._splits).rules:
+            self._splits = Splits(splits.family, splits.settings, splits.seed, rules)
+            self.tasks, self._baseline_trials = self._splits.tasks, None
 
     @contextmanager
     def keeping_env(self) -> Iterator[None]:
@@ -131,9 +159,12 @@ class HeldOutTrials(LightningDataModule):
             return
         self.read_as(model)
         rng, width = np.random.default_rng([self.task_seed, len(SPLITS)]), len(batches[0])
-        collector, changes = self._collector(self.family.simulator_size(width), device), self._changes("val")
+        collector, changes = (
+            self._collector(self.family.simulator_size(width), device),
+            self._changes("train"),
+        )
         for first in range(0, count, width):
-            tasks = [self._splits.sample("val", rng) for _ in range(min(width, count - first))]
+            tasks = [self._splits.sample_in_training_range(rng) for _ in range(min(width, count - first))]
             seed = int(rng.integers(2**30))
             yield collector.collect(
                 agent, tasks, [-1] * len(tasks), seed, deterministic=True, changes=changes
@@ -142,13 +173,39 @@ class HeldOutTrials(LightningDataModule):
     def reference_scores(
         self, split: str = "test", *, device: torch.device | str = "cpu"
     ) -> dict[str, Scores]:
-        """The scores of the family's oracle and other references, on the split's own tasks and starts."""
-        references = {}
-        for name, controller in self.family.reference_controllers(self.spec).items():
-            batches, agent = range(len(self._evaluation_ids(split))), ScriptedAgent(controller)
-            parts = [score(self.evaluation_trials(agent, split, batch, device=device)) for batch in batches]
-            references[name] = Scores(*(torch.cat(column).cpu() for column in zip(*parts, strict=True)))
-        return references
+        """The scores of the baseline and the family's references, on the split's own tasks and starts."""
+        controllers = self.family.reference_controllers(self.spec).items()
+        references = {name: self._play(ScriptedAgent(each), split, device) for name, each in controllers}
+        if self.baseline:
+            references["baseline"] = (
+                self.baseline_trials(device) if split == "test" else self._play_baseline(split, device)
+            )
+        return {name: each.scores for name, each in references.items()}
+
+    def baseline_trials(self, device: torch.device | str = "cpu") -> Played | None:
+        """The baseline on the test tasks, if there is one. It plays once for each test."""
+        if self.baseline and not self._baseline_trials:
+            self._baseline_trials = self._play_baseline("test", device)
+        return self._baseline_trials
+
+    def _play_baseline(self, split: str, device: torch.device | str, batches: int | None = None) -> Played:
+        assert self.baseline is not None
+        with self._in_full_view() as (data, spaces):
+            return data._play(ControllerAgent(self.baseline, spaces), split, device, batches)  # noqa: SLF001
+
+    def _in_full_view(self) -> AbstractContextManager[tuple["HeldOutTrials", Spec]]:
+        """These trials with nothing hidden, and the spaces that the env itself has."""
+        raise NotImplementedError
+
+    def _play(
+        self, agent: Agent, split: str, device: torch.device | str, batches: int | None = None
+    ) -> Played:
+        evaluation, rewards = Evaluation(torch.device(device)), []
+        for batch in range(batches or len(self._evaluation_ids(split))):
+            evaluation.add(trials := self.evaluation_trials(agent, split, batch, device=device), {})
+            rewards += trials["reward"].cpu().unbind()
+        mean_rewards = pad_sequence(rewards, batch_first=True).mean(0)
+        return Played(evaluation.finish(Ranks())[0], mean_rewards, evaluation.info_means(Ranks()))
 
     def _collector(
         self, rows: int, device: torch.device, protocol: tuple[int, int] | None = None, *, masks: bool = True

@@ -19,7 +19,7 @@ from lightmeta.data.formats.finding import Found, find
 from lightmeta.data.formats.folders import read_folders
 from lightmeta.data.formats.logs import DESCRIPTION, MASKS, REPLAYED, Dataset, Known
 from lightmeta.data.mixing import TrialSampler
-from lightmeta.data.online import TaskDataModule, check_sizes, with_named_env
+from lightmeta.data.online import TaskDataModule, check_sizes, with_named_code
 from lightmeta.data.relabelling import origin_family, relabeller, why_not_relabel
 from lightmeta.data.stitching import first_observations, stitched_trials, why_not_stitch
 from lightmeta.envs.tasks import task_fields, task_numbers
@@ -81,6 +81,7 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
         wrappers: list[Any] | None = None,
         hide: list[Any] | None = None,
         hide_reward: bool = False,
+        baseline: str | Callable[..., Any] | None = None,
         vary: dict[str, Any] | None = None,
         test_vary: dict[str, Any] | None = None,
         val_tasks: int | list[Any] | Literal["default"] = "default",
@@ -108,7 +109,7 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
             if action_bounds is not None and list(action_bounds) != [-1, 1]:
                 raise ConfigError(f"action_bounds cannot be set for {root}, whose {DESCRIPTION} holds them.")
             action_bounds = [-1, 1] if spec.action_bounds else None
-        for name in ENV_KEYS:
+        for name in (*ENV_KEYS, "baseline"):
             if self._arguments.get(name) and not env:
                 raise ConfigError(f"{name} needs an env to apply to. Set env too.")
 
@@ -180,7 +181,7 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
         )
 
     def recipe(self) -> Recipe:
-        return with_named_env(super().recipe(), self._arguments.get("env"))
+        return with_named_code(super().recipe(), self._arguments)
 
     def state_dict(self) -> dict[str, Any]:
         return {"fingerprint": logs.fingerprint(self.logs)}
@@ -199,6 +200,9 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
         return self._sampler.sample(count, rng, 0 if self.spec.open_ended else self.spec.trial_steps)
 
     def train_dataloader(self) -> Any:
+        # Only now is it known whether a run resumes, and that goes on as it began.
+        if not (method := method_of(self)).trainer.ckpt_path:
+            self._require_masks(method)
         return training_batches(self, self.batches_per_epoch, self._fresh_trials)
 
     def _fresh_trials(self, method: Method) -> TensorDict:
@@ -243,8 +247,6 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
                 f"{type(method).__name__} learns only from its own trials, not from logs. "
                 "Use BOReL, PEARL, SAC or DQN."
             )
-        if stage == "fit" and not method.trainer.ckpt_path:
-            self._require_masks(method)
         if stage == "fit" and self._stitched_family:
             if not method.accepts_jumps:
                 raise ConfigError(
@@ -259,10 +261,11 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
         """No logged step shows what a forbidden action is worth, yet targets would take the best of all."""
         lacking = self.evaluation and self.evaluation.spec.has_action_mask and not self.spec.has_action_mask
         if lacking and method.acts and not any(isinstance(part, CQL) for part in method.modules()):
+            penalty = ", or hold the values of unlogged actions down with --model.critic_penalty+=CQL"
             raise ConfigError(
                 f"The env has action masks, but the logs in {self._root} have none, so values would rest on "
-                f"forbidden actions. Add {MASKS[0]}.npy and {MASKS[1]}.npy to the logs, or hold the values "
-                "of unlogged actions down with --model.critic_penalty=CQL."
+                f"forbidden actions. Add {MASKS[0]}.npy and {MASKS[1]}.npy to the logs"
+                f"{penalty * hasattr(method, 'penalties')}."
             )
 
     def teardown(self, stage: str) -> None:
@@ -275,7 +278,7 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
 
 EVALUATION_KEYS = (
     *("env", *ENV_KEYS, "val_tasks", "test_tasks", "val_trials", "test_trials"),
-    *("hide_reward", "task_seed", "workers", "episodes_per_trial", "episode_steps"),
+    *("hide_reward", "baseline", "task_seed", "workers", "episodes_per_trial", "episode_steps"),
 )
 
 

@@ -1,7 +1,8 @@
 """The DataModule for learning from a simulator."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Literal
 
@@ -13,6 +14,7 @@ from tensordict import TensorDict
 from lightmeta.data.batches import method_of, training_batches
 from lightmeta.data.clusters import ClusterFamily
 from lightmeta.data.collection import TrialCollector
+from lightmeta.data.controllers import UserController
 from lightmeta.data.cuts import Cuts
 from lightmeta.data.held_out import HeldOutTrials
 from lightmeta.data.overlap import BatchAhead, Order
@@ -25,8 +27,9 @@ from lightmeta.envs.tasks import Task, task_fields, task_numbers
 from lightmeta.errors import ConfigError
 from lightmeta.methods import Method
 from lightmeta.settings import checks
-from lightmeta.spec import UNFINISHED
+from lightmeta.spec import UNFINISHED, Spec
 from lightmeta.storage.recipe import Rebuildable, Recipe
+from lightmeta.storage.trust import CODE_KEYS
 from lightmeta.training.randomness import draw_seed
 
 # Far above what a study needs. A larger number is a slip, which would fill the memory before any message.
@@ -55,6 +58,8 @@ class TaskDataModule(Rebuildable, HeldOutTrials):
         hide: Entries of a Dict or a Tuple, or indices of an array, that the agent must not see.
         hide_reward: Train an agent that never reads rewards, and so needs none when it is deployed.
         show_task: Put the true task into the observation, as ``true_task``, for an upper reference.
+        baseline: A controller to score beside the agent, as ``module:Name``: a class whose instances have
+            ``act(observation)`` and perhaps ``reset()``, or a plain function.
         clusters: A ``TrajectoryClustering``'s checkpoint, whose clusters replace the env's tasks and rewards.
         vary: A distribution for each constructor argument, attribute or task key that tasks should differ
             in, such as ``{g: {uniform: [2, 20]}}``; also ``log_uniform``, ``integer`` and ``choice``.
@@ -92,6 +97,7 @@ class TaskDataModule(Rebuildable, HeldOutTrials):
         hide: list[Any] | None = None,
         hide_reward: bool = False,
         show_task: bool = False,
+        baseline: str | Callable[..., Any] | None = None,
         clusters: str | None = None,
         vary: dict[str, Any] | None = None,
         test_vary: dict[str, Any] | None = None,
@@ -128,6 +134,7 @@ class TaskDataModule(Rebuildable, HeldOutTrials):
         if not isinstance(hide or [], list | tuple):
             raise ConfigError(f"hide must be a list, as in [{hide}].")
         self.env, self.task_seed = env, task_seed
+        self.baseline = None if baseline is None else UserController(baseline, "baseline")
         self.num_envs, self.batches_per_epoch = num_envs, batches_per_epoch
         settings = SplitSettings(
             vary, test_vary, {"train": train_tasks, "val": val_tasks, "test": test_tasks}
@@ -179,7 +186,7 @@ class TaskDataModule(Rebuildable, HeldOutTrials):
         self.ahead: BatchAhead | None = None
 
     def recipe(self) -> Recipe:
-        return with_named_env(super().recipe(), self.env)
+        return with_named_code(super().recipe(), self._arguments)
 
     def sample_task(self, rng: np.random.Generator) -> Task:
         """A fresh task from the training distribution."""
@@ -266,6 +273,10 @@ class TaskDataModule(Rebuildable, HeldOutTrials):
         if self.spec.hide_reward and not method.spec.hide_reward:
             raise ConfigError("hide_reward is set, but this agent was trained to read rewards.")
         self.family.share_among(method.trainer.world_size)
+        self._baseline_trials = None
+        if self.baseline and stage == "fit":
+            # So that a fault in it shows before training, and not after.
+            self._play_baseline("val", method.trainer.strategy.root_device, batches=1)
         if self.overlap and stage == "fit":
             if method.needs_own_trials:
                 raise ConfigError(
@@ -274,21 +285,27 @@ class TaskDataModule(Rebuildable, HeldOutTrials):
                 )
             self.ahead = BatchAhead(partial(_copy_of, type(self), self._arguments, method.trainer.world_size))
 
+    @contextmanager
+    def _in_full_view(self) -> Iterator[tuple[HeldOutTrials, Spec]]:
+        if not self._arguments.get("hide"):
+            yield self, (self.family.base if isinstance(self.family, TellingFamily) else self.family).spaces()
+            return
+        # A rig or a licence may allow only one copy.
+        self._close_collectors()
+        self.family.close()
+        whole = type(self)(**self._arguments | {"hide": None, "show_task": False})
+        whole.tasks = self.tasks
+        with whole.keeping_env():
+            yield whole, whole.spec
+
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "cuts": self.cuts.state_dict(),
-            "trial_length": self._trial_length,
-            **self._splits.rules._asdict(),
-        }
+        return {"cuts": self.cuts.state_dict(), "trial_length": self._trial_length}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        # A migrated checkpoint has only what differs from a new run's.
+        # An earlier release's checkpoint lacks some.
         state = self.state_dict() | state_dict
         self.cuts.load_state_dict(state["cuts"])
-        self._trial_length, splits = state["trial_length"], self._splits
-        if (rules := Rules(*(state[name] for name in Rules._fields))) != splits.rules:
-            self._splits = Splits(splits.family, splits.settings, splits.seed, rules)
-            self.tasks = self._splits.tasks
+        self._trial_length = state["trial_length"]
 
     def teardown(self, stage: str) -> None:
         if self.ahead:
@@ -313,9 +330,10 @@ def evaluation_of(data: LightningDataModule | None) -> TaskDataModule | None:
     return simulator if isinstance(simulator, TaskDataModule) else None
 
 
-def with_named_env(recipe: Recipe, env: Any) -> Recipe:
-    """``recipe``, with the name of an env that was given as a class or a function, if it can be imported."""
-    if "env" in recipe["omitted"] and (name := name_of(env)):
-        recipe["omitted"].remove("env")
-        recipe["init_args"]["env"] = name
+def with_named_code(recipe: Recipe, arguments: Mapping[str, Any]) -> Recipe:
+    """``recipe``, with the name of each class or function among its ``arguments`` that can be imported."""
+    for key in CODE_KEYS:
+        if key in recipe["omitted"] and (name := name_of(arguments.get(key))):
+            recipe["omitted"].remove(key)
+            recipe["init_args"][key] = name
     return recipe

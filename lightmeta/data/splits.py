@@ -1,14 +1,16 @@
 """The training, validation and test tasks."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from lightmeta.data.listed import Between
 from lightmeta.envs.adapters.parameters import Parameter
 from lightmeta.envs.adapters.variation import read_variation
 from lightmeta.envs.family import TaskFamily
-from lightmeta.envs.tasks import Task, between, is_numeric, is_real, task_numbers, with_arrays
+from lightmeta.envs.tasks import Task, with_arrays
 from lightmeta.errors import ConfigError
 from lightmeta.settings import checks
 
@@ -83,7 +85,8 @@ class Splits:
         undrawn = set(family.parameters) - own - set(settings.variations["train"])
         training = self._listed("train")
         self._pool = training if any(undrawn & set(task) for task in training if undrawn) else None
-        self._lines = lines(self._pool, family.parameters) if self._pool and rules.holds_out else []
+        self._between = Between(training, family.parameters)
+        self._holds_out = bool(self._pool and rules.holds_out and self._between)
         self.tasks: dict[str, Any] = {split: self._make(split) for split in SPLITS}
 
     @property
@@ -100,14 +103,33 @@ class Splits:
         """A fresh task from the distribution of ``split``."""
         pool = self._pool or (self.family.split_tasks or {}).get(split)
         draw = self.family.sample_task if split == "train" else self.family.sample_held_out_task
-        if self._lines and split != "train":
-            task = point_on(self._lines[int(rng.integers(len(self._lines)))], rng)
+        if self._holds_out and split != "train":
+            task = self._between.sample(rng)
         else:
             task = pool[int(rng.integers(len(pool)))] if pool else draw(rng)
         if not (variation := self.settings.variations[split]):
             return task
         drawn = {name: each.sample(rng, task.get(name)) for name, each in variation.items()}
         return with_arrays({**task, **drawn}, self._example)
+
+    def sample_in_training_range(self, rng: np.random.Generator) -> Task:
+        """A task like those of training and, as far as the settings allow, none of them."""
+        if not (listed := self._listed("train")):
+            return self.sample("val" if self.family.split_tasks else "train", rng)
+        # Who lists the validation tasks too may have an env that takes no others.
+        is_finite = self.settings.listed("val") or (self.family.all_tasks and not self._pool)
+        if self._between and not is_finite:
+            with suppress(ConfigError):
+                self.family.check_task(task := self._between.sample(rng))
+                return task
+        listed += self._listed("val")
+        return listed[int(rng.integers(len(listed)))]
+
+    @property
+    def tests_on_training_list(self) -> bool:
+        """Whether the test tasks are listed training tasks, though nobody has asked for that."""
+        unasked = not (self.settings.listed("test") or self.settings.variations["test"])
+        return bool(unasked and len(self._pool or ()) > 1 and not self._holds_out)
 
     def examples(self, count: int) -> list[Task]:
         """The training tasks, or ``count`` that stand for them. They are always the same."""
@@ -125,7 +147,7 @@ class Splits:
     def _known(self, split: str) -> Sequence[Task] | None:
         """All the tasks that ``split`` can have, if they are few."""
         known = self._pool or (self.family.split_tasks or {}).get(split) or self.family.all_tasks
-        return None if self.settings.variations[split] or (self._lines and split != "train") else known
+        return None if self.settings.variations[split] or (self._holds_out and split != "train") else known
 
     def _make(self, split: str) -> list[Task] | None:
         setting, known = self.settings.tasks[split], self._known(split)
@@ -136,7 +158,7 @@ class Splits:
                 return list(known)
             setting = self.family.split_sizes[split]
             has_range = any(each.kind != "choice" for each in self.settings.variations[split].values())
-            if (self.rules.covers_ranges and has_range) or self._lines:
+            if (self.rules.covers_ranges and has_range) or self._holds_out:
                 setting = None if split == "train" else max(setting or 0, RANGE_TASKS[split])
         if setting is None and split == "train":
             return None
@@ -149,42 +171,7 @@ class Splits:
         if known:
             return [known[index] for index in sorted(rng.permutation(len(known))[:setting])]
         tasks = [self.sample(split, rng) for _ in range(setting)]
-        if self.settings.variations[split] or self._lines:
+        if self.settings.variations[split] or self._holds_out:
             for task in tasks:
                 self.family.check_task(task)
         return tasks
-
-
-class Line(NamedTuple):
-    """Listed ``tasks`` that are alike but for the real numbers under ``names``."""
-
-    tasks: list[Task]
-    names: list[str]
-
-
-def lines(tasks: Sequence[Task], own_values: Mapping[str, Any]) -> list[Line]:
-    """A ``Line`` for each of ``tasks``, or none at all if no two have anything between them.
-
-    A number is real if any task, or the env itself, gives it as a float. Words and whole numbers are choices.
-    """
-    named = [(name, value) for task in tasks for name, value in task.items()]
-    reals = {name for name, value in named if is_real(value) or is_real(own_values.get(name))}
-    reals -= {name for name, value in named if not is_numeric(value)}
-    kinds: dict[str, list[Task]] = {}
-    for task in tasks:
-        kind = {name: np.shape(task[name]) if name in reals else task[name] for name in sorted(task)}
-        kinds.setdefault(repr(kind), []).append(task)
-    found = [Line(alike, sorted(reals & alike[0].keys())) for alike in kinds.values() for _ in alike]
-    return found if any(_differs(line.tasks, line.tasks[0]) for line in found) else []
-
-
-def point_on(line: Line, rng: np.random.Generator) -> Task:
-    """A task on the straight way between two of ``line``'s."""
-    first = line.tasks[int(rng.integers(len(line.tasks)))]
-    others = _differs(line.tasks, first) or [first]
-    second, share = others[int(rng.integers(len(others)))], rng.uniform()
-    return {**first, **{name: between(first[name], second[name], share) for name in line.names}}
-
-
-def _differs(tasks: Sequence[Task], one: Task) -> list[Task]:
-    return [task for task in tasks if task_numbers(task) != task_numbers(one)]

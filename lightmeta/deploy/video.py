@@ -17,6 +17,7 @@ from lightmeta.envs.family import TaskFamily
 from lightmeta.envs.tasks import Task, task_numbers
 from lightmeta.errors import ConfigError
 from lightmeta.storage.files import publishing
+from lightmeta.wording import number
 
 Frames = Iterator[Image.Image]
 
@@ -73,7 +74,7 @@ def _captioned(env: gymnasium.Env, episode: int, earned: float) -> Image.Image:
     image = Image.fromarray(np.asarray(env.render(), dtype=np.uint8)).convert("RGB")
     zoom = max(1, LEAST_SIZE // max(image.size))
     image = image.resize((zoom * image.width, zoom * image.height), Image.Resampling.NEAREST)
-    caption = f"episode {episode},  return  {earned:.4g}"
+    caption = f"episode {episode},  return  {number(earned)}"
     ImageDraw.Draw(image).text((6, 4), caption, "black", font_size=14, stroke_width=2, stroke_fill="white")
     return image
 

@@ -1,7 +1,7 @@
 """Tasks as plain data, as named numbers, and as vectors."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -55,9 +55,17 @@ def with_arrays(task: Task, like: Task) -> Task:
     return np.array(task) if isinstance(like, np.ndarray) else task
 
 
-def between(first: Any, second: Any, share: float) -> Any:
-    """The number or the list of numbers that lies the ``share`` of the way from ``first`` to ``second``."""
-    mixed = (1 - share) * np.asarray(first, float) + share * np.asarray(second, float)
+def between(first: Task, second: Task, share: float, names: Container[str], name: str = "") -> Task:
+    """``first``, with the parameters in ``names`` moved the ``share`` of the way to those of ``second``."""
+    if isinstance(first, Mapping):
+        return {
+            key: between(value, second.get(key, value), share, names, f"{name}.{key}" if name else str(key))
+            for key, value in first.items()
+        }
+    if (name or "task") not in names or np.shape(first) != np.shape(second):
+        return first
+    start = np.asarray(first, float)
+    mixed = start + share * (np.asarray(second, float) - start)
     return mixed if isinstance(first, np.ndarray) else mixed.tolist()
 
 

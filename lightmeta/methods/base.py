@@ -77,6 +77,7 @@ class Method(Rebuildable, LightningModule):
         accepts_jumps: Whether it can learn from episodes in which a step need not start where the last led.
         takes_stretches: Whether it takes long trials before they have ended, and again as they grow.
         step_budget: The environment steps that the run will take, if a ``StepBudget`` has said so.
+        calibrates: Whether a fit ends with fresh trials that set the spread of the task estimate.
         without_memory: The settings that make it its own control, for ``lightmeta compare``.
         follows_budget: A rule for each setting that changes with the budget, beside those of the bases.
         form_settings: Those that shape the networks. Where they are left open, a run that resumes or starts
@@ -90,6 +91,7 @@ class Method(Rebuildable, LightningModule):
     normalizer_class = Normalizer
     summary_size: int
     step_budget: int | None = None
+    calibrates = True
 
     def __init__(
         self,

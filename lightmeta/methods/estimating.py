@@ -51,7 +51,10 @@ class Estimation:
                 return None
             unseen = RecentTrials()
             for trials in fresh:
+                had = len(unseen)
                 unseen.add(Steps.from_trials(trials))
+                if len(unseen) < had + len(trials):
+                    break  # It is full.
             known = self.trials.joined(unseen).map(lambda column: column.to(device))
             return fit_probe(agent, known, len(unseen) if len(unseen) >= LEAST_ERRORS else 0)
 

@@ -13,6 +13,7 @@ import lightmeta
 from lightmeta import internals
 from lightmeta.errors import ConfigError
 from lightmeta.methods.estimating import Estimation, evaluating
+from lightmeta.nn.inference.probe import TaskProbe
 from lightmeta.settings import checks
 from lightmeta.spec import Spec
 from lightmeta.storage.checkpoint import (
@@ -30,12 +31,18 @@ from lightmeta.storage.migrations import fit_weights, migrate_recipe
 from lightmeta.storage.recipe import Rebuildable, arguments_of, construct_again, is_open, settings_in
 from lightmeta.storage.trust import signature
 from lightmeta.training.evaluation import Scores
+from lightmeta.training.ranks import Ranks
 from lightmeta.training.run_state import RunState, Stateful
 
 
 def _under_way(trainer: Trainer) -> Stateful | None:
     """Each rank has its own, and Lightning would save only the first's, and into every checkpoint."""
     return getattr(getattr(trainer, "datamodule", None), "under_way", None)
+
+
+def _is_final(entry: dict[str, Any]) -> bool:
+    """Whether its probe is calibrated, or else an earlier release's, which stays as that wrote it."""
+    return entry.get("has_flat_settings") or entry["calibrated"]
 
 
 class Saving:
@@ -57,6 +64,8 @@ class Saving:
             "data": data.recipe() if isinstance(data, Rebuildable) else None,
         }
         entry["signature"], entry["probe"] = signature(entry), self._probe()
+        entry["task_rules"] = getattr(data, "task_rules", {})
+        entry["calibrated"] = self.estimation.calibrated_at == self.run.progress
         if checkpoint.get("optimizer_states"):
             ahead = {"ahead": batch.state_dict()} if (batch := _under_way(method.trainer)) else {}
             entry["ranks"] = self.run.gather(method, recent=self.estimation.trials.state_dict(), **ahead)
@@ -77,6 +86,10 @@ class Saving:
             self.run.restore(entry, trainer.world_size)
             mine = entry["ranks"][trainer.global_rank]
             self.estimation.restore(entry.get("probe"), mine.get("recent"), self.run.progress)
+            if _is_final(entry):
+                self.estimation.calibrated_at = self.run.progress
+            if hasattr(data := getattr(trainer, "datamodule", None), "task_rules"):
+                data.task_rules = entry["task_rules"]
             if ahead := _under_way(trainer):
                 ahead.load_state_dict(mine.get("ahead", {}))
         else:
@@ -128,17 +141,23 @@ class Saving:
 
         Training trials cannot show that: they explore, and the memory has learned from them.
         """
-        if self._calibrates and self.estimation.calibrated_at != self.run.progress:
-            self.estimation.keep(self._calibrated(), self.run.progress)
+        if not self._calibrates or self.estimation.calibrated_at == self.run.progress:
+            return
+        trainer, probe = self.method.trainer, None
+        try:
+            probe = self._calibrated() if trainer.is_global_zero else None
+        finally:
+            # Every rank reads tasks in the test.
+            shared = Ranks(trainer.world_size).share(probe and dict(probe.state_dict()))[0]
+        self.estimation.keep(shared and TaskProbe(shared), self.run.progress)
 
     def calibrate_file(self, path: Path) -> None:
-        """The same for an earlier checkpoint of this run, in place."""
-        if not (self._calibrates and path.exists()):
+        """The same for a checkpoint of this run, in place, unless that is done."""
+        if not (self._calibrates and self.method.trainer.is_global_zero and path.exists()):
             return
         checkpoint = read_checkpoint(path)
         entry = checkpoint[KEY]
-        # An earlier release's file stays as that wrote it.
-        if not entry.get("probe") or entry.get("has_flat_settings"):
+        if not entry.get("probe") or _is_final(entry):
             return
         if (entry["progress"]["env_steps"], entry["progress"]["updates"]) == self.estimation.calibrated_at:
             probe = self.method.task_probe()
@@ -149,14 +168,14 @@ class Saving:
                 probe = self._calibrated()
             finally:
                 self.method.load_state_dict(own)
-        entry["probe"] = dict(probe.state_dict())
+        entry["probe"], entry["calibrated"] = dict(probe.state_dict()), True
         write_checkpoint(checkpoint, path)
 
     @property
     def _calibrates(self) -> bool:
         method, trainer = self.method, self.method.trainer
         has_simulator = hasattr(getattr(trainer, "datamodule", None), "calibration_trials")
-        return bool(has_simulator and trainer.is_global_zero and method.acts and method.spec.task_fields)
+        return bool(has_simulator and method.calibrates and method.acts and method.spec.task_fields)
 
     def _calibrated(self) -> Any:
         method = self.method

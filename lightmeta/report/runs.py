@@ -15,6 +15,7 @@ import numpy as np
 import yaml
 
 from lightmeta.errors import ConfigError
+from lightmeta.report.baseline import Contest
 from lightmeta.settings.comparing import PROBLEM_KEYS, SURROUNDING_KEYS, Settings, flatten
 from lightmeta.settings.entries import task_entries
 from lightmeta.storage.migrations import correct_budget, tested_settings
@@ -34,6 +35,7 @@ class Run:
         task_scores: The test measure of each task; empty unless the run is finished.
         tasks: The numbers and words of each of those tasks, by name, if they are known.
         step_rewards: The mean reward at each step of a test trial, if it is known.
+        baseline_scores: The baseline's ``task_scores``, and ``baseline_rewards`` its ``step_rewards``.
     """
 
     folder: Path
@@ -46,6 +48,8 @@ class Run:
     tasks: list[dict[str, Any]] = field(default_factory=list)
     step_rewards: list[float] = field(default_factory=list)
     chosen_name: str | None = None
+    baseline_scores: list[float] = field(default_factory=list)
+    baseline_rewards: list[float] = field(default_factory=list)
 
     @property
     def name(self) -> str:
@@ -84,6 +88,13 @@ class Group:
     @property
     def finished(self) -> list[Run]:
         return [run for run in self.runs if run.result]
+
+    def contest(self, *, sampled: bool) -> Contest | None:
+        """Its seeds against the baseline, if all were tested beside one."""
+        if not (self.finished and all(run.baseline_scores for run in self.finished)):
+            return None
+        first, scores = self.finished[0], np.array([run.task_scores for run in self.finished])
+        return Contest.of_seeds(scores, np.array(first.baseline_scores), first.tasks, sampled=sampled)
 
     @property
     def problem(self) -> str:
@@ -157,17 +168,24 @@ def _with_result(run: Run, logged: int) -> Run:
         run.task_scores = np.array([sum(returns) if returns else result["losses"]["loss"]])
     if returns and (run.folder / "tasks.csv").exists():
         with reading(run.folder / "tasks.csv") as path:
-            rows = sorted(
-                read_rows(path, "return", numbers=["task_id"]), key=lambda row: row.get("task_id", 0)
-            )
+            rows = read_rows(path, "return", numbers=["task_id", "baseline_return"])
+            rows.sort(key=lambda row: row.get("task_id", 0))
             if not rows:
                 raise ConfigError(f"{path} has no rows. Restore it, or delete it.")
             run.task_scores = np.array([row["return"] for row in rows])
+            run.baseline_scores = _whole_column(rows, "baseline_return")
             run.tasks = [task_entries(json.loads(row["task"])) for row in rows if "task" in row]
     if returns and (run.folder / "steps.csv").exists():
         with reading(run.folder / "steps.csv") as path:
-            run.step_rewards = [row["reward"] for row in read_rows(path, "reward")]
+            rows = read_rows(path, "reward", numbers=["baseline_reward"])
+            run.step_rewards = [row["reward"] for row in rows]
+            run.baseline_rewards = _whole_column(rows, "baseline_reward")
     return run
+
+
+def _whole_column(rows: Sequence[dict[str, Any]], name: str) -> list[float]:
+    values = [row.get(name, "") for row in rows]
+    return [] if "" in values else values
 
 
 def differing_keys(groups: Sequence[Group]) -> list[str]:

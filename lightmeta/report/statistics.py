@@ -18,6 +18,10 @@ class Estimate(NamedTuple):
     low: np.ndarray
     high: np.ndarray
 
+    def to_dict(self) -> dict[str, float | None]:
+        numbers = (None if np.isnan(number) else float(number) for number in self)
+        return dict(zip(("mean", "low", "high"), numbers, strict=True))
+
 
 def interquartile_mean(values: np.ndarray) -> np.ndarray:
     """The mean of the middle half of all ``values``. One that straddles a quartile counts in part."""

@@ -8,13 +8,14 @@ import numpy as np
 
 from lightmeta.report.runs import Group
 from lightmeta.report.statistics import estimate, interquartile_mean
-from lightmeta.report.wording import with_minus, writer
 from lightmeta.storage.files import as_text, write_rows
+from lightmeta.wording import with_minus, writer
 
 Row = dict[str, Any]
 Cells = list[list[str]]
 ESTIMATES = {
     "mean": "Mean",
+    "baseline": "Baseline",
     "iqm": "Interquartile mean",
     "last_episode": "Last episode",
     "validation": "Validation",
@@ -58,6 +59,9 @@ def table_row(group: Group) -> dict[str, Any]:
             np.mean,
         ),
     }
+    baselines = [sum(own) for result in results if (own := result.get("references", {}).get("baseline"))]
+    # It is the same for every seed.
+    columns["baseline"] = baselines[:1], np.mean
     for name, (values, statistic) in columns.items():
         found: Any = estimate(np.array(values), statistic) if values else [np.nan] * 3
         for suffix, number in zip(["", "_low", "_high"], found, strict=True):

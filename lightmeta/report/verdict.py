@@ -5,18 +5,23 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from lightmeta.report.baseline import Contest
 from lightmeta.report.statistics import Estimate, over_seeds_and_tasks
-from lightmeta.report.wording import with_minus, writer
+from lightmeta.wording import with_minus, writer
 
 
 class Verdict(NamedTuple):
-    """Test returns per trial, with 95% intervals. ``gain`` is adaptive minus memoryless, paired by task."""
+    """Test returns per trial, with 95% intervals. ``gain`` is adaptive minus memoryless, paired by task.
+
+    ``contest`` sets the adaptive agent against the user's baseline, if there is one.
+    """
 
     adaptive: Estimate
     memoryless: Estimate
     told: Estimate
     gain: Estimate
     seeds: int
+    contest: Contest | None = None
 
     @classmethod
     def of(cls, adaptive: np.ndarray, memoryless: np.ndarray, told: np.ndarray, *, sampled: bool) -> Self:
@@ -28,11 +33,8 @@ class Verdict(NamedTuple):
         return cls(first, second, third, gain, len(adaptive))
 
     def to_dict(self) -> dict[str, dict[str, float | None]]:
-        def plain(found: Estimate) -> dict[str, float | None]:
-            numbers = (None if np.isnan(number) else float(number) for number in found)
-            return dict(zip(("mean", "low", "high"), numbers, strict=True))
-
-        return {name: plain(getattr(self, name)) for name in ("adaptive", "memoryless", "told", "gain")}
+        own = {name: getattr(self, name).to_dict() for name in ("adaptive", "memoryless", "told", "gain")}
+        return own | (self.contest.to_dict() if self.contest else {})
 
     def sentence(self) -> str:
         gain, low, high = map(float, self.gain)

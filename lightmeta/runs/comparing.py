@@ -49,12 +49,18 @@ def compare(
         run_all(queue, plan)
 
     groups = [group_in(name, [job.folder for job in own]) for name, own in jobs.items()]
+    if odd := [run for group in groups for run in group.runs if run.tasks != groups[0].runs[0].tasks]:
+        raise ConfigError(
+            f"{odd[0].folder} was tested on other tasks than {groups[0].runs[0].folder}, as an earlier "
+            "release chose them. Choose another --out."
+        )
     scores = (np.array([run.task_scores for run in group.runs]) for group in groups)
     verdict = Verdict.of(*scores, sampled=told.data.samples_test_tasks)
+    verdict = verdict._replace(contest=groups[0].contest(sampled=told.data.samples_test_tasks))
     with publishing(folder / "comparison.json") as file:
         file.write(json.dumps(verdict.to_dict(), indent=2) + "\n")
     page, *_ = write_report(groups, folder / "report.html", verdict=verdict)
-    print(verdict.sentence())
+    print(verdict.sentence(), *[verdict.contest.sentences()] if verdict.contest else [], sep="\n")
     print(jobs["adaptive"][0].kind, f"Wrote {page} and comparison.json", sep="\n")
     runs = {name: [Run.read(job.folder) for job in own] for name, own in jobs.items()}
     return Study(folder.absolute(), verdict.to_dict(), runs)

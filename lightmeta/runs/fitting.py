@@ -42,11 +42,15 @@ def fit_seeds(plan: Plan) -> list[Run]:
     root = plan.config.trainer.default_root_dir
     run_all(jobs := seed_jobs(plan, plan.config.seeds, root and Path(root).expanduser()), plan)
     # Matplotlib takes a while to import.
-    from lightmeta.runs.reporting import report
+    from lightmeta.runs.reporting import group_in, report
 
     folders = [job.folder for job in jobs]
     # Other settings under the same name have folders such as seed-0-2, and so get report-2.html.
     suffix = folders[0].name.removeprefix(f"seed-{plan.config.seed_everything}")
     report([(None, folder) for folder in folders], folders[0].parent / f"report{suffix}.html")
     print(jobs[0].kind)
-    return [Run.read(folder) for folder in folders]
+    runs = [Run.read(folder) for folder in folders]
+    sampled = runs[0].result.get("sampled_tasks", False)
+    if contest := group_in(plan.name, folders).contest(sampled=sampled):
+        print(contest.sentences())
+    return runs

@@ -17,13 +17,15 @@ from rich.text import Text
 import lightmeta
 from lightmeta.callbacks.tracing import MOST_NUMBERS
 from lightmeta.data import TaskDataModule
+from lightmeta.data.held_out import Played
 from lightmeta.methods import Method
+from lightmeta.report.baseline import Contest
 from lightmeta.report.traces import Traces
-from lightmeta.report.wording import writer
 from lightmeta.settings.entries import task_entries
-from lightmeta.spec import Spec
+from lightmeta.spec import INFO, Spec
 from lightmeta.storage.files import as_text, publishing, write_rows
 from lightmeta.training.evaluation import Scores
+from lightmeta.wording import number, writer
 
 # The checkpoint's entry, for a model that was loaded and so has counted nothing itself.
 Entry = Mapping[str, Any] | None
@@ -58,12 +60,30 @@ def report_results(
     if traces:
         estimates = {name: each["trial"] for name, each in traces.estimate_summary().items()}
         _print_rows("The task estimate, after a trial", estimates)
-        _print_rows("The env's info", traces.info_summary())
+        theirs = {name: {"baseline's mean": value} for name, value in result.get("baseline_info", {}).items()}
+        blank = {"baseline's mean": None} if theirs else {}
+        infos = {name: row | theirs.get(name, blank) for name, row in traces.info_summary().items()}
+        _print_rows("The env's info", infos)
     for name, loss in model.losses["test"].items():
-        print(f"Test {name}: {loss:.4g}")
+        print(f"Test {name}: {number(loss)}")
+    if data.tests_on_training_list:
+        print("These scores are of the listed training tasks. For others, set data.test_tasks or test_vary.")
     if data.cuts.applies:
         print(data.cuts.report())
     return result
+
+
+def baseline_contest(model: Method, data: TaskDataModule | None) -> Contest | None:
+    """The tested agent against the baseline. The draws are the tasks if sampled, or else the trials."""
+    ours = model.scores.get("test")
+    if not (data and ours and model.acts and (played := data.baseline_trials(model.device))):
+        return None
+    if data.samples_test_tasks and len(data.tasks["test"]) > 1:
+        (ids, agent), (_, baseline) = ours.by_task(), played.scores.by_task()
+    else:
+        ids, agent, baseline = ours.task_id.tolist(), ours.returns, played.scores.returns
+    tasks = [task_entries(data.tasks["test"][each]) for each in ids]
+    return Contest.of_agent(agent.sum(1).numpy(), baseline.sum(1).numpy(), tasks)
 
 
 def _print_rows(title: str, rows: Mapping[str, Mapping[str, float | None]]) -> None:
@@ -120,14 +140,19 @@ def write_results(
         outcome["test_trials"] = len(scores.returns)
         outcome |= {name: value for name, value in model.summary("test").items() if name == "success_rate"}
         outcome |= {"losses": model.losses["test"]} if model.losses["test"] else {}
+    played = data.baseline_trials(model.device) if data and scores and model.acts else None
     if data and scores and model.acts:
         if folder:
-            _write_tasks(folder, scores, data.tasks["test"])
+            _write_tasks(folder, scores, data.tasks["test"], played and played.scores)
         outcome["returns_by_episode"] = scores.returns.mean(0).tolist()
         outcome["references"] = {name: each.returns.mean(0).tolist() for name, each in references.items()}
+    if played and (contest := baseline_contest(model, data)):
+        outcome |= contest.to_dict() | {"behind_baseline": contest.behind}
+        outcome["sampled_tasks"] = bool(data and data.samples_test_tasks)
+        outcome["baseline_info"] = {name.removeprefix(INFO): value for name, value in played.info.items()}
     if traces:
         if folder:
-            _write_columns(folder / "steps.csv", traces.step_columns())
+            _write_steps(folder, traces, played)
         if folder and traces.signals:
             _write_columns(folder / "traces.csv", traces.trace_columns())
         summaries = {"task_estimate": traces.estimate_summary(), "info": traces.info_summary()}
@@ -146,17 +171,27 @@ def write_results(
     return json.loads(text)
 
 
-def _write_tasks(folder: Path, scores: Scores, tasks: Sequence[Any]) -> None:
+def _write_tasks(folder: Path, scores: Scores, tasks: Sequence[Any], baseline: Scores | None) -> None:
     rows = []
     for task_id in scores.task_id.unique().tolist():
         own = Scores(*(column[scores.task_id == task_id] for column in scores))
         task = json.dumps(tasks[task_id], default=lambda each: np.asarray(each).tolist(), ensure_ascii=False)
         row = {"task_id": task_id, "task": task, "trials": len(own.task_id), **own.summary()}
+        if baseline:
+            row["baseline_return"] = baseline.returns[baseline.task_id == task_id].sum(1).mean().item()
         for name, value in task_entries(tasks[task_id]).items():
             row[f"task.{name}" if name in row else as_text(name)] = as_text(value)
         rows.append(row)
     with publishing(folder / "tasks.csv") as file:
         write_rows(file, rows)
+
+
+def _write_steps(folder: Path, traces: Traces, baseline: Played | None) -> None:
+    columns = traces.step_columns()
+    if baseline:
+        rewards, steps = baseline.rewards.numpy(), len(columns["step"])
+        columns["baseline_reward"] = np.pad(rewards, (0, steps))[:steps]
+    _write_columns(folder / "steps.csv", columns)
 
 
 def _ranges(tasks: Sequence[Any]) -> dict[str, list[float]]:

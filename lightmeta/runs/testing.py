@@ -21,7 +21,7 @@ from lightmeta.runs.configs.free_form import FREE_FORM_KEYS
 from lightmeta.runs.configs.layers import File, Flag, Layer, drop_other_families, path_of, without_training
 from lightmeta.runs.configs.mappings import Config, layers_of
 from lightmeta.runs.configs.parsing import Parser, blaming, make_parser, parse
-from lightmeta.runs.results import report_results
+from lightmeta.runs.results import baseline_contest, report_results
 from lightmeta.runs.run import Run
 from lightmeta.runs.trainers import as_command, make_trainer
 from lightmeta.storage.checkpoint import KEY, read_checkpoint, rebuilding
@@ -59,6 +59,8 @@ def score_checkpoint(given: Sequence[Layer], *, starts_own_ranks: bool = False) 
         raise CheckpointError(f"Cannot test {path}. {error}") from None
     changed = {key for layer in layers for key in layer.data}
     lost = [key for key in (entry.get("data") or {}).get("omitted", []) if key not in changed]
+    # A score needs neither.
+    lost = [key for key in lost if key not in ("baseline", "reward_function")]
     if lost and "env" not in changed:
         raise ConfigError(f"{path} could not store data.{lost[0]}, which was not plain data. Set it again.")
     layers = [File(str(path), {"data": stored}), *layers]
@@ -70,6 +72,8 @@ def score_checkpoint(given: Sequence[Layer], *, starts_own_ranks: bool = False) 
     with blaming(layers):
         built = parser.instantiate(config)
         data, settings = built.data, dict(vars(built.trainer))
+        if not changed & {"env", "vary", "test_vary", "train_tasks", "test_tasks"}:
+            data.task_rules = entry["task_rules"]
         out = _output_folder(config.out) if config.out else None
         # The training split is the one that the agent had only if no setting but the test's was changed.
         as_trained = "train_tasks" in stored and all(
@@ -92,6 +96,8 @@ def score_checkpoint(given: Sequence[Layer], *, starts_own_ranks: bool = False) 
         result = report_results(model, data, tracing.traces, out, trained, as_trained=as_trained)
         if out:
             print(f"The results and pictures are in {out}")
+        if contest := baseline_contest(model, data):
+            print(contest.sentences())
     if recorder:
         agent = DeployedAgent(model.cpu().eval().agent(), model.spec, seed=0)
         recorder.record(agent, data.spec.episodes_per_trial)
@@ -124,7 +130,7 @@ def _stored_data(entry: dict[str, Any], layers: Sequence[Layer]) -> tuple[Any, d
     if odd := [key for key in stored if not key.isidentifier() or key in ("class_path", "init_args")]:
         raise CheckpointError(f"It is damaged: {odd[0]!r} is not a data setting.")
     drop_other_families([File("", {"data": stored}), *layers])
-    for key in ("env", "wrappers"):
+    for key in ("env", "wrappers", "baseline"):
         if any(_sets(layer, key, "data.") for layer in layers):
             stored.pop(key, None)
     # The parser imports a class path anywhere but in the free-form settings.

@@ -23,7 +23,7 @@ from lightmeta.runs.configs.budget import summary
 from lightmeta.runs.configs.parsing import blaming
 from lightmeta.runs.configs.planning import Plan
 from lightmeta.runs.folder import LAST, run_folder
-from lightmeta.runs.results import about_rewards, report_results, write_results
+from lightmeta.runs.results import about_rewards, baseline_contest, report_results, write_results
 from lightmeta.runs.trainers import as_list, make_trainer
 from lightmeta.storage.checkpoint import brief
 
@@ -41,6 +41,7 @@ def train(plan: Plan, callbacks: Sequence[Callback] = (), *, tests: bool = True)
     built = plan.build()
     with blaming(plan.layers):
         model: Method = built.model
+        model.calibrates &= tests
         checkpoints, metrics = RunCheckpoints(config.checkpoint_seconds), MetricsFile(lambda: model.env_steps)
         pictures = Pictures()
         trainer = _make_trainer(built, [*callbacks, pictures], checkpoints, metrics)
@@ -139,3 +140,5 @@ def _report(
         if model.acts:
             print(about_rewards(model.spec))
         print(f"The results and checkpoints are in {folder}")
+        if contest := baseline_contest(model, simulator):
+            print(contest.sentences())

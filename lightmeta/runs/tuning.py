@@ -26,6 +26,7 @@ from lightmeta.settings import checks
 from lightmeta.settings.comparing import SURROUNDING_KEYS, differences
 from lightmeta.storage.files import as_text, publishing, write_rows
 from lightmeta.storage.migrations import migrate_config
+from lightmeta.wording import number
 
 # A trial is judged at each tenth of the budget from the fourth, once so many others have finished.
 STAGES, FIRST_STAGE, FINISHED_FIRST = 10, 4, 4
@@ -185,9 +186,9 @@ class Search:
             " ".join(f"{each.key}={each.value}" for each in _flags(best.user_attrs["values"]))
             or "the config as it is"
         )
-        print(f"The best is trial {best.number}, with a validation score of {best.value:.4g}: {changes}")
+        print(f"The best is trial {best.number}, with a validation score of {number(best.value)}: {changes}")
         if best.number and own.value is not None:
-            print(f"The config as it is scored {own.value:.4g}.")
+            print(f"The config as it is scored {number(own.value)}.")
         print(f"Part of that is luck. To test it: lightmeta fit --config {self.folder / 'best.yaml'}")
 
 

@@ -33,14 +33,8 @@ def _from_format_1(checkpoint: Checkpoint, entry: dict[str, Any]) -> None:
     for group in (group for each in checkpoint.get("optimizer_states", []) for group in each["param_groups"]):
         if "peak_lr" in group:
             group["lr"] = float(group["lr"])
-    if "ranks" in entry and entry["data"] and entry["data"]["init_args"].get("vary"):
-        _keep_tasks(checkpoint, entry, "covers_ranges")
-
-
-def _keep_tasks(checkpoint: Checkpoint, entry: dict[str, Any], rule: str) -> None:
-    """Its run goes on with the tasks that it had, without a later ``rule`` for choosing them."""
-    # Lightning keeps a DataModule's state under its name.
-    checkpoint.setdefault(entry["data"]["class_path"].rpartition(".")[2], {})[rule] = False
+    # A run keeps the tasks that it had, without the later rules for choosing them.
+    entry["task_rules"] = {"covers_ranges": False}
 
 
 def _add_statistics(weights: dict[str, Any], pixels: int) -> None:
@@ -92,8 +86,10 @@ def _rename_weights(weights: dict[str, Any], wanted: Container[str]) -> None:
 def _from_format_2(checkpoint: Checkpoint, entry: dict[str, Any]) -> None:
     """Its settings wait for ``migrate_recipe``: they are signed as they are, and depend on their class."""
     entry["has_flat_settings"] = True
-    if "ranks" in entry and entry["data"] and isinstance(entry["data"]["init_args"].get("train_tasks"), list):
-        _keep_tasks(checkpoint, entry, "holds_out")
+    stored = checkpoint.get(entry["data"]["class_path"].rpartition(".")[2], {}) if entry["data"] else {}
+    # A run of format 1 that it continued has that rule in its DataModule's state.
+    first = entry.get("task_rules") or {"covers_ranges": stored.get("covers_ranges", True)}
+    entry["task_rules"] = first | {"holds_out": False}
 
 
 def migrate_recipe(checkpoint: Checkpoint, entry: dict[str, Any], cls: type) -> Settings:

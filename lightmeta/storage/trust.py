@@ -19,6 +19,8 @@ from lightmeta.errors import CheckpointError
 from lightmeta.storage.files import replacing
 
 KEY_BYTES = 32
+# The data settings that each name one class or function.
+CODE_KEYS = ("env", "baseline", "reward_function")
 
 _agreed: ContextVar[frozenset[str]] = ContextVar("agreed", default=frozenset())
 
@@ -102,10 +104,10 @@ def is_recipe(value: Mapping[Any, Any]) -> bool:
 
 
 def env_modules(data: Mapping[str, Any]) -> set[str]:
-    """The modules whose code a DataModule's ``env`` and ``wrappers`` call."""
+    """The modules whose code a DataModule's settings call."""
     wrappers = data.get("wrappers") or []
     wrappers = wrappers if isinstance(wrappers, list | tuple) else [wrappers]
     names = [name for each in wrappers for name in (each if isinstance(each, dict) else [each])]
     # Without a colon, the env is one that is registered already.
-    names += [data["env"]] if ":" in str(data.get("env")) else []
+    names += [data[key] for key in CODE_KEYS if ":" in str(data.get(key))]
     return {str(name).partition(":")[0] for name in names}

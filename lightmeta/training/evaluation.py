@@ -29,6 +29,11 @@ class Scores(NamedTuple):
     returns: Tensor
     success: Tensor
 
+    def by_task(self) -> tuple[list[int], Tensor]:
+        """The ids of the tasks, and each one's mean returns ``[tasks, episodes]``."""
+        ids = self.task_id.unique().tolist()
+        return ids, torch.stack([self.returns[self.task_id == each].mean(0) for each in ids])
+
     def summary(self) -> dict[str, float]:
         """Means over the trials, under the names that the logs use."""
         by_episode = self.returns.mean(0).tolist()

@@ -12,6 +12,7 @@ from lightmeta import ConfigError, nn, planners
 from lightmeta.agents.probing import knowledge, relive
 from lightmeta.nn.inference.probe import Examples, Ridge, TaskProbe
 from lightmeta.replay import recent
+from lightmeta.storage.checkpoint import read_checkpoint
 from support import CASES, SaveAt, fit, make, same_weights, small_data, some_trials, steps_of, trainer
 
 REMEMBERING = ["pearl", "metacure", "varibad", "rl2", "recurrent-sac", "predictive-sac", "dreamer"]
@@ -79,6 +80,21 @@ def test_both_checkpoints_are_honest_between_listed_tasks():
             assert stage["within_two_std"] >= 0.88 and stage["std"] < 1.5 * stage["error"]
     again = lightmeta.fit("default.yaml", {"data": data}, model, total_steps=1500, out="run")
     assert again.result["task_estimate"] == run.result["task_estimate"]
+
+
+def test_a_calibration_that_failed_is_made_up_for(monkeypatch):
+    def fitted(out):
+        data = {"env": "toys:Cart", "vary": {"gain": {"uniform": [1, 3]}}, "test_tasks": 16}
+        return lightmeta.fit("default.yaml", {"data": data, "model.batch_size": 64}, total_steps=400, out=out)
+
+    def probes(run):
+        files = (run.folder / f"checkpoints/{name}.ckpt" for name in ("last", "best"))
+        return [read_checkpoint(file)["lightmeta"]["probe"] for file in files]
+
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(lightmeta.TaskDataModule, "calibration_trials", lambda *_: 1 / 0)
+        fitted("broken")
+    torch.testing.assert_close(probes(fitted("broken")), probes(fitted("whole")))
 
 
 def test_recent_trials_are_bounded_and_padded(monkeypatch):

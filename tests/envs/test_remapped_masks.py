@@ -61,6 +61,44 @@ class FromOne(gymnasium.ActionWrapper):
         return action - 1
 
 
+class CopiesMask(ReversedInfo):
+    def reset(self, **kwargs):
+        observation, info = self.env.reset(**kwargs)
+        return observation, {"action_mask": info["action_mask"].astype(bool)}
+
+    def step(self, action):
+        *outcome, info = self.env.step(action)
+        return *outcome, {"action_mask": info["action_mask"].astype(bool)}
+
+
+class PlainlyReversed(gymnasium.Wrapper):
+    def step(self, action):
+        return self.env.step(2 - action)
+
+
+class ReversedInPlace(Reversed):
+    def step(self, action):
+        *outcome, info = super().step(action)
+        info["action_mask"][:] = info["action_mask"][::-1].copy()
+        return *outcome, info
+
+
+class Shielded(gymnasium.ActionWrapper):
+    def action(self, action):
+        return action if self.env.action_masks()[action] else 0
+
+
+class Spoken(Doors):
+    action_space = gymnasium.spaces.Text(5)
+
+
+class Speaking(gymnasium.ActionWrapper):
+    action_space = gymnasium.spaces.Discrete(3)
+
+    def action(self, action):
+        return "door" + str(action)
+
+
 def copies(kind, num_envs):
     return kind([lambda: Reversed(Doors())] * num_envs)
 
@@ -70,6 +108,8 @@ def copies(kind, num_envs):
     [
         lambda: Reversed(Doors()),
         lambda: gymnasium.wrappers.RecordEpisodeStatistics(Reversed(AskedDoors())),
+        lambda: CopiesMask(Reversed(Doors())),
+        lambda: PlainlyReversed(Doors()),
         partial(copies, SyncVectorEnv),
         partial(copies, AsyncVectorEnv),
     ],
@@ -85,6 +125,9 @@ def test_a_mask_of_other_actions_is_refused(make):
         lambda: ReversedWithMethod(AskedDoors()),
         lambda: ReversedInfo(Reversed(Doors())),
         lambda: FromOne(Doors()),
+        lambda: ReversedInPlace(Doors()),
+        lambda: Shielded(AskedDoors()),
+        lambda: Speaking(Spoken()),
         lambda: gymnasium.wrappers.StickyAction(Doors(), 0.25),
     ],
 )

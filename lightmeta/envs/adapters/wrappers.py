@@ -56,6 +56,24 @@ def import_named(name: str, setting: str) -> Any:
         return pkgutil.resolve_name(name)
 
 
+def named_code(source: Any, setting: str) -> tuple[Callable[..., Any], str]:
+    """The class or the function that a ``setting`` gives or names, and its name."""
+    if callable(source):
+        return source, getattr(source, "__name__", type(source).__name__)
+    if not (isinstance(source, str) and ":" in source):
+        raise ConfigError(f"{setting} must be a class or a function, as module:Name, but is {source!r}.")
+    try:
+        code = import_named(source, setting)
+    except ConfigError:
+        raise
+    except Exception as error:
+        cause = error if isinstance(error, ImportError) else crash_message(error)
+        raise ConfigError(f"{setting} has {source}, which cannot be loaded: {cause}") from None
+    if not callable(code):
+        raise ConfigError(f"{setting} has {source}, but that module has no such class or function.")
+    return code, source
+
+
 def read_wrappers(entries: Sequence[Any]) -> list[Wrapping]:
     """Each wrapper and its arguments."""
     if not isinstance(entries, list | tuple):
@@ -70,13 +88,7 @@ def _read(entry: Any) -> Wrapping:
     if not (names_code and isinstance(arguments or {}, Mapping)):
         form = 'module:Class or {"module:Class": {argument: value}}'
         raise ConfigError(f"wrappers has {entry!r}, but takes {form}.")
-    try:
-        wrapper = name if callable(name) else import_named(name, "wrappers")
-    except ImportError as error:
-        raise ConfigError(f"wrappers has {name}, which cannot be loaded: {error}") from None
-    if not callable(wrapper):
-        raise ConfigError(f"wrappers has {name}, but that module has no such class or function.")
-    return wrapper, dict(arguments or {})
+    return named_code(name, "wrappers")[0], dict(arguments or {})
 
 
 def make_wrapped(

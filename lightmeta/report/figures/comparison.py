@@ -2,7 +2,7 @@
 
 import textwrap
 from collections.abc import Sequence
-from itertools import zip_longest
+from itertools import cycle, zip_longest
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,11 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 from lightmeta.report.parameters import is_number, telling_names
 from lightmeta.report.runs import Group
 from lightmeta.report.statistics import Estimate, estimate, mean_curve
-from lightmeta.report.wording import label
+from lightmeta.wording import label
 
 STYLES = ["--", "-.", ":"]
 TREND_POINTS = 8
+BASELINE: dict[str, Any] = {"color": "black", "linestyle": "--", "linewidth": 1.2}
 # The characters that fit across a figure.
 TITLE_WIDTH = 85
 
@@ -42,9 +43,10 @@ def compare(groups: Sequence[Group]) -> Figure:
         if by_episode and returns.size:
             episodes = np.arange(1, returns.shape[1] + 1)
             legend[group.label] = _band(panels[1], episodes, estimate(returns), index, marker="o")
-    references = results[0].get("references", {}) if results else {}
-    for (name, values), style in zip(references.items(), STYLES, strict=False):
+    references = {name: own for result in results[::-1] for name, own in result.get("references", {}).items()}
+    for (name, values), style in zip(references.items(), cycle(STYLES)):
         line: dict[str, Any] = {"color": "grey", "linestyle": style, "linewidth": 1}
+        line |= BASELINE if name == "baseline" else {}
         legend[name] = panels[0].axhline(sum(values), **line)
         if by_episode:
             panels[1].plot(np.arange(1, len(values) + 1), values, **line)
@@ -90,14 +92,20 @@ def against_parameters(groups: Sequence[Group]) -> Figure | None:
     for place, name in enumerate(names, 1):
         axes = figure.add_subplot(rows, columns, place, xlabel=label(name), ylabel="test return per trial")
         numeric = all(is_number(task.get(name)) for run in runs for task in run.tasks)
-        for index, own in known.items():
+        series = [
+            (groups[index].label, own, np.concatenate([run.task_scores for run in own]), f"C{index}")
+            for index, own in known.items()
+        ]
+        series += [("baseline", [run], run.baseline_scores, "black") for run in runs if run.baseline_scores][
+            :1
+        ]
+        for title, own, scores, colour in series:
             values = [
                 task.get(name) if numeric else str(task.get(name)).replace("$", r"\$")
                 for run in own
                 for task in run.tasks
             ]
-            scores = np.concatenate([run.task_scores for run in own])
-            legend[groups[index].label] = _trend(axes, np.array(values), scores, f"C{index}")
+            legend[title] = _trend(axes, np.array(values), np.array(scores), colour)
         for ends in {
             tuple(ends)
             for run in runs
@@ -128,4 +136,7 @@ def reward_over_time(groups: Sequence[Group]) -> Figure | None:
         if curves := [run.step_rewards for run in group.finished if run.step_rewards]:
             rewards = np.array([*zip_longest(*curves, fillvalue=0.0)]).T
             legend[group.label] = _band(axes, np.arange(rewards.shape[1]), estimate(rewards), index)
+    baselines = [run.baseline_rewards for group in groups for run in group.finished if run.baseline_rewards]
+    if baselines:
+        (legend["baseline"],) = axes.plot(baselines[0], **BASELINE)
     return _finished(figure, groups[0].problem, legend) if legend else None

@@ -6,7 +6,7 @@ from matplotlib.figure import Figure
 
 from lightmeta.report.figures.behaviour import AGENT, panels_of
 from lightmeta.report.traces import Traces
-from lightmeta.report.wording import label
+from lightmeta.wording import label
 
 MOST_PANELS, MOST_POINTS = 4, 200
 

@@ -1,6 +1,5 @@
 """Pictures of returns, of paths, and of what critics and world models predict."""
 
-import numpy as np
 import torch
 
 from lightmeta.agents.base import PolicyAgent
@@ -30,11 +29,14 @@ def returns_and_paths(method: Method, sample: Sample) -> Figures:
 
 
 def _return_by_task(method: Method, data: TaskDataModule, mark_training_tasks: bool) -> Figures:
-    scores = method.scores["test"]
-    ids = scores.task_id.unique().tolist()
-    returns = np.stack([scores.returns[scores.task_id == each].mean(0) for each in ids])
-    tasks = [data.tasks["test"][each] for each in ids]
-    if figure := return_by_task(tasks, returns, data.training_examples() if mark_training_tasks else []):
+    ids, returns = method.scores["test"].by_task()
+    tasks, trained = (
+        [data.tasks["test"][each] for each in ids],
+        data.training_examples() if mark_training_tasks else [],
+    )
+    played = data.baseline_trials(method.device)
+    baseline = played and played.scores.by_task()[1].numpy()
+    if figure := return_by_task(tasks, returns.numpy(), trained, baseline):
         yield "return_by_task", figure
 
 

@@ -29,6 +29,7 @@ from lightmeta.runs.configs.parsing import Parser, blaming, make_parser, parse
 from lightmeta.runs.trainers import prepare_process
 from lightmeta.settings import checks
 from lightmeta.training.evaluation import score
+from lightmeta.wording import number
 
 # As many as BOReL has, for a family whose default is a fresh task in every trial.
 FRESH_TASKS = 80
@@ -117,7 +118,7 @@ def _collect_group(config: Namespace, data: TaskDataModule, tasks: list[Task], f
         shifts = np.resize(np.random.permutation(len(tasks) - 1) + 1, rounds).tolist() if rounds else []
         replayed = [histories.play(agents.agent(), shift) for shift in shifts]
     first, last = (score(histories.rounds[index].flatten(0, 1)).returns.mean() for index in (0, -1))
-    print(f"Their return per episode went from {first:.4g} to {last:.4g}, while exploring.")
+    print(f"Their return per episode went from {number(first)} to {number(last)}, while exploring.")
     for index, (task, folder) in enumerate(zip(tasks, folders, strict=True)):
         own, others = ([each[index] for each in part] for part in (histories.rounds, replayed))
         if not folder.exists():

@@ -14,6 +14,7 @@ from lightmeta.runs.configs.free_form import FREE_FORM_KEYS, set_aside
 # Data settings that only make sense for the env that they were written for.
 FAMILY_KEYS = (
     *FREE_FORM_KEYS,
+    "baseline",
     "clusters",
     "task_change_steps",
     "episodes_per_trial",

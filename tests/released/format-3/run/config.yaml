@@ -102,6 +102,7 @@ data:
     hide: null
     hide_reward: false
     show_task: false
+    baseline: null
     clusters: null
     vary: null
     test_vary: null

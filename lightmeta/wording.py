@@ -20,7 +20,12 @@ def writer(
     else:
         needed = 2 - math.floor(math.log10(largest)) if largest and (not decimals or largest < 0.1) else 0
         form = f"z{',' * grouped}.{max(decimals, needed)}f"
-    return lambda number: format(number, form)
+    return lambda value: format(value, form)
+
+
+def number(value: float) -> str:
+    """Four digits, and all that stand before the point."""
+    return f"{value:,.0f}" if 1e3 <= abs(value) < PLAIN[1] else f"{value:.4g}"
 
 
 def with_minus(text: str) -> str:
