@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from lightmeta.runs.benchmarking import benchmark
     from lightmeta.runs.comparing import compare
     from lightmeta.runs.fitting import fit
+    from lightmeta.runs.identifying import identify
     from lightmeta.runs.run import Run, Study
     from lightmeta.runs.testing import test
     from lightmeta.spaces import Field
@@ -93,6 +94,7 @@ __all__ = [
     "compare",
     "export",
     "fit",
+    "identify",
     "load",
     "test",
 ]
@@ -123,6 +125,7 @@ _MODULES = {
     "load": "lightmeta.deploy.loading",
     "fit": "lightmeta.runs.fitting",
     "test": "lightmeta.runs.testing",
+    "identify": "lightmeta.runs.identifying",
     "compare": "lightmeta.runs.comparing",
     "benchmark": "lightmeta.runs.benchmarking",
     **dict.fromkeys(["Run", "Study"], "lightmeta.runs.run"),

@@ -21,6 +21,8 @@ INFO = "info."
 # Flags of a training batch that holds a stretch of long trials: the steps that the last batch held too, and
 # whether the next will go on.
 REPEATED, UNFINISHED = "repeated", "unfinished"
+# The flag of a trial that a simulator's batch has from logs, and the column of the actions that those advise.
+LOGGED, ADVICE = "logged", "advice"
 GOAL_KEYS = ("observation", "achieved_goal", "desired_goal")
 # How far back a memory that keeps every step looks in each episode, if the env declares no limit.
 OPEN_ENDED_WINDOW = 256
@@ -270,6 +272,7 @@ class Steps:
         task: ``[..., task_size]``, the true task. It is for supervision and pictures, never for acting.
         action_mask: ``[..., action_size]``, 0 on the choices that were not allowed; ``None`` without masks.
         next_action_mask: The same at ``next_observation``.
+        advice: ``[..., action_size]``, what logs or a teacher would do, or NaN; ``None`` without either.
     """
 
     observation: Tensor
@@ -284,6 +287,7 @@ class Steps:
     task: Tensor
     action_mask: Tensor | None = None
     next_action_mask: Tensor | None = None
+    advice: Tensor | None = None
 
     @classmethod
     def from_trials(cls, trials: Mapping[str, Tensor]) -> Steps:
@@ -349,6 +353,7 @@ class Transitions(NamedTuple):
         actor_features: What the policy reads, if it has a memory of its own. Its loss then trains that.
         next_actor_features: The same at ``next_features``.
         target: ``[..., n]``, the critic's, if it is known already; and ``target_mass`` its weights.
+        advice: As in ``Steps``.
     """
 
     features: Tensor
@@ -363,6 +368,7 @@ class Transitions(NamedTuple):
     next_actor_features: Tensor | None = None
     target: Tensor | None = None
     target_mass: Tensor | None = None
+    advice: Tensor | None = None
 
     def for_actor(self) -> tuple[Tensor, Tensor]:
         """What the policy reads at s and at s′: by default the critic's features, without their gradient."""
@@ -374,7 +380,9 @@ class Transitions(NamedTuple):
     def of(cls, steps: Steps, features: Tensor, next_features: Tensor) -> Transitions:
         """``steps``, with features in place of their observations."""
         masks = steps.action_mask, steps.next_action_mask
-        return cls(features, steps.action, steps.reward, next_features, steps.terminated, *masks)
+        return cls(
+            features, steps.action, steps.reward, next_features, steps.terminated, *masks, advice=steps.advice
+        )
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Transitions:
         """Apply ``function`` to every tensor."""

@@ -79,3 +79,34 @@ class StrayingAgent(Agent):
 
     def observe(self, state: State, experience: Experience) -> State:
         return state | self.agent.observe(state, experience)
+
+
+class DisturbedAgent(Agent):
+    """``agent``'s best action, with a load on its numbers that jumps about once in ``steps``.
+
+    Args:
+        deviation: That of the load.
+    """
+
+    def __init__(self, agent: Agent, spec: Spec, deviation: float, steps: float) -> None:
+        super().__init__()
+        self.agent, self.numbers, self.noise_size = agent, spec.actions.numbers, agent.noise_size
+        self.deviation, self.steps = deviation, steps
+
+    def initial_state(self, batch_size: int, device: torch.device) -> State:
+        load = self.deviation * torch.randn(batch_size, self.numbers, device=device)
+        return self.agent.initial_state(batch_size, device) | {"load": load}
+
+    def start_episode(self, state: State, noise: Tensor) -> State:
+        return state | self.agent.start_episode(state, noise)
+
+    def act(self, state: State, observation: Tensor, *, deterministic: bool) -> Tensor:
+        numbers, choices = self.agent.act(state, observation, deterministic=True).tensor_split(
+            [self.numbers], -1
+        )
+        return torch.cat([(numbers + state["load"]).clamp(-1, 1), choices], -1)
+
+    def observe(self, state: State, experience: Experience) -> State:
+        load = state["load"]
+        load = load.where(torch.rand_like(load) * self.steps > 1, self.deviation * torch.randn_like(load))
+        return state | self.agent.observe(state, experience) | {"load": load}

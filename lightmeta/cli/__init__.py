@@ -22,6 +22,7 @@ COMMANDS = {
     "compare": "train with memory, without, and told the task, and say whether adapting paid",
     "benchmark": "train methods on envs over seeds, and write one table and one page",
     "tune": "search for settings on the validation tasks",
+    "identify": "estimate the simulator's parameters from each log of a real machine",
     "check-env": "describe a task family, and look for faults in it",
     "collect": "train an agent for each task, and write a dataset of all that they did",
     "report": "compare runs on one page, with figures and a table",

@@ -1,12 +1,14 @@
 """What a DataModule hands to Lightning in place of a DataLoader."""
 
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningDataModule
+from lightning.pytorch.trainer.states import TrainerFn
 from tensordict import TensorDict
 
-from lightmeta.errors import ConfigError
+from lightmeta.errors import CheckpointError, ConfigError
 from lightmeta.methods import Method
 
 
@@ -48,3 +50,12 @@ def training_batches(data: LightningDataModule, count: int, fresh: Callable[[Met
             return fresh(method)
 
     return Batches(count, batch)
+
+
+def require_same_logs(data: LightningDataModule, stored: str, found: str, root: Path) -> None:
+    """Refuse to resume on logs with another fingerprint. A trained agent may be scored beside any."""
+    if (data.trainer is None or data.trainer.state.fn == TrainerFn.FITTING) and stored != found:
+        raise CheckpointError(
+            f"The logs in {root} have changed since this run's checkpoint. Restore them to continue it, or "
+            "start a new run with another --trainer.default_root_dir."
+        )

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,11 +16,11 @@ from torch.nn.utils.rnn import pad_sequence
 from lightmeta.agents import Agent
 from lightmeta.data.batches import Batches, method_of
 from lightmeta.data.collection import ScriptedAgent, TrialCollector
-from lightmeta.data.controllers import ControllerAgent, UserController
 from lightmeta.data.cuts import Cuts
 from lightmeta.data.splits import SPLITS, Rules, Splits
 from lightmeta.envs.changes import Changes
 from lightmeta.envs.family import TaskFamily
+from lightmeta.methods.controllers import ControllerAgent, UserController
 from lightmeta.spec import Spec
 from lightmeta.training.evaluation import Evaluation, Scores
 from lightmeta.training.randomness import separate_streams
@@ -164,11 +164,20 @@ class HeldOutTrials(LightningDataModule):
             self._changes("train"),
         )
         for first in range(0, count, width):
-            tasks = [self._splits.sample_in_training_range(rng) for _ in range(min(width, count - first))]
+            tasks = [self.sample_in_training_range(rng) for _ in range(min(width, count - first))]
             seed = int(rng.integers(2**30))
             yield collector.collect(
                 agent, tasks, [-1] * len(tasks), seed, deterministic=True, changes=changes
             )
+
+    def sample_in_training_range(self, rng: np.random.Generator) -> Any:
+        return self._splits.sample_in_training_range(rng)
+
+    def trials_of(self, agent: Agent, tasks: Sequence[Any], seed: int) -> TensorDict:
+        """One greedy trial of each of ``tasks``, on the CPU. The i-th starts from ``seed`` plus i."""
+        rows = self.family.simulator_size(min(len(tasks), self.family.parallel_envs))
+        collector = self._collector(rows, torch.device("cpu"))
+        return collector.collect(agent, tasks, [-1] * len(tasks), seed, deterministic=True)
 
     def reference_scores(
         self, split: str = "test", *, device: torch.device | str = "cpu"

@@ -114,3 +114,12 @@ class TrialSampler:
             trials[name] = opened(trials[name], self.spec.actions.groups)
         ids = torch.from_numpy(tasks).unsqueeze(1).expand(valid.shape)
         return TensorDict(trials | {"task": self.vectors[ids], "task_id": ids}, valid.shape)
+
+
+def in_view_of(model: Spec, trials: TensorDict, logged: Spec) -> TensorDict:
+    """``trials`` of the spec ``logged``, for a stored ``model`` that may read those arrays otherwise."""
+    if (wanted := logged.read_as(model)).observation_fields != logged.observation_fields:
+        for name in ("observation", "next_observation"):
+            arrays = logged.observations.split(trials[name].flatten(0, 1))
+            trials[name] = wanted.observations.join(arrays).unflatten(0, trials.shape)
+    return trials if model.has_action_mask else trials.exclude(*MASKS)

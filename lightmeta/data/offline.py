@@ -2,33 +2,31 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
-from lightning.pytorch.trainer.states import TrainerFn
 from tensordict import TensorDict
 
 from lightmeta.agents.base import Agent, RandomAgent
-from lightmeta.data.batches import method_of, training_batches
-from lightmeta.data.formats import logs, minari_format
-from lightmeta.data.formats.finding import Found, find
-from lightmeta.data.formats.folders import read_folders
+from lightmeta.data.batches import method_of, require_same_logs, training_batches
+from lightmeta.data.formats import logs
 from lightmeta.data.formats.logs import DESCRIPTION, MASKS, REPLAYED, Dataset, Known
-from lightmeta.data.mixing import TrialSampler
+from lightmeta.data.formats.reading import LogSource
+from lightmeta.data.mixing import TrialSampler, in_view_of
 from lightmeta.data.online import TaskDataModule, check_sizes, with_named_code
 from lightmeta.data.relabelling import origin_family, relabeller, why_not_relabel
 from lightmeta.data.stitching import first_observations, stitched_trials, why_not_stitch
 from lightmeta.envs.tasks import task_fields, task_numbers
-from lightmeta.errors import CheckpointError, ConfigError
+from lightmeta.errors import ConfigError
 from lightmeta.methods import Method
 from lightmeta.nn import CQL
 from lightmeta.settings import checks
 from lightmeta.settings.comparing import ENV_KEYS
-from lightmeta.spec import Spec
+from lightmeta.spec import ADVICE, Spec
 from lightmeta.storage.recipe import Rebuildable, Recipe
 from lightmeta.training.randomness import draw_seed
 
@@ -39,7 +37,12 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
     A method's ``env_steps``, and so its budget and its schedules, count the steps that it has read.
 
     Args:
-        path: A folder of task folders or of Minari datasets, or ``minari:<dataset id or namespace>``.
+        path: A folder of CSV or Parquet files, of task folders or of Minari datasets, or
+            ``minari:<dataset id or namespace>``.
+        columns: For CSV and Parquet, the names of the ``observation``'s and the ``action``'s, and perhaps of
+            those for ``episode``, ``time``, ``reward`` and ``terminated``.
+        reward_function: ``module:name`` of what gives rewards for the observations, the actions and the next
+            observations of such a file, if no column holds them.
         mixing: How other tasks' agents get into a trial. ``relabelling`` borrows their episodes and
             recomputes the rewards, ``replaying`` takes episodes that they played in this task, and ``auto``
             is the first of those that the dataset allows, if any.
@@ -63,10 +66,14 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
         evaluation: The ``TaskDataModule`` of ``env``, or ``None``.
     """
 
+    logged_share = 1.0
+
     def __init__(
         self,
         path: str | Path,
         *,
+        columns: dict[str, Any] | None = None,
+        reward_function: str | Callable[..., Any] | None = None,
         mixing: Literal["none", "auto", "relabelling", "replaying"] = "none",
         mixed_share: float = 0.5,
         stitching: bool = False,
@@ -99,9 +106,8 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
         checks.positive(steps_per_batch=steps_per_batch)
         check_sizes(num_envs, episode_steps, episodes_per_trial)
         self.num_envs, self.batches_per_epoch = num_envs, batches_per_epoch
-        by_id = str(path).startswith(minari_format.PREFIX)
-        root = minari_format.path_of_id(str(path)) if by_id else Path(path).expanduser()
-        description = logs.read_description(root)
+        source = LogSource(path, columns, reward_function)
+        root, description = source.root, source.description
         spec = Spec.from_dict(description["spec"]) if description else None
         if spec:
             episode_steps = episode_steps or spec.episode_steps
@@ -121,12 +127,10 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
         if spec and self.evaluation and (other := self.evaluation.spec.difference(spec)):
             raise ConfigError("env {} has {} {}, but the dataset has {}.".format(self.evaluation.env, *other))
         spec = spec or (self.evaluation.spec if self.evaluation else None)
-        found = _find(root, description)
         limit = spec.episode_steps if spec else episode_steps
         known = Known(spec, limit, action_bounds, hide or (), bool(description))
-        read = read_folders if found.tasks else minari_format.read_minari
-        dataset = read(found.tasks or found.minari, known)
-        self.logs, self._root, self._unread, self._clipped = dataset.logs, root, found.unread, dataset.clipped
+        self._dataset = dataset = source.read(known)
+        self.logs, self._root = dataset.logs, root
         usual = spec.episodes_per_trial if spec else min(2, len(self.logs))
         self.spec = _spec_of(dataset, episodes_per_trial or dataset.episodes_per_trial or usual, hide_reward)
         if self.evaluation and self.spec.episodes_per_trial != usual:
@@ -166,18 +170,14 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
         return mixing
 
     def __str__(self) -> str:
-        lengths = np.concatenate([log.episodes[:, 1] for log in self.logs])
         trials = f"{self.spec.episodes_per_trial} episode(s) of at most {self.spec.episode_steps} steps"
         kind = "continuous" if self.spec.continuous else "flat composite"
         actions = f"{self.spec.action_size} {'discrete' if self.spec.discrete else kind} action(s)"
-        unread = ", ".join([*map(str, self._unread[:5]), *["..."] * (len(self._unread) > 5)])
-        return (
-            f"{lengths.sum():,} logged steps of {len(self.logs):,} task(s), in {len(lengths):,} episodes: "
+        return self._dataset.summary(
             f"{self.spec.observation_size} observed number(s), {actions}, trials of {trials}. "
-            f"Mixing: {self.mixing}{', with stitching' * self.stitches}."
-            + f" No stitching: {self._unstitched}." * bool(self._unstitched)
-            + f" Clipped to their bounds: {100 * self._clipped:.2g}% of the actions." * bool(self._clipped)
-            + f" Not read: {unread}." * bool(unread)
+            f"Mixing: {self.mixing}{', with stitching' * self.stitches}"
+            + f". No stitching: {self._unstitched}"
+            * bool(self._unstitched)
         )
 
     def recipe(self) -> Recipe:
@@ -187,13 +187,7 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
         return {"fingerprint": logs.fingerprint(self.logs)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        # A trained agent may be scored beside any logs.
-        resumes = self.trainer is None or self.trainer.state.fn == TrainerFn.FITTING
-        if resumes and state_dict["fingerprint"] != logs.fingerprint(self.logs):
-            raise CheckpointError(
-                f"The logs in {self._root} have changed since this run's checkpoint. Restore them to "
-                "continue it, or start a new run with another --trainer.default_root_dir."
-            )
+        require_same_logs(self, state_dict["fingerprint"], logs.fingerprint(self.logs), self._root)
 
     def sample_trials(self, count: int, rng: np.random.Generator) -> TensorDict:
         """``[count, trial_steps]`` trials, mixed as for training. Each task is equally likely."""
@@ -214,14 +208,8 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
             trials = stitched_trials(self._sampler, agent, self._firsts, rows, rng, method.device)
         else:
             trials = self._sampler.sample(rows, rng)
-        if not reads_alike:
-            # A resumed model that reads the same arrays in another way.
-            for name in ("observation", "next_observation"):
-                arrays = self.spec.observations.split(trials[name].flatten(0, 1))
-                trials[name] = wanted.observations.join(arrays).unflatten(0, trials.shape)
-        if not method.spec.has_action_mask:
-            trials = trials.exclude(*MASKS)
-        return trials.to(method.device)
+        trials[ADVICE] = trials["action"]
+        return in_view_of(method.spec, trials, self.spec).to(method.device)
 
     def val_dataloader(self) -> Any:
         return self._simulator().val_dataloader()
@@ -280,16 +268,6 @@ EVALUATION_KEYS = (
     *("env", *ENV_KEYS, "val_tasks", "test_tasks", "val_trials", "test_trials"),
     *("hide_reward", "baseline", "task_seed", "workers", "episodes_per_trial", "episode_steps"),
 )
-
-
-def _find(root: Path, description: Mapping[str, Any]) -> Found:
-    if not root.is_dir():
-        raise ConfigError(f"path {root} is not a folder. Name one that holds a folder for each task.")
-    if description and not description["finished"]:
-        raise ConfigError(f"path {root} is an unfinished collection. Repeat its `lightmeta collect` command.")
-    if (found := find(root)).tasks or found.minari:
-        return found
-    raise ConfigError(f"path {root} holds neither folders with obs.npy and the like, nor a Minari dataset.")
 
 
 def _spec_of(dataset: Dataset, episodes_per_trial: int, hide_reward: bool) -> Spec:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -11,11 +12,12 @@ import torch
 from lightning.pytorch import LightningDataModule
 from tensordict import TensorDict
 
-from lightmeta.data.batches import method_of, training_batches
+from lightmeta.data.batches import method_of, require_same_logs, training_batches
 from lightmeta.data.clusters import ClusterFamily
 from lightmeta.data.collection import TrialCollector
-from lightmeta.data.controllers import UserController
 from lightmeta.data.cuts import Cuts
+from lightmeta.data.demonstrations import Demonstrations
+from lightmeta.data.formats.reading import LogSource
 from lightmeta.data.held_out import HeldOutTrials
 from lightmeta.data.overlap import BatchAhead, Order
 from lightmeta.data.splits import Rules, Splits, SplitSettings
@@ -26,9 +28,11 @@ from lightmeta.envs.registry import make_family, name_of
 from lightmeta.envs.tasks import Task, task_fields, task_numbers
 from lightmeta.errors import ConfigError
 from lightmeta.methods import Method
+from lightmeta.methods.controllers import UserController
 from lightmeta.settings import checks
+from lightmeta.settings.comparing import LOG_KEYS, without_logs
 from lightmeta.spec import UNFINISHED, Spec
-from lightmeta.storage.recipe import Rebuildable, Recipe
+from lightmeta.storage.recipe import Rebuildable, Recipe, refuse_unused
 from lightmeta.storage.trust import CODE_KEYS
 from lightmeta.training.randomness import draw_seed
 
@@ -60,6 +64,9 @@ class TaskDataModule(Rebuildable, HeldOutTrials):
         show_task: Put the true task into the observation, as ``true_task``, for an upper reference.
         baseline: A controller to score beside the agent, as ``module:Name``: a class whose instances have
             ``act(observation)`` and perhaps ``reset()``, or a plain function.
+        demonstrations: Logs to learn from beside the env's steps, as ``OfflineDataModule`` reads them.
+        demonstration_share: Their share of the trials that the method gets. They cost no env steps.
+        columns: This and ``reward_function`` say how to read them, as for an ``OfflineDataModule``.
         clusters: A ``TrajectoryClustering``'s checkpoint, whose clusters replace the env's tasks and rewards.
         vary: A distribution for each constructor argument, attribute or task key that tasks should differ
             in, such as ``{g: {uniform: [2, 20]}}``; also ``log_uniform``, ``integer`` and ``choice``.
@@ -98,6 +105,10 @@ class TaskDataModule(Rebuildable, HeldOutTrials):
         hide_reward: bool = False,
         show_task: bool = False,
         baseline: str | Callable[..., Any] | None = None,
+        demonstrations: str | Path | None = None,
+        demonstration_share: float = 0.5,
+        columns: dict[str, Any] | None = None,
+        reward_function: str | Callable[..., Any] | None = None,
         clusters: str | None = None,
         vary: dict[str, Any] | None = None,
         test_vary: dict[str, Any] | None = None,
@@ -184,6 +195,17 @@ class TaskDataModule(Rebuildable, HeldOutTrials):
         self._collectors, self.stretches = {}, Stretches()
         self.overlap = overlap
         self.ahead: BatchAhead | None = None
+        self.demonstrations, self.logged_share = None, 0.0
+        if demonstrations:
+            if show_task:
+                raise ConfigError(
+                    "show_task needs the true task, which demonstrations do not hold. Unset one."
+                )
+            source = LogSource(demonstrations, columns, reward_function, "demonstrations")
+            self.demonstrations = Demonstrations(source, demonstration_share, self.spec, hide or ())
+            self.logged_share = demonstration_share
+        else:
+            refuse_unused(self, "without demonstrations or path", *LOG_KEYS[1:])
 
     def recipe(self) -> Recipe:
         return with_named_code(super().recipe(), self._arguments)
@@ -219,6 +241,8 @@ class TaskDataModule(Rebuildable, HeldOutTrials):
             steps, count = method.sum_over_devices(counts).tolist()
             # A few short trials say little of the next ones.
             self._trial_length = max(steps / count, self._trial_length / 2)
+        if self.demonstrations:
+            return self.demonstrations.beside(trials, method.spec, is_first=not method.env_steps)
         return trials
 
     def _draw(self, method: Method) -> Draw:
@@ -277,6 +301,14 @@ class TaskDataModule(Rebuildable, HeldOutTrials):
         if self.baseline and stage == "fit":
             # So that a fault in it shows before training, and not after.
             self._play_baseline("val", method.trainer.strategy.root_device, batches=1)
+        if method.clones_controller and self._arguments.get("hide"):
+            raise ConfigError(
+                "init_from names a controller, which would need what hide leaves out. Unset one."
+            )
+        if self.demonstrations and stage == "fit" and not method.takes_demonstrations:
+            raise ConfigError(
+                f"demonstrations do not work with {type(method).__name__}. Use default.yaml, SAC or DQN."
+            )
         if self.overlap and stage == "fit":
             if method.needs_own_trials:
                 raise ConfigError(
@@ -293,19 +325,24 @@ class TaskDataModule(Rebuildable, HeldOutTrials):
         # A rig or a licence may allow only one copy.
         self._close_collectors()
         self.family.close()
-        whole = type(self)(**self._arguments | {"hide": None, "show_task": False})
+        whole = type(self)(**without_logs(self._arguments) | {"hide": None, "show_task": False})
         whole.tasks = self.tasks
         with whole.keeping_env():
             yield whole, whole.spec
 
     def state_dict(self) -> dict[str, Any]:
-        return {"cuts": self.cuts.state_dict(), "trial_length": self._trial_length}
+        logs = self.demonstrations and self.demonstrations.fingerprint
+        return {"cuts": self.cuts.state_dict(), "trial_length": self._trial_length, "fingerprint": logs}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # An earlier release's checkpoint lacks some.
         state = self.state_dict() | state_dict
         self.cuts.load_state_dict(state["cuts"])
         self._trial_length = state["trial_length"]
+        if self.demonstrations:
+            require_same_logs(
+                self, state["fingerprint"], self.demonstrations.fingerprint, self.demonstrations.root
+            )
 
     def teardown(self, stage: str) -> None:
         if self.ahead:
@@ -319,7 +356,7 @@ class TaskDataModule(Rebuildable, HeldOutTrials):
 
 
 def _copy_of(kind: type[TaskDataModule], arguments: dict[str, Any], ranks: int) -> TaskDataModule:
-    data = kind(**arguments)
+    data = kind(**without_logs(arguments))
     data.family.share_among(ranks)
     return data
 

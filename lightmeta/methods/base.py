@@ -1,12 +1,12 @@
 """The base of every method."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self, cast
 
 import torch
 from lightning.pytorch import LightningModule
@@ -20,6 +20,7 @@ from torch.optim import Optimizer
 from lightmeta import internals
 from lightmeta.agents import Agent
 from lightmeta.errors import ConfigError
+from lightmeta.methods.controllers import is_controller
 from lightmeta.methods.estimating import Estimation
 from lightmeta.methods.saving import Saving
 from lightmeta.nn import Part
@@ -27,7 +28,7 @@ from lightmeta.nn.inference.probe import TaskProbe
 from lightmeta.nn.inputs.normalizer import Normalizer
 from lightmeta.replay import Replay
 from lightmeta.settings import budget, checks
-from lightmeta.spec import REPEATED, UNFINISHED, Spec, Steps
+from lightmeta.spec import LOGGED, REPEATED, UNFINISHED, Spec, Steps
 from lightmeta.storage.modules import load_module
 from lightmeta.storage.recipe import Rebuildable, Recipe
 from lightmeta.training.capture import prevent_capture
@@ -76,6 +77,8 @@ class Method(Rebuildable, LightningModule):
         needs_own_trials: Whether it learns only from what its current agent collected, and so not from logs.
         accepts_jumps: Whether it can learn from episodes in which a step need not start where the last led.
         takes_stretches: Whether it takes long trials before they have ended, and again as they grow.
+        takes_demonstrations: Whether logged trials, whose task is NaN, may come beside its own.
+        clones_controller: Whether it is yet to clone the controller that ``init_from`` has named.
         step_budget: The environment steps that the run will take, if a ``StepBudget`` has said so.
         calibrates: Whether a fit ends with fresh trials that set the spread of the task estimate.
         without_memory: The settings that make it its own control, for ``lightmeta compare``.
@@ -91,7 +94,7 @@ class Method(Rebuildable, LightningModule):
     normalizer_class = Normalizer
     summary_size: int
     step_budget: int | None = None
-    calibrates = True
+    calibrates, takes_demonstrations, clones_controller = True, False, False
 
     def __init__(
         self,
@@ -213,10 +216,12 @@ class Method(Rebuildable, LightningModule):
         everyone[self._run.ranks.index] = rows
         return self.sum_over_devices(everyone).flatten(0, 1)
 
-    def new_replay(self, capacity: int, kind: type[Replay] = Replay) -> Any:
+    def new_replay(self, capacity: int, kind: type[Replay] = Replay, **options: Any) -> Any:
         """This device's share of a replay of ``capacity`` steps."""
         expected, sharers = self.step_budget and self.per_device(self.step_budget), self.trainer.num_devices
-        return kind(self.spec, self.per_device(capacity), self.device, sharers=sharers, expected=expected)
+        return kind(
+            self.spec, self.per_device(capacity), self.device, sharers=sharers, expected=expected, **options
+        )
 
     @torch.compiler.disable
     def minimize(self, loss: Tensor | Metrics) -> None:
@@ -296,9 +301,17 @@ class Method(Rebuildable, LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._saving.read(checkpoint)
 
-    def init_from(self, path: str | Path) -> None:
-        """Take a checkpoint's weights and statistics. The next fit is a new run that starts from those."""
-        self._saving.start_from(path)
+    def init_from(self, start: str | Path | Callable[..., Any]) -> None:
+        """Let the next fit start from a checkpoint's weights and statistics, or from a controller."""
+        if is_controller(start):
+            self.start_from_controller(cast(Any, start))
+        else:
+            self._saving.start_from(Path(cast(Any, start)).expanduser())
+
+    def start_from_controller(self, controller: str | Callable[..., Any]) -> None:
+        raise ConfigError(
+            f"init_from names a controller, which this {type(self).__name__} cannot clone. Use default.yaml."
+        )
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -401,14 +414,16 @@ class Method(Rebuildable, LightningModule):
         if REPEATED in trials:
             is_new = is_new & ~trials[REPEATED]
             self.give_back(len(trials))
+        is_own = is_new & ~trials[LOGGED] if LOGGED in trials else is_new
+        own = steps[~trials[LOGGED][:, 0]] if LOGGED in trials else steps
         new_steps, new_trials = self.sum_over_devices(
-            torch.stack([is_new.sum(), is_new[:, 0].sum()])
+            torch.stack([is_own.sum(), is_own[:, 0].sum()])
         ).tolist()
         self._run.env_steps += new_steps
         if UNFINISHED not in trials:
-            self._updater.means.add(("return",), (steps.reward * steps.valid).sum(1).mean(0, keepdim=True))
+            self._updater.means.add(("return",), (own.reward * own.valid).sum(1).mean(0, keepdim=True))
         if self.spec.task_fields and not (UNFINISHED in trials and len(self._estimation.trials)):
-            self._estimation.trials.add(steps)
+            self._estimation.trials.add(replace(own, advice=None))
         self.update_statistics(replace(steps, valid=is_new.float()))
         if self.learning_rate_decay_steps:
             decay_rates(self.trainer.optimizers, self.decay_progress(self.learning_rate_decay_steps))

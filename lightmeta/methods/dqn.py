@@ -34,6 +34,8 @@ class DQN(OffPolicyMethod):
     shares_features = True
     follows_budget: ClassVar = {"epsilon_decay_steps": budget.schedule}
 
+    takes_demonstrations = True
+
     def __init__(
         self,
         spec: Spec,

@@ -61,8 +61,12 @@ class OffPolicyMethod(Method):
             sampling and sampling.built(),
         )
 
+    @property
+    def starts_at_random(self) -> bool:
+        return not self.starts_trained
+
     def collecting_agent(self) -> Agent:
-        if self.env_steps < self.warmup_steps and not self.starts_trained:
+        if self.env_steps < self.warmup_steps and self.starts_at_random:
             return RandomAgent(self.spec, stickiness=self.warmup_stickiness)
         agent = self.exploring_agent()
         return self._exploration.around(agent, self.replay.trial_steps) if self._exploration else agent

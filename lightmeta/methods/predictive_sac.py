@@ -20,7 +20,8 @@ from lightmeta.functional.choices import combined
 from lightmeta.functional.returns import horizon, traced_returns
 from lightmeta.functional.sequences import episode_clock, spread_over
 from lightmeta.methods.base import Metrics
-from lightmeta.methods.sac import ActorCriticMethod, soft_target
+from lightmeta.methods.guiding import GuidedMethod
+from lightmeta.methods.sac import soft_target
 from lightmeta.nn import (
     AdvantageLearning,
     CompactEncoder,
@@ -68,6 +69,8 @@ FEW_TRIALS = 300
 JITTER = 0.02
 # A plant that needs precision has a high α, at which the cost of changes would make its loop sluggish.
 MOST_SMOOTHNESS_UNIT = 0.02
+# How far through its schedule of noise a run begins, if it starts from something that works.
+COMPETENT_PROGRESS = 0.4
 
 Auto = Literal["auto"]
 
@@ -85,7 +88,7 @@ def default_heads(spec: Spec, critic: Critic | None) -> tuple[Critic, Policy | N
     return critic, TanhGaussianPolicy(layer_norm=True) if spec.actions.numbers else None
 
 
-class PredictiveSAC(ActorCriticMethod):
+class PredictiveSAC(GuidedMethod):
     """SAC, or double DQN for a few discrete actions, on x_t = (s_t, clock, m_t) and with λ-returns.
 
     The critic and the predictions train the memory m, in one pass over whole trials. The settings that are
@@ -112,13 +115,12 @@ class PredictiveSAC(ActorCriticMethod):
         hidden_sizes: The layer widths of the policy and the critic; by default two of 128.
     """
 
-    replay: PrioritizedReplay
     normalizer: RobustNormalizer
     discount: Any
     longest_episode: Tensor
     progress: Tensor
     clock_gain: Tensor
-    takes_stretches, normalizer_class = True, RobustNormalizer
+    normalizer_class = RobustNormalizer
     without_memory: ClassVar = {"encoder": "lightmeta.nn.NoMemory"}
     form_settings = ("encoder", "policy", "critic", "window_steps", "hidden_sizes")
     follows_budget: ClassVar[Any] = {
@@ -230,9 +232,7 @@ class PredictiveSAC(ActorCriticMethod):
     # The algorithm.
 
     def update(self) -> Metrics:
-        length = min(self.replay.trial_steps, self.window_steps)
-        count = self.per_device(max(LEAST_TRIALS, math.ceil(self.batch_size / length)))
-        losses, metrics = self.trial_losses(*self.replay.sample_runs(count, length))
+        losses, metrics = self.trial_losses(*self._runs(self.replay))
         self.minimize(losses)
         for step in range(self._head_steps):
             batch = self.targets.sample(self.per_device(self.learned_steps))
@@ -240,6 +240,12 @@ class PredictiveSAC(ActorCriticMethod):
             self.minimize(self.soft_losses(batch)[0] if step % 2 else self.critic_losses(batch))
         self.move_targets()
         return losses | metrics | {"discount": self.discount}
+
+    def _runs(self, replay: PrioritizedReplay) -> tuple[Steps, Tensor]:
+        length = min(replay.trial_steps, self.window_steps)
+        return replay.sample_runs(
+            self.per_device(max(LEAST_TRIALS, math.ceil(self.batch_size / length))), length
+        )
 
     def trial_losses(self, trials: Steps, clock: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """All losses, and other metrics, on some steps of ``trials [trials, time]``. It caches every step."""
@@ -294,6 +300,8 @@ class PredictiveSAC(ActorCriticMethod):
         losses, metrics = super().soft_losses(batch)
         if self.smoothness_weight and self.spec.actions.numbers:
             losses["smoothness_loss"] = self.smoothness_loss(batch)
+        if self.leash and self.policy_learns:
+            losses = self.guided(losses, batch, self.wanted_entropy)
         return losses, metrics
 
     def temperature_loss(self, entropy: Tensor) -> Tensor:
@@ -335,6 +343,16 @@ class PredictiveSAC(ActorCriticMethod):
         """``with_targets`` has normalised it."""
         return self.reward_scale * batch.reward
 
+    def remembered(self, replay: PrioritizedReplay, blur: float) -> Transitions:
+        trials, clock = self._runs(replay)
+        seen = self.perception.step_features(trials, self.normalizer, augment=True)
+        noise = torch.randn_like(seen.action) + torch.randn_like(seen.action[:, :1])
+        summaries = self.encoder(seen._replace(action=seen.action + blur * noise))
+        whole = self.trunk.transitions(trials, summaries, clock, longest=self.longest_episode, seen=seen)
+        assert whole.advice is not None
+        advice = whole.advice.where(trials.valid.bool().unsqueeze(-1), torch.nan)
+        return whole._replace(advice=advice).map(lambda column: column.flatten(0, 1))
+
     # What follows the data and the run.
 
     def update_statistics(self, trials: Steps) -> None:
@@ -353,7 +371,8 @@ class PredictiveSAC(ActorCriticMethod):
 
     def take_in(self, trials: Steps, task_ids: Tensor) -> None:
         super().take_in(trials, task_ids)
-        self.progress.fill_(min(1, self.env_steps / self.entropy_decay_steps))
+        head_start = COMPETENT_PROGRESS * self.starts_competent
+        self.progress.fill_(head_start + (1 - head_start) * min(1, self.env_steps / self.entropy_decay_steps))
         own = self.replay.sample_readings(self.per_device(READINGS), self.discount, self.longest_episode)
         readings = Readings(*map(self.gather_over_devices, own))
         episode = int(self.longest_episode) if self.spec.open_ended else self.spec.episode_steps
@@ -362,6 +381,7 @@ class PredictiveSAC(ActorCriticMethod):
         followed = 1 - 1 / (steps ** (1 - rate) * wanted**rate)
         self.discount.fill_(followed if self.fixed_discount is None else self.fixed_discount)
         self.normalizer.refit(readings, self.discount)
+        self.take_lessons(trials)
 
     def default_target_entropy(self) -> float:
         return NUMBER_ENTROPY[1] * self.spec.actions.numbers + CHOICE_ENTROPY[1] * self._choice_entropy
@@ -375,6 +395,8 @@ class PredictiveSAC(ActorCriticMethod):
     @property
     def wanted_entropy(self) -> Tensor:
         """H̄ now."""
+        if (logged := self.logged_entropy) is not None:
+            return self.spec.actions.numbers * logged + CHOICE_ENTROPY[1] * self._choice_entropy
         give = ENTROPY_GIVE * (math.log(USUAL_TEMPERATURE) - self.log_temperature.detach())
         return self.scheduled_entropy + self.spec.actions.numbers * give
 
@@ -412,6 +434,6 @@ class PredictiveSAC(ActorCriticMethod):
 
     def collecting_agent(self) -> Agent:
         """Only half of the warm-up holds its actions. That finds a far goal, but throws a robot over."""
-        if self.warmup_steps / 2 <= self.env_steps < self.warmup_steps and not self.starts_trained:
+        if self.warmup_steps / 2 <= self.env_steps < self.warmup_steps and self.starts_at_random:
             return RandomAgent(self.spec)
         return super().collecting_agent()

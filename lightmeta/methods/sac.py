@@ -283,6 +283,8 @@ class SAC(ActorCriticMethod):
         batch_size: The steps in one update, summed over the devices.
     """
 
+    takes_demonstrations = True
+
     def __init__(self, spec: Spec, *, batch_size: int = 256, **kwargs: Any) -> None:
         super().__init__(spec, extra_features=0, **kwargs)
         checks.positive(batch_size=batch_size)

@@ -49,6 +49,7 @@ from lightmeta.nn.models.latents import CategoricalLatent, GaussianLatent, Laten
 from lightmeta.nn.models.world_model import WorldModel
 from lightmeta.nn.part import Part
 from lightmeta.nn.policies.actors import Actor, BoundedGaussianActor, CategoricalActor, GaussianActor
+from lightmeta.nn.policies.guidance import Guidance
 from lightmeta.nn.policies.head import Choices
 from lightmeta.nn.policies.mixture import MixturePolicy
 from lightmeta.nn.policies.soft import CategoricalPolicy, EpsilonGreedyPolicy, Policy, TanhGaussianPolicy
@@ -92,6 +93,7 @@ __all__ = [
     "GaussianLatent",
     "GaussianRewardDecoder",
     "GoalCritic",
+    "Guidance",
     "HistoryEncoder",
     "ImageEncoder",
     "JoinedEncoder",

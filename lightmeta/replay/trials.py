@@ -11,7 +11,7 @@ from torch.nn.functional import embedding
 from lightmeta.errors import ConfigError
 from lightmeta.functional.sequences import steps_around
 from lightmeta.replay.sizes import covering
-from lightmeta.spec import Spec, Steps
+from lightmeta.spec import ADVICE, Spec, Steps
 
 MOST_CAPACITY = 10**10
 _BEYOND = 2**62
@@ -36,6 +36,7 @@ class Replay:
         capacity: The most steps that it holds.
         sharers: How many replays of this size share the machine's main memory.
         expected: How many steps the run will bring, if that is known. It reserves more only when they come.
+        advised: Whether it keeps the steps' ``advice``.
 
     Attributes:
         reserved: The steps that it has memory for.
@@ -51,6 +52,7 @@ class Replay:
         *,
         sharers: int = 1,
         expected: int | None = None,
+        advised: bool = False,
     ) -> None:
         self.capacity, self.trial_steps, self.episode_steps = capacity, 0, 0
         self._limits = spec.trial_steps, spec.episode_steps
@@ -60,7 +62,7 @@ class Replay:
             "action": spec.action_size,
             "next_observation": spec.vector_size,
             "task": spec.task_size,
-        } | dict.fromkeys(_MASKS * spec.has_action_mask, spec.action_size)
+        } | dict.fromkeys(_MASKS * spec.has_action_mask + (ADVICE,) * advised, spec.action_size)
         self._scalars = ["reward", "terminated", "truncated", "episode_start", "dense_reward"]
         # Each row ends with how many steps of its episode come before it, and how many after.
         width = sum(self._vectors.values()) + len(self._scalars) + 2

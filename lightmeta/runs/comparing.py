@@ -9,6 +9,7 @@ import numpy as np
 
 from lightmeta.data import TaskDataModule
 from lightmeta.errors import ConfigError
+from lightmeta.methods.controllers import is_controller
 from lightmeta.report.page import write_report
 from lightmeta.report.verdict import Verdict
 from lightmeta.runs.configs.files import read_config
@@ -84,8 +85,10 @@ def _require_one_plan(jobs: Sequence[Job], plan: Plan) -> None:
 
 def _without_memory(plan: Plan) -> list[Flag]:
     """The flags of the control, if there can be one."""
-    if plan.config.init_from:
-        raise ConfigError("compare cannot use init_from: its three agents have networks of other shapes.")
+    if plan.config.init_from and not is_controller(plan.config.init_from):
+        raise ConfigError(
+            "compare cannot use init_from a checkpoint: its three agents have networks of other shapes."
+        )
     built = build(plan)
     if not isinstance(built.data, TaskDataModule):
         raise ConfigError("compare trains in a simulator, and not on logs. Set data.env, and no data.path.")

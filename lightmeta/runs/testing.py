@@ -24,6 +24,7 @@ from lightmeta.runs.configs.parsing import Parser, blaming, make_parser, parse
 from lightmeta.runs.results import baseline_contest, report_results
 from lightmeta.runs.run import Run
 from lightmeta.runs.trainers import as_command, make_trainer
+from lightmeta.settings.comparing import without_logs
 from lightmeta.storage.checkpoint import KEY, read_checkpoint, rebuilding
 from lightmeta.storage.recipe import Recipe, import_class, outside_modules, restored
 from lightmeta.storage.trust import env_modules, require_trusted
@@ -148,7 +149,7 @@ def _scoring_recipe(entry: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         return TaskDataModule, {}
     cls = import_class(recipe["class_path"], LightningDataModule)
     if not issubclass(cls, OfflineDataModule):
-        return cls, recipe["init_args"]
+        return cls, without_logs(recipe["init_args"])
     # Scoring needs the simulator, and not the logs.
     settings = {key: value for key, value in recipe["init_args"].items() if key in EVALUATION_KEYS and value}
     settings |= {key: entry["spec"][key] for key in ("episodes_per_trial", "episode_steps")}

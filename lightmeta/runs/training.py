@@ -19,6 +19,7 @@ from lightmeta.data import OfflineDataModule, TaskDataModule
 from lightmeta.data.online import evaluation_of
 from lightmeta.errors import CheckpointError, Interrupted, LightmetaError
 from lightmeta.methods import Method
+from lightmeta.methods.controllers import is_controller
 from lightmeta.runs.configs.budget import summary
 from lightmeta.runs.configs.parsing import blaming
 from lightmeta.runs.configs.planning import Plan
@@ -42,6 +43,8 @@ def train(plan: Plan, callbacks: Sequence[Callback] = (), *, tests: bool = True)
     with blaming(plan.layers):
         model: Method = built.model
         model.calibrates &= tests
+        if is_controller(config.init_from):
+            model.init_from(config.init_from)
         checkpoints, metrics = RunCheckpoints(config.checkpoint_seconds), MetricsFile(lambda: model.env_steps)
         pictures = Pictures()
         trainer = _make_trainer(built, [*callbacks, pictures], checkpoints, metrics)
@@ -52,8 +55,8 @@ def train(plan: Plan, callbacks: Sequence[Callback] = (), *, tests: bool = True)
         run_folder(plan.settings, plan.name, plan.resolve, writes=trainer.is_global_zero) as folder,
     ):
         internals.set_root_folder(trainer, str(folder))
-        if config.init_from and not (folder / LAST).exists():
-            model.init_from(Path(config.init_from).expanduser())
+        if config.init_from and not (is_controller(config.init_from) or (folder / LAST).exists()):
+            model.init_from(config.init_from)
         for line in ([summary(plan.settings)] if config.planned_steps else []) + plan.unused:
             rank_zero_only(print)(line)
         metrics.open(folder / "metrics.csv")
@@ -107,8 +110,10 @@ def _train(
         print(f"{'Continuing' if resumes else 'Training'} {type(model).__name__} in {folder}", flush=True)
         if isinstance(data, OfflineDataModule):
             print(data, flush=True)
-        elif (simulator := evaluation_of(data)) and simulator.cuts.applies:
-            print(simulator.cuts.rule(), flush=True)
+        elif demonstrations := getattr(data, "demonstrations", None):
+            print(demonstrations, flush=True)
+        if isinstance(data, TaskDataModule) and data.cuts.applies:
+            print(data.cuts.rule(), flush=True)
     try:
         trainer.fit(model, data, ckpt_path=last if resumes else None)
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:

@@ -17,6 +17,12 @@ SURROUNDING_KEYS = (
 # The data settings that change the env, and those with which it decides whose returns are comparable.
 ENV_KEYS = ("env_kwargs", "wrappers", "hide", "vary", "test_vary")
 PROBLEM_KEYS = (*ENV_KEYS, "clusters", "task_change_steps", "episodes_per_trial", "episode_steps")
+# Those of a simulator's DataModule that are about logs.
+LOG_KEYS = ("demonstrations", "demonstration_share", "columns", "reward_function")
+
+
+def without_logs(data: Settings) -> Settings:
+    return {key: value for key, value in data.items() if key not in LOG_KEYS}
 
 
 def flatten(settings: Settings, *, without: tuple[str, ...]) -> Settings:

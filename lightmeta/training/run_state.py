@@ -32,12 +32,14 @@ class RunState:
     Attributes:
         backlog: The updates that are due before the next collection: a method's name, and how many calls.
         starts_trained: Whether the run began with another's weights.
+        guide: What advises it: ``controller``, ``checkpoint``, ``logs`` or nothing. It is decided once.
     """
 
     def __init__(self) -> None:
         self.env_steps = self.updates = self.loaded_steps = 0
         self.backlog: dict[str, int] = {}
         self.starts_trained = False
+        self.guide: str | None = None
         self.ranks, self.stopwatch = Ranks(), Stopwatch()
         self._restored: list[dict[str, Any]] | None = None
         self._stores_device: torch.device | None = None
@@ -50,7 +52,7 @@ class RunState:
         """The ``progress`` and ``seconds`` of a checkpoint's entry."""
         progress = {"env_steps": self.env_steps, "updates": self.updates, "backlog": dict(self.backlog)}
         return {
-            "progress": progress | {"starts_trained": self.starts_trained},
+            "progress": progress | {"starts_trained": self.starts_trained, "guide": self.guide},
             "seconds": self.stopwatch.read(),
         }
 
@@ -58,6 +60,7 @@ class RunState:
         self.env_steps, self.updates = entry["progress"]["env_steps"], entry["progress"]["updates"]
         self.backlog, self.stopwatch = dict(entry["progress"]["backlog"]), Stopwatch(entry["seconds"])
         self.starts_trained = entry["progress"].get("starts_trained", False)
+        self.guide = entry["progress"].get("guide", "")
 
     def gather(self, method: LightningModule, **more: Any) -> list[dict[str, Any]]:
         """The ``ranks`` of a checkpoint's entry, each with ``more``."""

@@ -56,7 +56,7 @@ def test_a_list_with_nothing_between_is_known_to_be_tested_on():
 def test_calibration_stays_in_the_training_range_and_on_what_the_env_takes():
     def drawn(data):
         rng = np.random.default_rng(0)
-        return [data._splits.sample_in_training_range(rng) for _ in range(50)]
+        return [data.sample_in_training_range(rng) for _ in range(50)]
 
     assert {task["g"] for task in drawn(pendulums(4, 10, val_tasks=[{"g": 5}]))} == {4, 5, 10}
     robots = TaskDataModule("PointRobot", train_tasks=[{"goal": [0.1, 0.0]}, {"goal": [0.3, 0.0]}])

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -59,12 +59,21 @@ class Dataset(NamedTuple):
 
     Attributes:
         clipped: The share of the actions that lay beyond their bounds.
+        notes: A sentence on each thing that was cut or left out.
     """
 
     logs: list[Log]
     spec: Spec
     episodes_per_trial: int | None = None
     clipped: float = 0.0
+    notes: Sequence[str] = ()
+
+    def summary(self, *more: str) -> str:
+        """Its size, ``more`` about that, and what a user should know of how it was read."""
+        lengths = np.concatenate([log.episodes[:, 1] for log in self.logs])
+        size = f"{lengths.sum():,} logged steps of {len(self.logs):,} task(s), in {len(lengths):,} episodes"
+        clipped = [f"Clipped to their bounds: {100 * self.clipped:.2g}% of the actions."] * bool(self.clipped)
+        return " ".join([": ".join([size, *more]) + ".", *clipped, *self.notes])
 
 
 def fingerprint(logs: list[Log]) -> str:

@@ -67,6 +67,11 @@ class WaterHeater(gymnasium.Env):
         return np.array([reading, self.set_point - reading], np.float32)
 
 
+def reward(observation: np.ndarray, action: np.ndarray, next_observation: np.ndarray) -> np.ndarray:
+    """The rewards of a batch of logged steps, as far as the thermometer shows them."""
+    return -np.abs(next_observation[:, 1])
+
+
 class HeaterPID:
     """Feed-forward for the middle of the ranges, and a PID on the error. It acts on one env."""
 

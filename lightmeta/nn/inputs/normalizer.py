@@ -82,7 +82,8 @@ class Normalizer(nn.Module):
                 self.observations.update(before, sum_over_devices)
                 self.changes.update(after - before, sum_over_devices)
             self.rewards.update(trials.reward[valid].unsqueeze(-1), sum_over_devices)
-            self.tasks.update(trials.task[:, 0][valid[:, 0]], sum_over_devices)
+            tasks = trials.task[:, 0]
+            self.tasks.update(tasks[valid[:, 0] & tasks.isfinite().all(-1)], sum_over_devices)
         if inputs and self.image_sizes:
             self._follow_brightness(trials, sum_over_devices)
         if self.returns:

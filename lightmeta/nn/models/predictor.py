@@ -52,4 +52,6 @@ class TaskGuess(MLP):
     """Predicts a task's numbers from a summary."""
 
     def loss(self, summary: Tensor, task: Tensor) -> Tensor:
-        return mse_loss(self(summary), task)
+        """A ``task`` that is NaN, as a log's is, counts as guessed."""
+        guess = self(summary)
+        return mse_loss(guess, task.where(task.isfinite(), guess.detach()))

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from lightmeta.errors import ConfigError
+from lightmeta.methods.controllers import is_controller
 from lightmeta.runs.configs.files import find_config, read_value
 from lightmeta.runs.configs.layers import File, Flag, Layer, value_of
 from lightmeta.settings.budget import Rule, reuse, root_ratio, rules_of, update_ratio
@@ -42,7 +43,7 @@ def planned(layers: Sequence[Layer], budget: int | None) -> list[Layer]:
                 f"{file.name}: follows_budget needs total_steps and model.class_path beside it."
             )
         wanted: Any = budget or total
-        if value_of("init_from", layers):
+        if (start := value_of("init_from", layers)) and not is_controller(start):
             _leave_form_open(file)
         if total is None or total == wanted == asked_budget([file]):
             continue

@@ -13,7 +13,7 @@ from lightmeta.runs.configs.free_form import FREE_FORM_KEYS, set_aside
 
 # Data settings that only make sense for the env that they were written for.
 FAMILY_KEYS = (
-    *FREE_FORM_KEYS,
+    *(key for key in FREE_FORM_KEYS if key != "columns"),
     "baseline",
     "clusters",
     "task_change_steps",

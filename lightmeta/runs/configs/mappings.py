@@ -61,7 +61,7 @@ def _flag(key: str, value: Any) -> Flag:
 
 def _plain(value: Any, key: str) -> Any:
     """``value`` as a file would have it, since a run's ``config.yaml`` must be enough to repeat it."""
-    in_data = key.startswith("data") and not key.endswith(("data", "class_path"))
+    in_data = key.startswith(("data", "init_from")) and not key.endswith(("data", "class_path"))
     if isinstance(value, np.generic | np.ndarray):
         value = value.tolist()
     if isinstance(value, Rebuildable):

@@ -40,7 +40,7 @@ def fit_parser() -> Parser:
     add("--jobs", type=int | None, help=JOBS)
     add("--total_steps", type=int | None, help="The budget in env steps, summed over devices.")
     add("--planned_steps", type=int | None, help="What a shipped config is fitted to; the first total_steps.")
-    add("--init_from", type=str | None, help="A checkpoint whose agent and normalisers the run starts with.")
+    add("--init_from", type=str | None, help="A checkpoint to start from, or a controller as module:Name.")
     add("--checkpoint_seconds", type=float, default=60.0, help="The time between checkpoints.")
     add("--cpu_threads", type=int | None, help="torch's threads in each process.")
     parser.add_subclass_arguments(Method, "model", fail_untyped=False, required=True)

@@ -1,7 +1,9 @@
 """A controller that the user already has, as an agent."""
 
 import inspect
+import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,12 @@ from lightmeta.agents import Agent, Experience, State
 from lightmeta.envs.adapters.wrappers import named_code, refusing
 from lightmeta.errors import ConfigError
 from lightmeta.spec import Spec
+
+
+def is_controller(start: Any) -> bool:
+    """Whether an ``init_from`` is a controller or its ``module:Name``, and so no checkpoint."""
+    names_code = isinstance(start, str) and re.fullmatch(r"[\w./]{2,}:[^\W\d][\w.]*|\w:\w+", start)
+    return callable(start) or bool(names_code and not Path(start).exists())
 
 
 class UserController:
