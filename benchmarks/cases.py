@@ -223,7 +223,7 @@ BUDGETS = {
     "wind": few("Wind", "Wind", 500_000, 0.8, scaled=True),
     "grid": few("GridNavi", "GridNavi", 500_000, 0.8, scaled=True),
     "hopper": few("Hopper, masses × 0.5 to 2", HOPPER, 200_000, None),
-    "cheetah-vel": few("Cheetah-vel, 1M steps", "CheetahVel", 1_000_000, -45, seeds=1),
+    "cheetah-vel": few("Cheetah-vel", "CheetahVel", 1_000_000, -45, seeds=1),
     "repeat-previous-medium-longer": popgym("RepeatPreviousMedium", 1_200_000, 0.9),
     "sparse-point-longer": few(
         "Sparse point robot", "SparsePointRobot", 2_000_000, 0.8, score="last", scaled=True

@@ -146,7 +146,9 @@ def ablation() -> Rows:
 
 def pages() -> dict[Path, str]:
     """The text of each file that shows the records."""
-    missing = [CASES[name].label for name in _in("few-steps") if not read(name)]
+    missing = [
+        f"{CASES[name].label} at {CASES[name].steps:,} steps" for name in _in("few-steps") if not read(name)
+    ]
     context = {
         each.__name__: each for each in (Shown, number, spanned, comparison, sampling, few_steps, ablation)
     }

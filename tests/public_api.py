@@ -9,7 +9,7 @@ from pathlib import Path
 
 import lightmeta
 from lightmeta import catalog, cli
-from lightmeta.cli import benchmark, check_env, compare, export, report, test, tune
+from lightmeta.cli import benchmark, check_env, compare, export, identify, report, test, tune
 from lightmeta.deploy.agent import DeployedAgent
 from lightmeta.envs.registry import _built_in_class
 from lightmeta.runs.collecting import collecting_parser
@@ -151,6 +151,7 @@ def describe():
         "report": report.make_parser(),
         "compare": compare.make_parser(),
         "tune": tune.make_parser(),
+        "identify": identify.make_parser(),
         "export": export.make_parser(),
         "collect": collecting_parser(),
         "benchmark": benchmark.make_parser(),

@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
@@ -49,6 +50,11 @@ def readers_files(monkeypatch):
     Path("mine.yaml").write_text(blocks("task-families.md", "yaml")[0])
     Path("drone.py").write_text(blocks("tutorial.md")[0])
     Path("drone.yaml").write_text(blocks("tutorial.md", "yaml")[0])
+    Path("plant.py").write_text(blocks("controller.md")[0])
+    for name, block in zip(["heater.yaml", "logs.yaml"], blocks("controller.md", "yaml"), strict=True):
+        Path(name).write_text(block)
+    Path("machines").mkdir()
+    Path("machines/vary.yaml").write_text("data: {vary: {flow: {uniform: [3, 4]}}}")
     Path("DIR").mkdir()
     Path("DIR/best.yaml").write_text(TINY)
     monkeypatch.setenv(
@@ -91,6 +97,7 @@ def test_no_python_example_is_left_out():
         "python.md": 1,
         "benchmarking.md": 1,
         "tutorial.md": 2,
+        "controller.md": 1,
         "own-env.md": 1,
         "batched-simulators.md": 2,
         "logs.md": 1,
@@ -183,6 +190,19 @@ def test_the_tutorial(capsys):
     session = onnxruntime.InferenceSession("drone.onnx")
     assert "reward" not in {each.name for each in session.get_inputs()}
     assert "task_estimate.payload.std" in {each.name for each in session.get_outputs()}
+
+
+@pytest.mark.slow
+def test_from_a_controller_and_its_logs(capsys):
+    shutil.rmtree("machines")
+    exec(blocks("controller.md")[0], {"__name__": "__main__"})
+    for line in (line for block in blocks("controller.md", "console") for line in block.splitlines()):
+        main(shlex.split(line)[1:])
+    assert (
+        len(table(Path("machines/estimates.csv"))) == 40
+        and "The agent beat the baseline" in capsys.readouterr().out
+    )
+    assert result(Path("tuned"))["gain_over_baseline"]["low"] > 0 and Path("heater.onnx").exists()
 
 
 def recipe(index, config=TINY):

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
 from lightmeta.agents import Agent
@@ -18,10 +18,15 @@ DRIFT, KNOTS = 0.5, 6
 
 
 class Teacher:
-    """An ``agent`` whose advice is wanted. It is a store, so a resumed run has the same one."""
+    """An ``agent`` whose advice is wanted. It is a store, so a resumed run has the same one.
 
-    def __init__(self, agent: Agent) -> None:
-        self._agent, self._seen = agent, torch.empty(0, 0)
+    Args:
+        others: Networks that the agent calls but does not hold, as a greedy policy does its critic.
+    """
+
+    def __init__(self, agent: Agent, *others: nn.Module) -> None:
+        self._agent, self._networks = agent, nn.ModuleList([agent, *others]).eval()
+        self._seen = torch.empty(0, 0)
 
     def advice(self, trials: Steps) -> Tensor:
         """Its best action ``[trials, time, action_size]`` after each history in ``trials``."""
@@ -59,9 +64,9 @@ class Teacher:
         return replace(many, advice=self.advice(many))
 
     def state_dict(self) -> dict[str, Any]:
-        weights = {name: each.cpu() for name, each in self._agent.state_dict().items()}
+        weights = {name: each.cpu() for name, each in self._networks.state_dict().items()}
         return {"weights": weights, "seen": self._seen.cpu()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._agent.load_state_dict(state["weights"])
+        self._networks.load_state_dict(state["weights"])
         self._seen = state["seen"]

@@ -200,7 +200,7 @@ class GuidedMethod(ActorCriticMethod):
             self._copies = min(max(1, MOST_READINGS // (steps * self.spec.observation_size)), MOST_COPIES)
             self.lessons = self.new_replay(self._copies * steps, PrioritizedReplay, advised=True)
         elif self.starts_trained and self._logged_share < 1:
-            self.teacher = Teacher(copy.deepcopy(self.agent()).eval())
+            self.teacher = Teacher(*copy.deepcopy((self.agent(), self.critic)))
 
     def take_in(self, trials: Steps, task_ids: Tensor) -> None:
         if self.leash:

@@ -37,11 +37,11 @@ class Run:
 
 @dataclass(frozen=True)
 class Study:
-    """The runs of ``compare`` or ``benchmark``, and what they show.
+    """What ``compare``, ``benchmark`` or ``identify`` has found, and from which runs.
 
     Attributes:
         folder: Where the runs and ``report.html`` are.
-        result: What ``comparison.json`` holds, or the rows of ``table.csv``.
+        result: What ``comparison.json`` holds, or the rows of ``table.csv`` or ``estimates.csv``.
         runs: The seeds of each variant, by its name, or of each pair, by ``(method, env)``.
     """
 

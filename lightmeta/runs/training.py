@@ -135,7 +135,8 @@ def _report(
             report_results(model, simulator, pictures.traces, folder)
         else:
             write_results(folder, model, None, {}, None, None)
-            print("It has not been scored. `lightmeta test --ckpt_path FILE --data.env=NAME` does that.")
+            print("Without a simulator, the agent is unscored: nothing shows that it works.")
+            print("`lightmeta test --ckpt_path FILE --data.env=NAME` scores it.")
         print(f"{model.env_steps:,} env steps and {model.updates:,} updates in {model.seconds:,.0f} s.")
         if model.env_steps <= getattr(model, "warmup_steps", -1):
             print("The run ended within model.warmup_steps, before it began to learn. Raise total_steps.")
