@@ -100,7 +100,8 @@ def identify(folder: Path) -> None:
         ).T
         errors = abs(mean - truth)
         print(
-            f"{name}: 9 in 10 within {np.quantile(errors / truth, 0.9):.1%}; {(errors <= 2 * std).mean():.0%} in 2 std"
+            f"{name}: 90% within {np.quantile(errors / truth, 0.9):.1%};",
+            f"{(errors <= 2 * std).mean():.0%} covered",
         )
     flags = np.array([row["out_of_range"] for row in rows])
     print(

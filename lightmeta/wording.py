@@ -3,6 +3,7 @@
 import math
 import textwrap
 from collections.abc import Callable, Iterable
+from typing import SupportsFloat
 
 # Outside this range, a number has too many zeros to count.
 PLAIN = 1e-4, 1e7
@@ -23,8 +24,9 @@ def writer(
     return lambda value: format(value, form)
 
 
-def number(value: float) -> str:
+def number(value: SupportsFloat) -> str:
     """Four digits, and all that stand before the point."""
+    value = float(value)
     return f"{value:,.0f}" if 1e3 <= abs(value) < PLAIN[1] else f"{value:.4g}"
 
 

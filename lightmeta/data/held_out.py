@@ -186,9 +186,8 @@ class HeldOutTrials(LightningDataModule):
         controllers = self.family.reference_controllers(self.spec).items()
         references = {name: self._play(ScriptedAgent(each), split, device) for name, each in controllers}
         if self.baseline:
-            references["baseline"] = (
-                self.baseline_trials(device) if split == "test" else self._play_baseline(split, device)
-            )
+            played = self.baseline_trials(device) if split == "test" else None
+            references["baseline"] = played or self._play_baseline(split, device)
         return {name: each.scores for name, each in references.items()}
 
     def baseline_trials(self, device: torch.device | str = "cpu") -> Played | None:

@@ -325,7 +325,8 @@ class TaskDataModule(Rebuildable, HeldOutTrials):
         # A rig or a licence may allow only one copy.
         self._close_collectors()
         self.family.close()
-        whole = type(self)(**without_logs(self._arguments) | {"hide": None, "show_task": False})
+        shown: dict[str, Any] = {"hide": None, "show_task": False}
+        whole = type(self)(**without_logs(self._arguments) | shown)
         whole.tasks = self.tasks
         with whole.keeping_env():
             yield whole, whole.spec

@@ -78,7 +78,7 @@ class Twin:
 
     def training_moves(self, steps: int) -> tuple[Moves, Tensor]:
         """About so many ``steps``, and the task ``[steps, task_size]`` of each."""
-        parts, tasks, taken = [], [], 0
+        parts, tasks, taken = list[Moves](), [], 0
         count = max(
             self.data.family.parallel_envs, steps // self.data.spec.trial_steps // (4 * len(EXCITATIONS))
         )

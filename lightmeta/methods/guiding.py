@@ -96,13 +96,13 @@ class GuidedMethod(ActorCriticMethod):
     def clone(self) -> Metrics:
         """A step of behaviour cloning through the memory, as in DAgger (Ross et al., 2011)."""
         batch = self.remembered(self.lessons if self._controller else self.replay, ACTION_BLUR)
-        misses = self.choice_misses(batch) if self.spec.actions.groups else 0
+        misses = self.choice_misses(batch) if self.spec.actions.groups else torch.zeros_like(batch.reward)
         if self.spec.actions.numbers:
             misses = misses + (squared_misses(self._best(batch), batch, self.spec) + LEAST_MISS**2).sqrt()
         self.minimize(loss := ADVICE_SCALE * advised_mean(misses, batch))
         return {"clone_loss": loss}
 
-    def choice_misses(self, batch: Transitions) -> Any:
+    def choice_misses(self, batch: Transitions) -> Tensor:
         if self.policy_learns:
             return choice_misses(self.policy, batch, self.spec)
         return value_misses(self.critic, batch, self.spec)
@@ -161,7 +161,7 @@ class GuidedMethod(ActorCriticMethod):
         self._controller = UserController(controller, "init_from")
 
     @property
-    def clones_controller(self) -> bool:
+    def clones_controller(self) -> bool:  # type: ignore[override]
         return bool(self._controller and self.env_steps < self._guidance.clone_steps)
 
     @property

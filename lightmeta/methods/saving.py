@@ -88,7 +88,7 @@ class Saving:
             self.estimation.restore(entry.get("probe"), mine.get("recent"), self.run.progress)
             if _is_final(entry):
                 self.estimation.calibrated_at = self.run.progress
-            if hasattr(data := getattr(trainer, "datamodule", None), "task_rules"):
+            if (data := getattr(trainer, "datamodule", None)) and hasattr(data, "task_rules"):
                 data.task_rules = entry["task_rules"]
             if ahead := _under_way(trainer):
                 ahead.load_state_dict(mine.get("ahead", {}))

@@ -43,7 +43,7 @@ class Machine:
         if not (path := settings.pop("path") or settings["demonstrations"]):
             raise ConfigError("identify needs logs. Set data.path, and for CSV or Parquet data.columns.")
         self.source, self.vary = LogSource(path, settings["columns"], None), settings["vary"] or {}
-        steady = {"episodes_per_trial": 1, "show_task": False, "task_change_steps": None}
+        steady: dict[str, Any] = {"episodes_per_trial": 1, "show_task": False, "task_change_steps": None}
         self.simulator = TaskDataModule(**without_logs(settings) | steady)
         self.spec = self.simulator.spec
         if not self.spec.task_fields:
@@ -144,7 +144,7 @@ def _draw(data: Machine, row: dict[str, Any], log: Moves, episode: Moves, folder
     # Matplotlib takes a while to import.
     from lightmeta.report.figures.logs import log_against_simulation
 
-    length, signals = int((log.clock == 0).cumsum(0).eq(1).sum()), {}
+    length, signals = int((log.clock == 0).cumsum(0).eq(1).sum()), dict[str, Any]()
     for key, codec in (("action", data.spec.actions), ("observation", data.spec.observations)):
         logged, simulated = (_raw(codec, getattr(each, key)[:length]) for each in (log, episode))
         names = np.atleast_1d((data.source.columns or {}).get(key, [])).tolist()

@@ -186,7 +186,9 @@ class Search:
             " ".join(f"{each.key}={each.value}" for each in _flags(best.user_attrs["values"]))
             or "the config as it is"
         )
-        print(f"The best is trial {best.number}, with a validation score of {number(best.value)}: {changes}")
+        print(
+            f"The best is trial {best.number}, with a validation score of {number(best.values[0])}: {changes}"
+        )
         if best.number and own.value is not None:
             print(f"The config as it is scored {number(own.value)}.")
         print(f"Part of that is luck. To test it: lightmeta fit --config {self.folder / 'best.yaml'}")

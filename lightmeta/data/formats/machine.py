@@ -143,7 +143,7 @@ def read_machine_logs(root: Path, known: Known, columns: Any, reward_function: A
             )
         }
         reward = _rewards(run, *reward_of) if reward_of else run.steps.get("reward", np.nan * run.rows)
-        steps |= {"reward": np.float32(reward), "terminated": np.float32(run.steps["terminated"])}
+        steps |= {"reward": reward.astype("f4"), "terminated": run.steps["terminated"].astype("f4")}
         clipped += _beyond_bounds(spec.actions, run.steps["action"])
         logs.append(_log(run, steps, limit))
 

@@ -65,6 +65,11 @@ class Sheet:
         self._find(headings)
         odd: list[Any] = []
         wanted = [*map(str, self._places)]
+
+        def pass_over(row: Any) -> str:
+            odd.append(row)
+            return "skip"
+
         table = pyarrow.csv.read_csv(
             self.path,
             pyarrow.csv.ReadOptions(
@@ -73,7 +78,7 @@ class Sheet:
             pyarrow.csv.ParseOptions(
                 delimiter=separator,
                 ignore_empty_lines=False,
-                invalid_row_handler=lambda row: odd.append(row) or "skip",
+                invalid_row_handler=pass_over,
             ),
             pyarrow.csv.ConvertOptions(
                 include_columns=wanted,

@@ -96,9 +96,8 @@ def against_parameters(groups: Sequence[Group]) -> Figure | None:
             (groups[index].label, own, np.concatenate([run.task_scores for run in own]), f"C{index}")
             for index, own in known.items()
         ]
-        series += [("baseline", [run], run.baseline_scores, "black") for run in runs if run.baseline_scores][
-            :1
-        ]
+        if first := next((run for run in runs if run.baseline_scores), None):
+            series.append(("baseline", [first], np.array(first.baseline_scores), "black"))
         for title, own, scores, colour in series:
             values = [
                 task.get(name) if numeric else str(task.get(name)).replace("$", r"\$")
