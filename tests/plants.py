@@ -64,3 +64,22 @@ def write_logs(envs, controller=timid, noise=0.0, moves=10):
                     writer.writerow([move, *observation, *np.ravel(action)])
                     observation = env.step(action)[0]
     return {"columns": COLUMNS, "reward_function": "plants:reward"}
+
+
+class Valves(Level):
+    action_space = gymnasium.spaces.Dict(flow=Level.action_space, vent=gymnasium.spaces.Discrete(2))
+
+    def step(self, action):
+        return super().step(action["flow"])
+
+
+def both(observation):
+    return {"flow": observation, "vent": int(observation[0] > 0)}
+
+
+_REUSED = np.zeros(1)
+
+
+def thrifty(observation):
+    _REUSED[:] = observation
+    return _REUSED

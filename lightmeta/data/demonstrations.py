@@ -39,7 +39,7 @@ class Demonstrations:
         rng = np.random.default_rng(draw_seed())
         due = len(fresh) * self.share / (1 - self.share)
         # Trials that go on must stay the latest, since the method gives those back.
-        if REPEATED in fresh or not (count := max(is_first, math.floor(due + rng.uniform()))):
+        if REPEATED in fresh or not (count := max(int(is_first), math.floor(due + rng.uniform()))):
             return fresh
         logged = in_view_of(model, self._sampler.sample(count, rng), self._sampler.spec).to(fresh.device)
         logged[ADVICE], logged[LOGGED] = logged["action"], torch.ones_like(logged["valid"])

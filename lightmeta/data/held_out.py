@@ -208,7 +208,7 @@ class HeldOutTrials(LightningDataModule):
     def _play(
         self, agent: Agent, split: str, device: torch.device | str, batches: int | None = None
     ) -> Played:
-        evaluation, rewards = Evaluation(torch.device(device)), []
+        evaluation, rewards = Evaluation(torch.device(device), gathers=False), []
         for batch in range(batches or len(self._evaluation_ids(split))):
             evaluation.add(trials := self.evaluation_trials(agent, split, batch, device=device), {})
             rewards += trials["reward"].cpu().unbind()

@@ -317,10 +317,15 @@ class TaskDataModule(Rebuildable, HeldOutTrials):
                 )
             self.ahead = BatchAhead(partial(_copy_of, type(self), self._arguments, method.trainer.world_size))
 
+    @property
+    def untold_spaces(self) -> Spec:
+        """The spaces without what ``show_task`` adds."""
+        return (self.family.base if isinstance(self.family, TellingFamily) else self.family).spaces()
+
     @contextmanager
     def _in_full_view(self) -> Iterator[tuple[HeldOutTrials, Spec]]:
         if not self._arguments.get("hide"):
-            yield self, (self.family.base if isinstance(self.family, TellingFamily) else self.family).spaces()
+            yield self, self.untold_spaces
             return
         # A rig or a licence may allow only one copy.
         self._close_collectors()

@@ -1,5 +1,6 @@
 """A controller that the user already has, as an agent."""
 
+import copy
 import inspect
 import re
 from collections.abc import Callable
@@ -78,8 +79,9 @@ class ControllerAgent(Agent):
         columns = [each.astype(np.uint8) if field.kind == "image" else each for field, each in pairs]
         # It may be a network of the user's.
         with refusing(f"{label} failed to act."), torch.inference_mode(False):
+            # Copies, since it may write its next action into the same array.
             actions = [
-                getattr(instance, "act", instance)(codec.tree(values))
+                copy.deepcopy(getattr(instance, "act", instance)(codec.tree(values)))
                 for instance, *values in zip(self._instances, *columns, strict=True)
             ]
         with refusing(f"{label} gave {actions[0]!r:.60}, which is no action of this env."):

@@ -59,14 +59,15 @@ class Leash:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self.numbers = torch.tensor([0.0, 0.0, 1.0, 0.1], device=device)
-        self.least_trust, self.reach, self.weight, self.miss = self.numbers
+        numbers = (torch.tensor(each, device=device) for each in (0.0, 0.0, 1.0, 0.1))
+        self.least_trust, self.reach, self.weight, self.miss = numbers
 
     def state_dict(self) -> dict[str, Any]:
-        return {"numbers": self.numbers.to("cpu", copy=True)}
+        return {name: float(number) for name, number in vars(self).items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.numbers.copy_(state["numbers"])
+        for name, number in vars(self).items():
+            number.fill_(state[name])
 
 
 class GuidedMethod(ActorCriticMethod):
@@ -160,6 +161,10 @@ class GuidedMethod(ActorCriticMethod):
             super().start_from_controller(controller)
         self._controller = UserController(controller, "init_from")
 
+    def _as_agent(self, controller: UserController) -> Agent:
+        data = getattr(self.trainer, "datamodule", None)
+        return ControllerAgent(controller, getattr(data, "untold_spaces", self.spec))
+
     @property
     def clones_controller(self) -> bool:  # type: ignore[override]
         return bool(self._controller and self.env_steps < self._guidance.clone_steps)
@@ -195,7 +200,7 @@ class GuidedMethod(ActorCriticMethod):
         self.leash = Leash(self.device)
         self.replay = self.new_replay(self.replay_capacity, PrioritizedReplay, advised=True)
         if self._controller:
-            self.teacher = Teacher(ControllerAgent(self._controller, self.spec))
+            self.teacher = Teacher(self._as_agent(self._controller))
             steps = self._guidance.clone_steps + self.spec.trial_steps
             self._copies = min(max(1, MOST_READINGS // (steps * self.spec.observation_size)), MOST_COPIES)
             self.lessons = self.new_replay(self._copies * steps, PrioritizedReplay, advised=True)
@@ -243,5 +248,5 @@ class GuidedMethod(ActorCriticMethod):
 
     def collecting_agent(self) -> Agent:
         if self._controller and self.env_steps < DRIVEN_SHARE * self._guidance.clone_steps:
-            return DisturbedAgent(ControllerAgent(self._controller, self.spec), self.spec, LOAD, LOAD_STEPS)
+            return DisturbedAgent(self._as_agent(self._controller), self.spec, LOAD, LOAD_STEPS)
         return super().collecting_agent()

@@ -57,9 +57,8 @@ class Contest(NamedTuple):
         places = [f"{name} {' or '.join(map(_said, own))}" for name, own in self.behind.items() if own]
         if places:
             return f"{with_minus(text)} It did no better for {'; or for '.join(places)}."
-        return with_minus(text) + f" It was ahead over the whole range of {', '.join(self.behind)}." * bool(
-            self.behind
-        )
+        everywhere = f" It was ahead over the whole range of {', '.join(self.behind)}."
+        return with_minus(text) + everywhere * bool(self.behind and low > 0)
 
 
 def _said(place: Any) -> str:

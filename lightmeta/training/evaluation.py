@@ -69,8 +69,8 @@ class TrialScores(Metric):
     full_state_update = False
     rows: list[Tensor]
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, *, gathers: bool = True) -> None:
+        super().__init__(sync_on_compute=gathers)
         self.add_state("rows", default=[], dist_reduce_fx="cat")
 
     def update(self, trials: Mapping[str, Tensor]) -> None:
@@ -93,10 +93,10 @@ class TrialScores(Metric):
 
 
 class Evaluation:
-    """One pass over a split, summed up over its batches and ranks."""
+    """One pass over a split, summed up over its batches and, if it ``gathers``, over the ranks."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._scores = TrialScores().to(device)
+    def __init__(self, device: torch.device, *, gathers: bool = True) -> None:
+        self._scores = TrialScores(gathers=gathers).to(device)
         self._losses: list[tuple[int, dict[str, float]]] = []
         self._infos: list[tuple[str, float, int]] = []
 

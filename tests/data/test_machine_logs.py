@@ -66,6 +66,10 @@ SAVED = {
     "title": 'Rig 2; the angle, in "rad\n\nsep=,\n' + CLEAN,
     "empty rows": CLEAN.replace("0.2,", "\n,,,,\n  \n0.2,") + "\n\n",
     "units": CLEAN.replace("angle,speed", "Angle [rad],speed (rad/s)").replace("time", "# time"),
+    "spaced quotes": "".join('"' + line.replace(",", '", "') + '"\n' for line in CLEAN.splitlines()),
+    "rows end in a separator": CLEAN.replace("\n", ",\n").replace("torque,", "torque"),
+    "the header does": CLEAN.replace("torque", "torque,"),
+    "early in the day": with_times("9:00:00.{}"),
     "cut short": CLEAN + "0.5,b,5",
     "last action left out": CLEAN.replace("0.75", ""),
     "iso times": with_times("2027-01-31T12:00:00.{}"),
@@ -96,6 +100,11 @@ def test_gaps_and_missing_readings_end_episodes_and_are_counted():
     assert [row[0] for row in steps(data)["observation"]] == [0.5, 1.5, 4.5, 5.5, 7.5, 8.5]
     assert "1 at a gap in time, 1 at a missing value" in str(data)
     assert "Actions stay within the logged 0 to 0.8" in str(data)
+
+
+def test_a_row_of_nothing_but_missing_readings_is_no_empty_row():
+    data = load("x,u\n1,0.5\n2,1\nNaN,NaN\n4,1\n5,1\n", columns={"observation": "x", "action": "u"})
+    assert steps(data)["next_observation"] == [[2], [5]] and "1 at a missing value" in str(data)
 
 
 @pytest.mark.parametrize("names_episodes", [False, True])
@@ -129,6 +138,8 @@ def test_a_long_run_is_cut_at_the_envs_limit_and_read_in_its_units():
         (CLEAN.replace("1.5,2.0", "1,5,2.0"), "run.csv, row 3: it has 6 cells, but the header has 5"),
         (CLEAN.replace("1.5,2.0", '"1,500",2.0'), "row 3, column angle: '1,500' is not a number"),
         (SAVED["decimal commas"].replace("2,5", "2.500"), "row 4, column angle: '2.500' has a point"),
+        ("time;move;angle;speed;torque\n0;a;1.200;2,5;1\n", "row 2, column angle: '1.200' has a point"),
+        ("time|move|angle|speed|torque\n0|a|950|2|1\n1|a|1,200|2|1\n", "row 3, .* decimals or thousands"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
         (with_times("1.8E+09"), "column time: the time is too coarse"),
         (with_times("-0.{}"), "column time: the time runs backwards"),

@@ -122,6 +122,28 @@ def test_other_methods_replay_demonstrations_which_cost_no_steps(method):
     assert (model.env_steps, len(model.replay)) == (32, 128)
 
 
+@pytest.mark.parametrize(("env", "controller", "told"), [("Valves", "both", False), ("Level", "timid", True)])
+def test_a_controller_is_cloned_for_mixed_actions_and_for_a_told_agent(env, controller, told):
+    data = TaskDataModule(getattr(plants, env), vary=VARY, show_task=told, num_envs=4, test_tasks=2)
+    model = PredictiveSAC(data.spec, guidance=nn.Guidance(clone_steps=64), updates_per_step=0.1, **SMALL)
+    model.init_from(f"plants:{controller}")
+    fit(model, data, 96)
+    steps = model.replay.sample_steps(50)
+    torch.testing.assert_close(steps.advice[:, 0], (steps.observation[:, -1] / 4).clamp(-1, 1))
+
+
+def test_a_controller_may_reuse_its_array():
+    first, second = (TaskDataModule(plants.Level, baseline=each) for each in (plants.timid, plants.thrifty))
+    assert torch.equal(first.baseline_trials().scores.returns, second.baseline_trials().scores.returns)
+
+
+def test_the_first_batch_has_a_demonstration_however_small_their_share():
+    logs = plants.write_logs([plants.Level()])
+    data = TaskDataModule(plants.Level, demonstrations="logs", demonstration_share=0.01, num_envs=1, **logs)
+    fit(model := lightmeta.SAC(data.spec), data, 8)
+    assert len(model.replay) == 16
+
+
 def test_what_cannot_start_so_is_refused():
     logs = plants.write_logs([plants.Level()])
     data = TaskDataModule(plants.Level, demonstrations="logs", **logs)

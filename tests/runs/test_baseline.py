@@ -171,3 +171,15 @@ def test_the_ranges_in_which_the_agent_is_behind_are_named():
     ahead = Contest.of_agent(loads % 2 + 1, 0 * loads, tasks)
     assert ahead.sentences().endswith("It was ahead over the whole range of load, floor.")
     assert "too little for a verdict" in Contest.of_agent(loads[:1], loads[:1], [{}]).sentences()
+
+
+@pytest.mark.slow
+def test_two_devices_clone_calibrate_and_score_the_baseline():
+    data = {"env": "plants:Level", "baseline": "plants:timid", "vary": {"gain": {"uniform": [0.5, 1.5]}}}
+    settings = {"data": data, "model.batch_size": 64, "trainer": {"devices": 2, "accelerator": "cpu"}}
+    run = lightmeta.fit("default.yaml", settings, init_from="plants:timid", total_steps=200, out="two")
+    alone = lightmeta.test(ckpt_path=run.checkpoint).result
+    assert alone["baseline"] == run.result["baseline"]
+    assert alone["task_estimate"]["gain"]["trial"] == pytest.approx(
+        run.result["task_estimate"]["gain"]["trial"]
+    )

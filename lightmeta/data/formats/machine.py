@@ -71,6 +71,7 @@ class MachineRun:
     def __init__(self, path: Path, names: ColumnNames) -> None:
         sheet, self.path = Sheet(path, names.all), path
         self.units, count = sheet.units, len(sheet.rows)
+        sheet.require_one_decimal_mark([*names.observation, *names.action, *filter(None, [names.reward])])
         observation, action = sheet.numbers(names.observation), sheet.numbers(names.action)
         outcome = {
             key: sheet.numbers([name])[:, 0]
@@ -159,7 +160,8 @@ def read_machine_logs(root: Path, known: Known, columns: Any, reward_function: A
     )
     if not known.spec and known.action_bounds is None and spec.action_bounds:
         ranges = ", ".join(f"{low:.4g} to {high:.4g}" for low, high in zip(*spec.action_bounds, strict=True))
-        notes.append(f"Actions stay within the logged {ranges}, unless action_bounds is set.")
+        notes.append(f"Actions stay within the logged {ranges}.")
+        notes.append("To test or fine-tune the agent in an env later, set action_bounds to that env's now.")
     spec = dataclasses.replace(spec, episode_steps=limit, has_action_mask=False)
     return Dataset(logs, spec, clipped=clipped / total, notes=notes)
 

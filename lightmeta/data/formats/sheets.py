@@ -22,6 +22,9 @@ SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".parquet")
 SEPARATORS = ",;\t|"
 # The header is among so many first lines.
 TITLE_LINES = 100
+MISSING = pyarrow.csv.ConvertOptions().null_values
+# Between tabs, such a number could as well have its thousands marked.
+GROUPED = r"^-?[1-9]\d{0,2}(,\d{3})+$"
 UNIT = re.compile(r"\s*[\[(]([^\[(]*)[\])]\s*$")
 
 
@@ -36,7 +39,7 @@ class Sheet:
     """
 
     def __init__(self, path: Path, names: Sequence[str]) -> None:
-        self.path, self.names, self._has_decimal_commas = path, list(dict.fromkeys(names)), False
+        self.path, self.names, self._separator = path, list(dict.fromkeys(names)), ","
         with self._reading():
             table, rows = self._read_parquet() if path.suffix.lower() == ".parquet" else self._read_text()
         # The first column shows a row that is there, and in which every reading is missing.
@@ -58,11 +61,18 @@ class Sheet:
             table = file.read([headings[place] for place in self._places])
         return table.rename_columns([*map(str, self._places)]), 1 + np.arange(len(table))
 
+    def _stream(self) -> Any:
+        return pa.input_stream(self.path, "gzip" if self.path.suffix.lower() == ".gz" else None)
+
     def _read_text(self) -> tuple[pa.Table, np.ndarray]:
-        with io.TextIOWrapper(pa.input_stream(self.path), "utf-8-sig") as file:
+        with io.TextIOWrapper(self._stream(), "utf-8-sig") as file:
             lines = list(islice(file, TITLE_LINES))
         above, separator, headings = self._header_among(lines)
         self._find(headings)
+        # Some loggers end the header with a separator, and some the rows.
+        first = next(csv.reader(lines[above + 1 :] or [""], delimiter=separator))
+        if abs(len(first) - len(headings)) == 1 and not max(first, headings, key=len)[-1].strip() and first:
+            headings = first
         odd: list[Any] = []
         wanted = [*map(str, self._places)]
 
@@ -71,7 +81,7 @@ class Sheet:
             return "skip"
 
         table = pyarrow.csv.read_csv(
-            self.path,
+            self._stream(),
             pyarrow.csv.ReadOptions(
                 skip_rows=above + 1, column_names=[*map(str, range(len(headings)))], use_threads=False
             ),
@@ -84,6 +94,7 @@ class Sheet:
                 include_columns=wanted,
                 column_types=dict.fromkeys(wanted, pa.string()),
                 strings_can_be_null=True,
+                null_values=[""],
             ),
         )
         rows = above + 2 + np.arange(len(table) + len(odd))
@@ -94,7 +105,7 @@ class Sheet:
                     f"{self.path}, row {row.number}: it has {row.actual_columns} cells, but the header has "
                     f"{len(headings)}."
                 )
-        self._has_decimal_commas = separator != ","
+        self._separator = separator
         return table, np.setdiff1d(rows, [row.number for row in odd], assume_unique=True)
 
     def _header_among(self, lines: list[str]) -> tuple[int, str, list[str]]:
@@ -129,8 +140,25 @@ class Sheet:
         column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
         if not _is_text(column):
             return column
-        column = pc.utf8_trim_whitespace(column)
-        return pc.if_else(pc.equal(column, ""), None, column)
+        column = pc.utf8_trim(column, ' \t"')
+        return pc.if_else(pc.is_in(column, pa.array(MISSING)), None, column)
+
+    def require_one_decimal_mark(self, names: Sequence[str]) -> None:
+        """Refuse numbers in which a comma or a point could as well mark thousands."""
+        texts = {name: self._column(name) for name in names if self._separator != ","}
+        commas = {
+            name: own
+            for name, each in texts.items()
+            if len(own := each.filter(pc.match_substring(each, ",")))
+        }
+        for name, column in texts.items() if commas else ():
+            if (index := pc.index(pc.match_substring(column, "."), True).as_py()) >= 0:
+                self._refuse(name, index, f"{column[index].as_py()!r} has a point, beside decimal commas")
+        grouped = (pc.all(pc.match_substring_regex(each, GROUPED)).as_py() for each in commas.values())
+        if commas and self._separator != ";" and all(grouped):
+            name, cells = next(iter(commas.items()))
+            index = pc.index(texts[name], cells[0]).as_py()
+            self._refuse(name, index, f"the comma in {cells[0].as_py()!r} could mark decimals or thousands")
 
     def numbers(self, names: Sequence[str]) -> np.ndarray:
         """``[rows, names]`` in float64, with NaN for what is missing. True and false are 1 and 0."""
@@ -139,12 +167,7 @@ class Sheet:
     def _as_numbers(self, name: str, column: Any, meant: str) -> np.ndarray:
         cells = column
         if _is_text(column):
-            if self._has_decimal_commas and pc.any(pc.match_substring(column, ",")).as_py():
-                if (dotted := pc.index(pc.match_substring(column, "."), True).as_py()) >= 0:
-                    self._refuse(
-                        name, dotted, f"{column[dotted].as_py()!r} has a point, beside decimal commas"
-                    )
-                cells = pc.replace_substring(column, ",", ".")
+            cells = column if self._separator == "," else pc.replace_substring(column, ",", ".")
             if str(pc.first(cells).as_py()).lower() in ("true", "false"):
                 cells = self._cast(name, cells, pa.bool_(), "true or false")
         return self._cast(name, cells, pa.float64(), meant).to_numpy(zero_copy_only=False)
@@ -152,9 +175,11 @@ class Sheet:
     def seconds(self, name: str) -> np.ndarray:
         """``[rows]``, from numbers, ISO 8601 times, or times of day."""
         column, meant = self._column(name), "a number, or a time such as 2027-01-31 12:00:00.05"
+        column = column.cast(pa.string()) if pa.types.is_time(column.type) else column
         if _is_text(column) and ":" in (first := str(pc.first(column).as_py())):
             column = pc.replace_substring(column, ",", ".")
-            if re.match(r"\d\d:", first):
+            if re.match(r"\d\d?:", first):
+                column = pc.replace_substring_regex(column, r"^(\d):", r"0\1:")
                 column = pc.binary_join_element_wise("2000-01-01", column, " ")
             zone = "UTC" if re.search(r":.*(Z|[-+]\d\d:?(\d\d)?)$", first) else None
             column = self._cast(name, column, pa.timestamp("ns", zone), meant)

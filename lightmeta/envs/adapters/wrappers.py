@@ -69,7 +69,9 @@ def named_code(source: Any, setting: str) -> tuple[Callable[..., Any], str]:
     except Exception as error:
         cause = error if isinstance(error, ImportError) else crash_message(error)
         raise ConfigError(f"{setting} has {source}, which cannot be loaded: {cause}") from None
-    if not callable(code):
+    if code is not None and not callable(code):
+        raise ConfigError(f"{setting} has {source}, which is an object. Name its class, or a function.")
+    if code is None:
         raise ConfigError(f"{setting} has {source}, but that module has no such class or function.")
     return code, source
 
