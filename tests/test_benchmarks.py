@@ -44,7 +44,7 @@ def test_the_pages_leave_out_what_has_no_record(monkeypatch):
     texts = {path.name: text for path, text in pages.pages().items()}
     assert "| `sac` |" not in texts["benchmarks.md"]
     assert "| PEARL | not run |" in texts["comparison.md"]
-    assert "Not measured: Water heater;" in texts["few-steps.md"]
+    assert "Not measured: Water heater at 60,000 steps;" in texts["few-steps.md"]
 
 
 def test_every_record_has_the_format_and_belongs_to_a_case():

@@ -65,7 +65,7 @@ class TaskDataModule(Rebuildable, HeldOutTrials):
         baseline: A controller to score beside the agent, as ``module:Name``: a class whose instances have
             ``act(observation)`` and perhaps ``reset()``, or a plain function.
         demonstrations: Logs to learn from beside the env's steps, as ``OfflineDataModule`` reads them.
-        demonstration_share: Their share of the trials that the method gets. They cost no env steps.
+        demonstration_share: Their share of the trials that the method gets; by default half.
         columns: This and ``reward_function`` say how to read them, as for an ``OfflineDataModule``.
         clusters: A ``TrajectoryClustering``'s checkpoint, whose clusters replace the env's tasks and rewards.
         vary: A distribution for each constructor argument, attribute or task key that tasks should differ
@@ -106,7 +106,7 @@ class TaskDataModule(Rebuildable, HeldOutTrials):
         show_task: bool = False,
         baseline: str | Callable[..., Any] | None = None,
         demonstrations: str | Path | None = None,
-        demonstration_share: float = 0.5,
+        demonstration_share: float | None = None,
         columns: dict[str, Any] | None = None,
         reward_function: str | Callable[..., Any] | None = None,
         clusters: str | None = None,
@@ -202,8 +202,8 @@ class TaskDataModule(Rebuildable, HeldOutTrials):
                     "show_task needs the true task, which demonstrations do not hold. Unset one."
                 )
             source = LogSource(demonstrations, columns, reward_function, "demonstrations")
-            self.demonstrations = Demonstrations(source, demonstration_share, self.spec, hide or ())
-            self.logged_share = demonstration_share
+            self.logged_share = 0.5 if demonstration_share is None else demonstration_share
+            self.demonstrations = Demonstrations(source, self.logged_share, self.spec, hide or ())
         else:
             refuse_unused(self, "without demonstrations or path", *LOG_KEYS[1:])
 

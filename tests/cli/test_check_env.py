@@ -14,7 +14,7 @@ def test_a_sound_env_is_described(capsys):
     output = capsys.readouterr().out
     for part in ["Box(0.0, 100.0, (2,)", "Box(-1.0, 1.0, (1,)", "steps a second", "No problems"]:
         assert part in output
-    assert "return 6.50 per episode (from 3.00 to 10.00), in episodes of 2 to 4 steps" in output
+    assert "return 6.5 per episode (from 3 to 10), in episodes of 2 to 4 steps" in output
 
 
 def test_masks_and_the_cap_are_described(capsys):

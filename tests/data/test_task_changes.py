@@ -123,8 +123,8 @@ def test_a_run_of_format_1_keeps_the_tasks_that_it_had():
     old["lightmeta"]["data"]["init_args"]["vary"] = GAINS
     check_format(old, "It")
     first, second = (small_data("toys:Cart", vary=GAINS) for _ in range(2))
-    first.load_state_dict(old["TaskDataModule"])
-    second.load_state_dict(first.state_dict())
+    first.task_rules = old["lightmeta"]["task_rules"]
+    second.task_rules = first.task_rules
     assert (
         second.tasks == small_data("toys:Cart", vary=GAINS, train_tasks=40, val_tasks=10, test_tasks=10).tasks
     )

@@ -51,7 +51,7 @@ def record(space, monkeypatch):
             "action": agent.act(observation),
         }
         step |= {f"belief.{name}": value for name, value in agent._agent.belief(agent._seen).items()}
-        estimates = agent._probe(knowledge(agent._agent, agent._seen)) if agent._probe else ()
+        estimates = agent._probe(knowledge(agent._agent, agent._seen), agent._steps) if agent._probe else ()
         for part, values in zip(("mean", "std"), estimates, strict=False):
             step |= {
                 f"task_estimate.{name}.{part}": each for name, each in agent.spec.split_task(values).items()

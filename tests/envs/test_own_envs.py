@@ -154,7 +154,7 @@ def test_an_envs_own_tasks_combine_with_parameters():
 def test_a_list_of_tasks_needs_no_vary():
     tasks = [{"g": 3.7}, {"g": 9.8}]
     data = TaskDataModule("Pendulum-v1", train_tasks=tasks)
-    assert data.tasks == {"train": tasks, "val": tasks, "test": tasks}
+    assert data.tasks["train"] == tasks and all(3.7 < task["g"] < 9.8 for task in data.tasks["test"])
     assert (data.spec.task_size, data.spec.episodes_per_trial) == (1, 2)
 
 
