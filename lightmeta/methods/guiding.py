@@ -41,7 +41,7 @@ ACTION_BLUR = 0.2
 # The advice's weight in the memory, beside the other losses; and within it, that of the policy's noise.
 ADVICE_SCALE, NOISE_WEIGHT = 4.0, 0.05
 # A run of so many steps takes as many to leave its advice. Four times the steps take twice as many.
-FADE_STEPS = 20_000
+FADE_STEPS = 40_000
 # A trained agent begins so far through the decay of its learning rates.
 TRAINED_HEAD_START = 0.7
 # A smaller miss counts by its square. The policy's own noise on logs is no smaller.
@@ -228,7 +228,8 @@ class GuidedMethod(ActorCriticMethod):
         gone = (self.env_steps - start) / math.sqrt(FADE_STEPS * self.entropy_decay_steps)
         share = 0 if self._logged_share == 1 else min(max(gone, 0), 1)
         leash.least_trust.fill_(self._guidance.trust * bool(gone > 0 and self._logged_share))
-        leash.reach.fill_(self._guidance.reach * share / max(1 - share, 1e-6))
+        # Slowly at first: on a slow plant, the critic's slope misleads for thousands of steps.
+        leash.reach.fill_(self._guidance.reach * 2 * share**2 / max(1 - share, 1e-6))
         leash.weight.fill_(1 - share)
 
     def plan_updates(self, new_steps: int, new_trials: int) -> dict[str, int]:

@@ -32,7 +32,7 @@ class Guidance(Part):
         clone_steps: The env steps in which a controller is only cloned.
     """
 
-    def __init__(self, *, trust: float = 0.5, reach: float = 0.1, clone_steps: int = 4000) -> None:
+    def __init__(self, *, trust: float = 0.5, reach: float = 0.05, clone_steps: int = 4000) -> None:
         super().__init__()
         checks.fraction(trust=trust)
         checks.positive(reach=reach, clone_steps=clone_steps)
