@@ -21,6 +21,7 @@ from lightmeta.nn.policies.guidance import (
     action_slope,
     advised_mean,
     choice_misses,
+    critic_error,
     squared_misses,
     value_misses,
 )
@@ -44,6 +45,8 @@ ADVICE_SCALE, NOISE_WEIGHT = 4.0, 0.05
 FADE_STEPS = 40_000
 # A trained agent begins so far through the decay of its learning rates.
 TRAINED_HEAD_START = 0.7
+# The effect of the logs' noise on a value, as a share of the critic's error, from which on t holds in full.
+CLEAR_SIGNAL = 0.27
 # A smaller miss counts by its square. The policy's own noise on logs is no smaller.
 LEAST_MISS = 0.01
 
@@ -126,8 +129,12 @@ class GuidedMethod(ActorCriticMethod):
         )
         miss = (advised_mean(squared_misses(best, batch, self.spec), batch) + 1e-6).sqrt()
         self.leash.miss.lerp_(miss.detach().float(), 0.02)
-        trust = (self.leash.reach / self.leash.miss).clamp(min=self.leash.least_trust)
         slope = numbers * action_slope(self.critic, half.features, best[: len(half.reward)], self.spec) + 1e-6
+        trust = (self.leash.reach / self.leash.miss).clamp(min=self.leash.least_trust)
+        if self._logged_share == 1:
+            # No simulator corrects a critic that takes its own errors for the effect of an action.
+            signal = slope * self.leash.miss / critic_error(self.critic, half)
+            trust = trust * (signal / CLEAR_SIGNAL).clamp(max=1).pow(3)
         for name in ("actor_loss", "smoothness_loss"):
             if name in losses:
                 losses[name] = ADVICE_SCALE * trust.clamp(max=1) * losses[name] / slope

@@ -12,7 +12,13 @@ import plants
 from lightmeta import ConfigError, OfflineDataModule, PredictiveSAC, TaskDataModule, nn
 from lightmeta.methods.advising import Teacher
 from lightmeta.methods.controllers import ControllerAgent, UserController, is_controller
-from lightmeta.nn.policies.guidance import action_slope, advised_mean, squared_misses, value_misses
+from lightmeta.nn.policies.guidance import (
+    action_slope,
+    advised_mean,
+    critic_error,
+    squared_misses,
+    value_misses,
+)
 from lightmeta.spec import Steps, Transitions
 from support import SaveAt, fit, same_weights, trainer
 
@@ -42,6 +48,8 @@ def test_the_losses_by_hand():
     assert advised_mean(misses, batch).item() == pytest.approx((0.09 + 0.01) / 2)
     assert advised_mean(misses[:1], batch_of([[math.nan]])) == 0
     assert action_slope(Known(), batch.features, torch.zeros(3, 1), spec).item() == pytest.approx(3)
+    known = batch._replace(action=torch.ones(3, 1), target=torch.tensor([[1.0], [5], [5]]), target_mass=1)
+    assert critic_error(Known(), known).item() == pytest.approx(2)
     chosen = batch_of([[1.0, 0, 0], [0, 0, 1.0]])
     found = value_misses(Known(), chosen, TaskDataModule(plants.Relay).spec)
     assert found.tolist() == pytest.approx([math.log(4), math.log(2)])

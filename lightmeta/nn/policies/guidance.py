@@ -26,7 +26,7 @@ class Guidance(Part):
     batch. So the share t of its distance from the advice goes up the critic's slope, in any units of reward.
 
     Args:
-        trust: t for logged actions. Their noise sets that distance, so narrow logs are only cloned.
+        trust: The most t for logged actions. Their noise sets that distance, so narrow logs are only cloned.
         reach: In a simulator the distance grows from 0 without bound. This is its size half way, of an
             action's range of 2.
         clone_steps: The env steps in which a controller is only cloned.
@@ -87,3 +87,11 @@ def action_slope(critic: Critic, features: Tensor, actions: Tensor, spec: Spec) 
     nudge = pad(NUDGE * torch.randn_like(actions[:, :numbers]).sign(), (0, spec.action_size - numbers))
     up, down = critic.value(features, torch.stack([actions + nudge, actions - nudge], 1)).float().unbind(-1)
     return ((up - down).square().mean() / numbers).sqrt() / (2 * NUDGE)
+
+
+@torch.no_grad()
+def critic_error(critic: Critic, batch: Transitions) -> Tensor:
+    """The root mean square of Q(x, a) less the ``batch``'s target."""
+    assert batch.target is not None and batch.target_mass is not None
+    value = critic.value(batch.features, batch.action.unsqueeze(-2))[:, 0]
+    return ((value - (batch.target * batch.target_mass).sum(-1)).square().mean() + 1e-12).sqrt()
