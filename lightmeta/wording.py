@@ -2,7 +2,7 @@
 
 import math
 import textwrap
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import SupportsFloat
 
 # Outside this range, a number has too many zeros to count.
@@ -33,6 +33,11 @@ def number(value: SupportsFloat) -> str:
 def with_minus(text: str) -> str:
     """Its hyphens as minus signs. Python reads an exponent only with a hyphen, so that stays."""
     return text.replace("-", "−").replace("e−", "e-")
+
+
+def first_few(names: Sequence[object]) -> str:
+    """Up to five, and dots for the rest."""
+    return ", ".join([*map(str, names[:5]), *["..."] * (len(names) > 5)])
 
 
 def label(name: str) -> str:

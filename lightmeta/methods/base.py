@@ -301,12 +301,12 @@ class Method(Rebuildable, LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._saving.read(checkpoint)
 
-    def init_from(self, start: str | Path | Callable[..., Any]) -> None:
+    def init_from(self, path: str | Path | Callable[..., Any]) -> None:
         """Let the next fit start from a checkpoint's weights and statistics, or from a controller."""
-        if is_controller(start):
-            self.start_from_controller(cast(Any, start))
+        if is_controller(path):
+            self.start_from_controller(cast(Any, path))
         else:
-            self._saving.start_from(Path(cast(Any, start)).expanduser())
+            self._saving.start_from(Path(cast(Any, path)).expanduser())
 
     def start_from_controller(self, controller: str | Callable[..., Any]) -> None:
         raise ConfigError(

@@ -31,9 +31,9 @@ from lightmeta.settings.comparing import without_logs
 from lightmeta.spaces import Codec
 from lightmeta.spec import Spec, Steps
 from lightmeta.storage.files import as_text, publishing, write_rows
-from lightmeta.wording import label, number
+from lightmeta.wording import first_few, label, number
 
-MOST_PICTURES, SHOWN_NAMES = 100, 5
+MOST_PICTURES = 100
 
 
 class Machine:
@@ -124,8 +124,9 @@ def _estimate(data: Machine, steps: int, folder: Path) -> list[dict[str, Any]]:
     like = data.simulator.sample_in_training_range(twin.rng)
     with publishing(folder / "vary.yaml") as file:
         file.write(as_yaml({"data": {"vary": covering_vary(fit.mean, std, prior, like, spec, data.vary)}}))
+    nearest = prior.nearest(fit.mean)
     for index in flags.int().argsort(descending=True, stable=True)[:MOST_PICTURES].tolist():
-        episode = twin.episode_like(logs[index], task_at(prior.nearest(fit.mean)[index], like, spec))
+        episode = twin.episode_like(logs[index], task_at(nearest[index], like, spec))
         _draw(data, rows[index], logs[index], episode, folder)
     _print_summary(spec, names, fit.mean, std, flags, prior)
     print(f"Wrote estimates.csv, vary.yaml and pictures in {folder}")
@@ -173,8 +174,7 @@ def _print_summary(
         print(f"{name}: {ends}, each ± {spread:.2g}." + " These logs say little about it." * bool(is_hidden))
     if flags.any():
         flagged = [name for name, flag in zip(names, flags, strict=True) if flag]
-        listed = ", ".join([*flagged[:SHOWN_NAMES], *["..."] * (len(flagged) > SHOWN_NAMES)])
-        print(f"No task in the ranges explains {len(flagged)} of {len(names)} logs: {listed}.")
+        print(f"No task in the ranges explains {len(flagged)} of {len(names)} logs: {first_few(flagged)}.")
         print(
             "Look at their pictures. If an estimate lies at the end of its range, widen that and run again."
         )

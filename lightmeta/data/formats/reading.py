@@ -10,8 +10,7 @@ from lightmeta.data.formats.folders import read_folders
 from lightmeta.data.formats.logs import Dataset, Known
 from lightmeta.errors import ConfigError
 from lightmeta.spec import Spec
-
-SHOWN = 5
+from lightmeta.wording import first_few
 
 
 class LogSource:
@@ -66,5 +65,4 @@ class LogSource:
         dataset = (read_folders if found.tasks else minari_format.read_minari)(
             found.tasks or found.minari, known
         )
-        unread = ", ".join([*map(str, found.unread[:SHOWN]), *["..."] * (len(found.unread) > SHOWN)])
-        return dataset._replace(notes=[f"Not read: {unread}."] * bool(unread))
+        return dataset._replace(notes=[f"Not read: {first_few(found.unread)}."] * bool(found.unread))
