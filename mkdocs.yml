@@ -4,7 +4,7 @@ watch: [lightmeta]
 
 nav:
   - index.md
-  - Guide: [tutorial.md, controller.md, usage.md, python.md, judging.md, benchmarking.md, tuning.md, task-families.md, own-env.md, batched-simulators.md, logs.md, recipes.md, export.md, extending.md, lightning.md]
+  - Guide: [tutorial.md, controller.md, usage.md, python.md, judging.md, limits.md, benchmarking.md, tuning.md, task-families.md, own-env.md, batched-simulators.md, logs.md, recipes.md, export.md, extending.md, lightning.md]
   - Methods:
       - methods/default.md
       - methods/pearl.md

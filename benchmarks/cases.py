@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import measures
+import trusting
 from case import Case
 from lightmeta.runs.configs.layers import read_file
 
@@ -299,4 +300,20 @@ ADAPTING = {
     ),
 }
 
-CASES = LEARNING | OWN_ENVS | COMPARISON | FEW_STEPS | ADAPTING
+FAST = {"env": "HalfCheetah-v5", "wrappers": ["trusting:SpeedLimit"], "constraints": {"overspeed": 25}}
+# The limit is the PID's own figure.
+CALM = HEATER | {
+    "baseline": "lightmeta.envs.families.heater:HeaterPID",
+    "constraints": {"action_change": 13.1},
+}
+KEPT, QUIET = {"kept": (1, 1)}, {"false_alarms": (0, 0.05)}
+LIMITS = {
+    "limits/cheetah": Case(
+        "default.yaml", FAST, steps=300_000, seeds=3, target=2500, measure=trusting.limit, bounds=KEPT
+    ),
+    "limits/heater": adapting(CALM, steps=60_000, measure=trusting.limit_and_flag, bounds=KEPT | QUIET),
+    "limits/drone": adapting(payloads(0, 1.5), steps=20_000, measure=trusting.flag, bounds=QUIET),
+    "limits/pendulum": adapting(PENDULUM, steps=50_000, measure=trusting.flag, bounds=QUIET),
+}
+
+CASES = LEARNING | OWN_ENVS | COMPARISON | FEW_STEPS | ADAPTING | LIMITS

@@ -23,11 +23,14 @@ INFO = "info."
 REPEATED, UNFINISHED = "repeated", "unfinished"
 # The flag of a trial that a simulator's batch has from logs, and the column of the actions that those advise.
 LOGGED, ADVICE = "logged", "advice"
+# The column of what each step adds to each limit, and the flag of training trials that acted without noise.
+COST, GREEDY = "cost", "greedy"
 GOAL_KEYS = ("observation", "achieved_goal", "desired_goal")
 # How far back a memory that keeps every step looks in each episode, if the env declares no limit.
 OPEN_ENDED_WINDOW = 256
 
 TaskFields = tuple[tuple[str, tuple[int, ...]], ...]
+Limits = tuple[tuple[str, float], ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +61,7 @@ class Spec:
         has_dense_reward: Whether steps carry a shaped reward that the agent does not see.
         reward_levels: The lower and the higher reward, if there are only two.
         grid_shape: Width and height, if the observation is a cell's (x, y).
+        limits: The name of each of ``data.constraints``, and the most that it may sum to in an episode.
     """
 
     observation_fields: tuple[Field, ...]
@@ -80,6 +84,7 @@ class Spec:
     has_dense_reward: bool = False
     reward_levels: tuple[float, float] | None = None
     grid_shape: tuple[int, int] | None = None
+    limits: Limits = ()
 
     @cached_property
     def observations(self) -> Codec:
@@ -217,7 +222,7 @@ class Spec:
 
     def require_compatible(self, model: Spec, *, training: bool) -> None:
         """Refuse a model that was built for other spaces or, for ``training``, for other trials."""
-        names = ("episode_steps", "episodes_per_trial", "task_size", "hide_reward") * training
+        names = ("episode_steps", "episodes_per_trial", "task_size", "hide_reward", "limits") * training
         names += ("has_action_mask",) * (training and model.has_action_mask)
         found = [self.difference(model), *((n, getattr(self, n), getattr(model, n)) for n in names)]
         for name, ours, theirs in filter(None, found):
@@ -273,6 +278,7 @@ class Steps:
         action_mask: ``[..., action_size]``, 0 on the choices that were not allowed; ``None`` without masks.
         next_action_mask: The same at ``next_observation``.
         advice: ``[..., action_size]``, what logs or a teacher would do, or NaN; ``None`` without either.
+        cost: ``[..., limits]``, what the step adds to each, or NaN in logs; ``None`` without limits.
     """
 
     observation: Tensor
@@ -288,6 +294,7 @@ class Steps:
     action_mask: Tensor | None = None
     next_action_mask: Tensor | None = None
     advice: Tensor | None = None
+    cost: Tensor | None = None
 
     @classmethod
     def from_trials(cls, trials: Mapping[str, Tensor]) -> Steps:
@@ -354,6 +361,7 @@ class Transitions(NamedTuple):
         next_actor_features: The same at ``next_features``.
         target: ``[..., n]``, the critic's, if it is known already; and ``target_mass`` its weights.
         advice: As in ``Steps``.
+        cost: As in ``Steps``; and ``cost_target [..., limits]`` is its critic's, if that is known already.
     """
 
     features: Tensor
@@ -369,6 +377,8 @@ class Transitions(NamedTuple):
     target: Tensor | None = None
     target_mass: Tensor | None = None
     advice: Tensor | None = None
+    cost: Tensor | None = None
+    cost_target: Tensor | None = None
 
     def for_actor(self) -> tuple[Tensor, Tensor]:
         """What the policy reads at s and at s′: by default the critic's features, without their gradient."""
@@ -379,10 +389,11 @@ class Transitions(NamedTuple):
     @classmethod
     def of(cls, steps: Steps, features: Tensor, next_features: Tensor) -> Transitions:
         """``steps``, with features in place of their observations."""
-        masks = steps.action_mask, steps.next_action_mask
-        return cls(
-            features, steps.action, steps.reward, next_features, steps.terminated, *masks, advice=steps.advice
+        masks, more = (
+            (steps.action_mask, steps.next_action_mask),
+            {"advice": steps.advice, "cost": steps.cost},
         )
+        return cls(features, steps.action, steps.reward, next_features, steps.terminated, *masks, **more)
 
     def map(self, function: Callable[[Tensor], Tensor]) -> Transitions:
         """Apply ``function`` to every tensor."""

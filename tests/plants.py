@@ -83,3 +83,35 @@ _REUSED = np.zeros(1)
 def thrifty(observation):
     _REUSED[:] = observation
     return _REUSED
+
+
+class Road(gymnasium.Env):
+    """A speed of 0 to 10 earns itself less drag. In half of all steps it is wet, and counts as ``skid``."""
+
+    observation_space, action_space = gymnasium.spaces.Box(0, 1, (1,)), gymnasium.spaces.Box(0, 10, (1,))
+    episode_steps = 4
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self._next(), {}
+
+    def step(self, action):
+        speed = float(action[0])
+        skid = speed * self.wet
+        info = {"skid": skid, "one": 1} | ({} if skid else {"dry": 1})
+        return self._next(), speed - speed**2 / 20, False, False, info
+
+    def _next(self):
+        self.wet = self.np_random.integers(2)
+        return np.float32([self.wet])
+
+
+class Gears(Road):
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def step(self, action):
+        return super().step([10 * action])
+
+
+def careful(observation):
+    return 6 - 5 * observation

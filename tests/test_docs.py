@@ -102,6 +102,7 @@ def test_no_python_example_is_left_out():
         "batched-simulators.md": 2,
         "logs.md": 1,
         "export.md": 1,
+        "limits.md": 1,
         "recipes.md": 1,
         "dreamer.md": 1,
         "planners.md": 1,
@@ -187,6 +188,11 @@ def test_the_tutorial(capsys):
     for picture in ("heavy/pictures/return_by_task.png", "dropped/pictures/recovery.png"):
         assert Path(picture).exists()
     assert sum(result(Path("heavier"))["returns_by_episode"]) > -6
+    exec(blocks("limits.md")[0], names)
+    assert not any(names["flags"][:30]) and all(names["flags"][35:80]) and not any(names["flags"][-20:])
+    main(shlex.split(blocks("limits.md", "console")[0])[1:])
+    heaviest = table(Path("map/trust.csv"))[-1]
+    assert (heaviest["value"], heaviest["out_of_range"]) == ("3.0", "1.0")
     session = onnxruntime.InferenceSession("drone.onnx")
     assert "reward" not in {each.name for each in session.get_inputs()}
     assert "task_estimate.payload.std" in {each.name for each in session.get_outputs()}

@@ -10,6 +10,8 @@ from lightmeta.agents.base import MASK, Agent, State
 from lightmeta.functional.choices import within
 from lightmeta.spec import Experience, Spec
 
+CLOCKS = {"clock"}
+
 
 class Turn(NamedTuple):
     """An agent's memory ``before`` it saw the observation, its ``state`` after that, and its ``action``."""
@@ -50,6 +52,13 @@ def advance(
     action = agent.act(seen, observation, deterministic=deterministic)
     seen.pop(MASK, None)
     return Turn(state, seen, action if mask is None else within(action, mask, spec.actions.groups))
+
+
+def if_sound(is_sound: Tensor, informed: State, before: State) -> State:
+    """The ``informed`` memory where a step ``is_sound [batch]``. In any other, only time passes."""
+    return select_rows(
+        is_sound, informed, before | {name: informed[name] for name in informed.keys() & CLOCKS}
+    )
 
 
 def select_rows(mask: Tensor, chosen: State, others: State) -> State:

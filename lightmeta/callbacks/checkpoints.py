@@ -36,20 +36,22 @@ class RunCheckpoints(Checkpoint):
     """Saves the whole run as ``last.ckpt``, and the agent with the best validation return as ``best.ckpt``.
 
     The run is saved every ``seconds``, at its end, and when ``stop_request`` has a signal. For a model that
-    does not act, the best is the one with the lowest validation loss.
+    does not act, the best is the one with the lowest validation loss. Under limits it is the best of those
+    that keep them or, if none does, the nearest.
     """
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
-        self.best_score = -math.inf
+        self.best_score, self.least_excess = -math.inf, math.inf
         self.stop_request = StopRequest()
         self.is_restored = False
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best_score": self.best_score}
+        return {"best_score": self.best_score, "least_excess": self.least_excess}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.best_score = state_dict["best_score"]
+        self.least_excess = state_dict.get("least_excess", 0.0)
 
     def on_train_start(self, trainer: Trainer, method: Method) -> None:
         self._saved_at = time.monotonic()
@@ -75,8 +77,9 @@ class RunCheckpoints(Checkpoint):
     def on_validation_end(self, trainer: Trainer, method: Method) -> None:
         if trainer.sanity_checking or "val" not in method.scores:
             return
-        if (value := method.validation_score()) > self.best_score:
-            self.best_score = value
+        excess, score = method.validation_excess(), method.validation_score()
+        if (-excess, score) > (-self.least_excess, self.best_score) and not math.isnan(score):
+            self.least_excess, self.best_score = excess, score
             self._save(trainer, method, "best.ckpt", weights_only=True)
 
     def on_train_end(self, trainer: Trainer, method: Method) -> None:

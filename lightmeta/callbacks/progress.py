@@ -75,6 +75,7 @@ class StepProgressBar(ProgressBar):
             returns = method.scores["val"].returns.mean(0)
             last = f" (last episode {number(returns[-1])})" if len(returns) > 1 else ""
             parts.append(f"val return {number(returns.sum())}{last}")
+            parts += [f"{name} {number(each.mean())}" for name, each in method.costs.get("val", {}).items()]
         if self._since and self._since[1] < share < 1:
             parts.append(f"{self._left(share)} left")
         return share, ", ".join(parts)

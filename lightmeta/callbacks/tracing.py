@@ -13,6 +13,7 @@ from lightmeta.data.collection import join_trials
 from lightmeta.data.online import evaluation_of
 from lightmeta.functional.sequences import episode_index
 from lightmeta.methods import Method
+from lightmeta.nn.inference.monitor_fitting import flags_along
 from lightmeta.report.traces import Traces
 from lightmeta.spaces import Codec
 from lightmeta.spec import INFO, Spec, Steps
@@ -25,7 +26,7 @@ GROUPS = {"info": INFO, "task": "task.", "mean": "mean.", "std": "std.", "signal
 
 
 class Tracing(Callback):
-    """Notes each test step's reward, ``info``, true task and estimated task.
+    """Notes each test step's reward, ``info``, true task, estimated task and flag.
 
     Args:
         signals: Also note raw actions, and observations other than images.
@@ -62,6 +63,9 @@ class Tracing(Callback):
             estimates = estimates_along(method.remembering_agent(), probe, steps, [*places.values()])
             for kind, values in zip(("mean", "std"), estimates, strict=True):
                 columns |= {f"{kind}.{name}": values[..., index] for index, name in enumerate(places)}
+        if monitor := method.instruments().monitor:
+            with torch.autocast("cpu", enabled=False):
+                columns["out_of_range"] = flags_along(monitor, steps.map(Tensor.cpu))
         if self.signals:
             columns |= _raw(spec.observations, steps.observation) | _raw(spec.actions, steps.action)
         return columns

@@ -16,6 +16,8 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("lightmeta export", description=description, allow_abbrev=False)
     parser.add_argument("--ckpt_path", required=True, help="The checkpoint.")
     parser.add_argument("--out", default="agent.onnx", help="The model; agent.onnx by default.")
+    meaning = "Add an input of this name: the last action as the plant got it, from any controller."
+    parser.add_argument("--applied_action", action="store_true", help=meaning)
     add_trust_option(parser)
     return parser
 
@@ -23,7 +25,7 @@ def make_parser() -> argparse.ArgumentParser:
 def run(arguments: Sequence[str]) -> None:
     options = make_parser().parse_args(arguments)
     prepare_process()
-    lightmeta.export(options.ckpt_path, options.out)
+    lightmeta.export(options.ckpt_path, options.out, applied_action=options.applied_action)
     print(f"Wrote {options.out}")
     spec = Spec.from_dict(read_checkpoint(options.ckpt_path)[KEY]["spec"])
     print(about_rewards(spec))

@@ -12,6 +12,7 @@ from torchrl.collectors import Collector
 
 from lightmeta.agents import Agent, Experience, State
 from lightmeta.agents.base import RandomAgent
+from lightmeta.constraints import ACTION_CHANGE, step_costs
 from lightmeta.data.driver import Driver
 from lightmeta.envs.changes import Changes
 from lightmeta.envs.family import Controller, TaskFamily
@@ -20,7 +21,7 @@ from lightmeta.envs.trials import FLAGS, SIGNALS, TrialEnv
 from lightmeta.errors import TrainingError
 from lightmeta.functional.choices import opened
 from lightmeta.functional.sequences import episode_index, gather_steps
-from lightmeta.spec import INFO, Spec
+from lightmeta.spec import COST, GREEDY, INFO, Spec
 from lightmeta.training.randomness import separate_streams
 
 # The steps that the Collector takes in one call. Its buffer is that long, whatever the time limit.
@@ -85,10 +86,12 @@ class TrialCollector:
 
         Args:
             with_info: Add a column ``info.NAME`` for each number that the env reports; NaN where it does not.
+                A limit on one of those adds them too.
             replays: Record the agent's step once, if that is safe, and then replay its kernels.
             steps: Pause after so many, or at that ``time``. That needs a row for each task.
         """
-        self.env.simulator.reports_info, self._tasks, self._task_ids, turns = with_info, tasks, task_ids, []
+        self._tasks, self._task_ids, turns = tasks, task_ids, []
+        self.env.simulator.reports_info = with_info or any(n != ACTION_CHANGE for n, _ in self.spec.limits)
         with torch.inference_mode(False), torch.no_grad():
             for first in range(0, len(tasks), self.rows):
                 turn = tasks[first : first + self.rows]
@@ -103,7 +106,7 @@ class TrialCollector:
         """The paused trials from their start, after ``agent`` has gone on from ``memory`` for ``steps``."""
         with torch.inference_mode(False), torch.no_grad():
             self.env.allow(steps, math.inf)
-            self._driver.drive(agent, deterministic=False, replays=replays)
+            self._driver.drive(agent, deterministic=self._driver.deterministic, replays=replays)
             self._driver.state, self._driver.held = memory["state"], memory["held"]
             return self._checked(self._play(len(self._tasks)))
 
@@ -125,6 +128,9 @@ class TrialCollector:
         trials["task_id"] = torch.tensor(self._task_ids, device=self.device).unsqueeze(1).expand(trials.shape)
         if self.protocol:
             trials["scored"] = episode_index(trials["episode_start"]) >= self.protocol[0]
+        if self.spec.limits:
+            trials[COST] = step_costs(trials, self.spec)
+            trials[GREEDY] = torch.full_like(trials["valid"], self._driver.deterministic)
         _require_finite(trials, self._tasks)
         if "action_mask" in trials:
             _settle_masks(trials, self._tasks, self.spec)
@@ -216,6 +222,9 @@ def _settle_masks(trials: TensorDict, tasks: Sequence[Task], spec: Spec) -> None
 
 
 def _require_finite(trials: TensorDict, tasks: Sequence[Task]) -> None:
+    if COST in trials and (infinite := trials[COST].isinf().flatten(1).any(1)).any():
+        task = tasks[int(infinite.nonzero()[0])]
+        raise TrainingError(f"The env's info held an infinite value for a constraint, in the task {task}.")
     for name in ("observation", "next_observation", "reward"):
         if trials[name].sum().isfinite():
             continue  # Ten times as fast as looking at each.

@@ -13,7 +13,7 @@ from lightmeta.data.formats.logs import MASKS, fingerprint
 from lightmeta.data.formats.reading import LogSource
 from lightmeta.data.mixing import TrialSampler, in_view_of
 from lightmeta.errors import ConfigError
-from lightmeta.spec import ADVICE, LOGGED, REPEATED, Spec
+from lightmeta.spec import ADVICE, COST, LOGGED, REPEATED, Spec
 from lightmeta.training.randomness import draw_seed
 
 
@@ -51,5 +51,7 @@ class Demonstrations:
         for name in set(fresh.keys()) - set(logged.keys()):
             # Without masks in the logs, all is allowed.
             like = fresh[name]
-            logged[name] = like.new_full((*logged.shape, *like.shape[2:]), name in MASKS)
+            logged[name] = like.new_full(
+                (*logged.shape, *like.shape[2:]), torch.nan if name == COST else name in MASKS
+            )
         return join_trials([logged.select(*fresh.keys()), fresh])

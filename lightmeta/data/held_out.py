@@ -14,6 +14,7 @@ from tensordict import TensorDict
 from torch.nn.utils.rnn import pad_sequence
 
 from lightmeta.agents import Agent
+from lightmeta.constraints import require_reported
 from lightmeta.data.batches import Batches, method_of
 from lightmeta.data.collection import ScriptedAgent, TrialCollector
 from lightmeta.data.cuts import Cuts
@@ -31,11 +32,12 @@ LEAST_CALIBRATION_TRIALS, MOST_CALIBRATION_TRIALS = 32, 256
 
 
 class Played(NamedTuple):
-    """A reference's ``scores``, its mean ``rewards [time]``, and the mean of each number in ``info``."""
+    """A reference's ``scores`` and ``costs``, its mean ``rewards [time]``, and the means of ``info``."""
 
     scores: Scores
     rewards: torch.Tensor
     info: dict[str, float]
+    costs: dict[str, torch.Tensor]
 
 
 class HeldOutTrials(LightningDataModule):
@@ -116,6 +118,8 @@ class HeldOutTrials(LightningDataModule):
             if index < count:
                 with method.timing("evaluating"):
                     trials = self.evaluation_trials(method.agent(), split, index, device=method.device)
+            if not index:
+                require_reported(dict(self.spec.limits).keys() - dict(method.spec.limits), trials)
             self.cuts.add(split, trials, trainer, anew=not turn)
             return trials
 
@@ -197,9 +201,15 @@ class HeldOutTrials(LightningDataModule):
         return self._baseline_trials
 
     def _play_baseline(self, split: str, device: torch.device | str, batches: int | None = None) -> Played:
+        with self.with_baseline() as (data, agent):
+            return data._play(agent, split, device, batches)  # noqa: SLF001
+
+    @contextmanager
+    def with_baseline(self) -> Iterator[tuple["HeldOutTrials", Agent]]:
+        """These trials as the baseline sees them, and its agent."""
         assert self.baseline is not None
         with self._in_full_view() as (data, spaces):
-            return data._play(ControllerAgent(self.baseline, spaces), split, device, batches)  # noqa: SLF001
+            yield data, ControllerAgent(self.baseline, spaces)
 
     def _in_full_view(self) -> AbstractContextManager[tuple["HeldOutTrials", Spec]]:
         """These trials with nothing hidden, and the spaces that the env itself has."""
@@ -213,7 +223,8 @@ class HeldOutTrials(LightningDataModule):
             evaluation.add(trials := self.evaluation_trials(agent, split, batch, device=device), {})
             rewards += trials["reward"].cpu().unbind()
         mean_rewards = pad_sequence(rewards, batch_first=True).mean(0)
-        return Played(evaluation.finish(Ranks())[0], mean_rewards, evaluation.info_means(Ranks()))
+        infos, costs = evaluation.info_means(Ranks()), evaluation.costs(self.spec.limits, Ranks())
+        return Played(evaluation.finish(Ranks())[0], mean_rewards, infos, costs)
 
     def _collector(
         self, rows: int, device: torch.device, protocol: tuple[int, int] | None = None, *, masks: bool = True

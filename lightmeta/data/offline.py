@@ -2,16 +2,15 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-import torch
 from lightning.pytorch import LightningDataModule
 from tensordict import TensorDict
 
-from lightmeta.agents.base import Agent, RandomAgent
+from lightmeta.agents.base import RandomAgent
 from lightmeta.data.batches import method_of, require_same_logs, training_batches
 from lightmeta.data.formats import logs
 from lightmeta.data.formats.logs import DESCRIPTION, MASKS, REPLAYED, Dataset, Known
@@ -216,10 +215,6 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
 
     def test_dataloader(self) -> Any:
         return self._simulator().test_dataloader()
-
-    def calibration_trials(self, agent: Agent, model: Spec, device: torch.device) -> Iterator[TensorDict]:
-        if self.evaluation:
-            yield from self.evaluation.calibration_trials(agent, model, device)
 
     def _simulator(self) -> TaskDataModule:
         if self.evaluation is None:

@@ -12,6 +12,8 @@ import torch
 from lightning.pytorch import LightningDataModule
 from tensordict import TensorDict
 
+from lightmeta.agents import Agent
+from lightmeta.constraints import limits_of, require_reported
 from lightmeta.data.batches import method_of, require_same_logs, training_batches
 from lightmeta.data.clusters import ClusterFamily
 from lightmeta.data.collection import TrialCollector
@@ -22,16 +24,17 @@ from lightmeta.data.held_out import HeldOutTrials
 from lightmeta.data.overlap import BatchAhead, Order
 from lightmeta.data.splits import Rules, Splits, SplitSettings
 from lightmeta.data.stretches import Draw, Stretches
+from lightmeta.data.sweeps import Sweep
 from lightmeta.envs.adapters.telling import TellingFamily
 from lightmeta.envs.changes import require_changeable
 from lightmeta.envs.registry import make_family, name_of
 from lightmeta.envs.tasks import Task, task_fields, task_numbers
 from lightmeta.errors import ConfigError
 from lightmeta.methods import Method
-from lightmeta.methods.controllers import UserController
+from lightmeta.methods.controllers import ControllerAgent, UserController
 from lightmeta.settings import checks
 from lightmeta.settings.comparing import LOG_KEYS, without_logs
-from lightmeta.spec import UNFINISHED, Spec
+from lightmeta.spec import COST, INFO, UNFINISHED, Spec
 from lightmeta.storage.recipe import Rebuildable, Recipe, refuse_unused
 from lightmeta.storage.trust import CODE_KEYS
 from lightmeta.training.randomness import draw_seed
@@ -64,6 +67,8 @@ class TaskDataModule(Rebuildable, HeldOutTrials):
         show_task: Put the true task into the observation, as ``true_task``, for an upper reference.
         baseline: A controller to score beside the agent, as ``module:Name``: a class whose instances have
             ``act(observation)`` and perhaps ``reset()``, or a plain function.
+        constraints: The most that each of these numbers in the env's ``info`` may sum to in an episode, on
+            average, as in ``{overspeed: 0.02}``. ``action_change`` is always on offer.
         demonstrations: Logs to learn from beside the env's steps, as ``OfflineDataModule`` reads them.
         demonstration_share: Their share of the trials that the method gets; by default half.
         columns: This and ``reward_function`` say how to read them, as for an ``OfflineDataModule``.
@@ -105,6 +110,7 @@ class TaskDataModule(Rebuildable, HeldOutTrials):
         hide_reward: bool = False,
         show_task: bool = False,
         baseline: str | Callable[..., Any] | None = None,
+        constraints: dict[str, Any] | None = None,
         demonstrations: str | Path | None = None,
         demonstration_share: float | None = None,
         columns: dict[str, Any] | None = None,
@@ -144,7 +150,7 @@ class TaskDataModule(Rebuildable, HeldOutTrials):
         checks.at_most(MOST_WORKERS, workers=workers)
         if not isinstance(hide or [], list | tuple):
             raise ConfigError(f"hide must be a list, as in [{hide}].")
-        self.env, self.task_seed = env, task_seed
+        self.env, self.task_seed, limits = env, task_seed, limits_of(constraints)
         self.baseline = None if baseline is None else UserController(baseline, "baseline")
         self.num_envs, self.batches_per_epoch = num_envs, batches_per_epoch
         settings = SplitSettings(
@@ -181,7 +187,7 @@ class TaskDataModule(Rebuildable, HeldOutTrials):
         fits = len(task_numbers(examples[0])) == self.spec.task_size
         fields = task_fields(examples) if self.spec.has_tasks and fits else ()
         self.spec = dataclasses.replace(
-            self.spec, independent_episodes=alone, task_fields=fields, hide_reward=hide_reward
+            self.spec, independent_episodes=alone, task_fields=fields, hide_reward=hide_reward, limits=limits
         )
         self.task_change_steps = task_change_steps
         if task_change_steps:
@@ -193,7 +199,7 @@ class TaskDataModule(Rebuildable, HeldOutTrials):
             "test": test_trials or self.family.evaluation_trials["test"],
         }
         self._collectors, self.stretches = {}, Stretches()
-        self.overlap = overlap
+        self.overlap, self._has_seen_costs, self._greedy_due = overlap, False, 0.0
         self.ahead: BatchAhead | None = None
         self.demonstrations, self.logged_share = None, 0.0
         if demonstrations:
@@ -218,6 +224,9 @@ class TaskDataModule(Rebuildable, HeldOutTrials):
         """The training tasks, or a thousand that stand for them."""
         return self._splits.examples(MANY_EXAMPLES)
 
+    def sweeps(self) -> list[Sweep]:
+        return self._splits.sweeps(MANY_EXAMPLES)
+
     def train_dataloader(self) -> Any:
         return training_batches(self, self.batches_per_epoch, self._fresh_trials)
 
@@ -236,6 +245,7 @@ class TaskDataModule(Rebuildable, HeldOutTrials):
         else:
             trials = self.collect(self._order(method, draw()), device)
         self.cuts.add("train", trials[:0] if UNFINISHED in trials else trials, self.trainer)
+        trials = self._with_known_costs(trials) if COST in trials else trials
         if self.steps_per_batch:
             counts = torch.stack([trials["valid"].sum(), trials["valid"][:, 0].sum()])
             steps, count = method.sum_over_devices(counts).tolist()
@@ -245,13 +255,22 @@ class TaskDataModule(Rebuildable, HeldOutTrials):
             return self.demonstrations.beside(trials, method.spec, is_first=not method.env_steps)
         return trials
 
+    def _with_known_costs(self, trials: TensorDict) -> TensorDict:
+        """A step that does not report a number adds nothing. One episode must have shown that it exists."""
+        if not (self._has_seen_costs or UNFINISHED in trials):
+            require_reported(dict(self.spec.limits), trials)
+            self._has_seen_costs = True
+        trials[COST] = trials[COST].nan_to_num()
+        return trials.exclude(*[name for name, _ in trials.items() if name.startswith(INFO)])
+
     def _draw(self, method: Method) -> Draw:
         size = rows = method.per_device(self.num_envs)
         if self.steps_per_batch:
             rows = min(size, method.per_device(max(1, round(self.steps_per_batch / self._trial_length))))
             # Powers of two, so that few simulators are made.
             size = self.family.simulator_size(min(size, 1 << (rows - 1).bit_length()))
-        return Draw(rows, size, draw_seed(), draw_seed())
+        is_greedy, self._greedy_due = divmod(self._greedy_due + method.greedy_share, 1)
+        return Draw(rows, size, draw_seed(), draw_seed(), bool(is_greedy))
 
     def _order(self, method: Method, drawn: Draw) -> Order:
         self.read_as(method.spec)
@@ -265,8 +284,10 @@ class TaskDataModule(Rebuildable, HeldOutTrials):
         ids = [-1] * rows if self.task_change_steps else ids
         # With overlap each batch has a new copy of the weights, which would be recorded anew.
         replays = method.captures_updates and not self.overlap
-        agent = method.collecting_agent()
-        return Order(agent, method.spec, drawn.simulator_size, tasks, ids, drawn.env_seed, replays)
+        agent = method.agent() if drawn.greedy else method.collecting_agent()
+        return Order(
+            agent, method.spec, drawn.simulator_size, tasks, ids, drawn.env_seed, replays, drawn.greedy
+        )
 
     def collect(self, order: Order, device: torch.device) -> TensorDict:
         """One batch of training trials."""
@@ -322,6 +343,11 @@ class TaskDataModule(Rebuildable, HeldOutTrials):
         """The spaces without what ``show_task`` adds."""
         return (self.family.base if isinstance(self.family, TellingFamily) else self.family).spaces()
 
+    def baseline_in_view(self) -> Agent | None:
+        """The baseline, if there is one and it needs nothing that ``hide`` leaves out."""
+        sees_all = not self._arguments.get("hide")
+        return ControllerAgent(self.baseline, self.untold_spaces) if self.baseline and sees_all else None
+
     @contextmanager
     def _in_full_view(self) -> Iterator[tuple[HeldOutTrials, Spec]]:
         if not self._arguments.get("hide"):
@@ -338,13 +364,15 @@ class TaskDataModule(Rebuildable, HeldOutTrials):
 
     def state_dict(self) -> dict[str, Any]:
         logs = self.demonstrations and self.demonstrations.fingerprint
-        return {"cuts": self.cuts.state_dict(), "trial_length": self._trial_length, "fingerprint": logs}
+        state = {"cuts": self.cuts.state_dict(), "trial_length": self._trial_length, "fingerprint": logs}
+        return state | {"has_seen_costs": self._has_seen_costs, "greedy_due": self._greedy_due}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # An earlier release's checkpoint lacks some.
         state = self.state_dict() | state_dict
         self.cuts.load_state_dict(state["cuts"])
-        self._trial_length = state["trial_length"]
+        self._trial_length, self._greedy_due = state["trial_length"], state["greedy_due"]
+        self._has_seen_costs = state["has_seen_costs"]
         if self.demonstrations:
             require_same_logs(
                 self, state["fingerprint"], self.demonstrations.fingerprint, self.demonstrations.root

@@ -33,6 +33,7 @@ class Order(NamedTuple):
         spec: The method's.
         rows: The size of the simulator.
         replays: Whether the agent's steps may be recorded and replayed, which changes only the speed.
+        greedy: Whether the agent acts without noise.
     """
 
     agent: Agent
@@ -42,11 +43,14 @@ class Order(NamedTuple):
     task_ids: list[int]
     seed: int
     replays: bool = False
+    greedy: bool = False
 
     def run(self, collector: TrialCollector, changes: Changes | None, **limits: Any) -> TensorDict:
         """Its trials, with any ``limits`` of ``TrialCollector.collect``."""
         given = self.agent, self.tasks, self.task_ids, self.seed
-        return collector.collect(*given, deterministic=False, changes=changes, replays=self.replays, **limits)
+        return collector.collect(
+            *given, deterministic=self.greedy, changes=changes, replays=self.replays, **limits
+        )
 
 
 class Source(Protocol):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lightmeta.data.listed import Between
+from lightmeta.data.sweeps import Sweep, sweeps_of
 from lightmeta.envs.adapters.parameters import Parameter
 from lightmeta.envs.adapters.variation import read_variation
 from lightmeta.envs.family import TaskFamily
@@ -135,6 +136,16 @@ class Splits:
         """The training tasks, or ``count`` that stand for them. They are always the same."""
         rng = np.random.default_rng(0)
         return self.tasks["train"] or [self.sample("train", rng) for _ in range(count)]
+
+    def sweeps(self, examples: int) -> list[Sweep]:
+        """Along each number that differs between the training tasks, or else between the test tasks."""
+
+        def is_choice(entry: str) -> bool:
+            given = self.settings.variations["test"].items()
+            kinds = [each.kind for name, each in given if entry == name or entry.startswith(f"{name}[")]
+            return "choice" in kinds if kinds else bool(self.family.all_tasks and not self._pool)
+
+        return [*sweeps_of([self.examples(examples), self.tasks["test"]], is_choice=is_choice)]
 
     def any_of(self, split: str, rng: np.random.Generator) -> Task:
         """One of the split's tasks."""

@@ -22,6 +22,7 @@ class Draw(NamedTuple):
     simulator_size: int
     task_seed: int
     env_seed: int
+    greedy: bool = False
 
 
 class Rehearsal(Agent):

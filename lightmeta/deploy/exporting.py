@@ -18,12 +18,15 @@ from lightmeta.errors import CheckpointError, ConfigError
 from lightmeta.storage.files import local_path, publishing
 
 
-def export(path: str | Path, out: str | Path, *, trust: Sequence[str] = ()) -> None:
+def export(
+    path: str | Path, out: str | Path, *, applied_action: bool = False, trust: Sequence[str] = ()
+) -> None:
     """Write one step of a trained agent as an ONNX model, for any number of envs at once.
 
     Args:
         path: A checkpoint of an agent that does not plan.
         out: The ``.onnx`` file.
+        applied_action: Add an input of that name: the last action as the plant got it, from any controller.
         trust: The modules that a checkpoint from someone else may import.
     """
     out = local_path(out, "out")
@@ -38,7 +41,7 @@ def export(path: str | Path, out: str | Path, *, trust: Sequence[str] = ()) -> N
         )
     if (agent := method.agent()).needs_task:
         raise CheckpointError(f"{path} holds a control that is told its task. Use lightmeta.load.")
-    step = AgentStep(agent, method.spec, method.task_probe()).eval()
+    step = AgentStep(agent, method.spec, method.instruments(), applied_action=applied_action).eval()
     # More than one row, or the batch size would be taken for a constant.
     inputs, batch = step.example_inputs(3), torch.export.Dim("batch")
     arguments = tuple(inputs.values())

@@ -29,8 +29,8 @@ def load(
         **overrides: Settings of the method that replace the saved ones, such as ``planner``.
     """
     method = load_acting(path, trust=trust, **overrides)
-    agent, spec, probe = method.agent(), method.spec, method.task_probe()
-    return DeployedAgent(agent, spec, probe=probe, deterministic=deterministic, seed=seed, num_envs=num_envs)
+    options: dict[str, Any] = {"deterministic": deterministic, "seed": seed, "num_envs": num_envs}
+    return DeployedAgent(method.agent(), method.spec, instruments=method.instruments(), **options)
 
 
 def load_acting(path: str | Path, **overrides: Any) -> Method:

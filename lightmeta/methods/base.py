@@ -19,16 +19,17 @@ from torch.optim import Optimizer
 
 from lightmeta import internals
 from lightmeta.agents import Agent
+from lightmeta.constraints import episode_costs
 from lightmeta.errors import ConfigError
 from lightmeta.methods.controllers import is_controller
-from lightmeta.methods.estimating import Estimation
+from lightmeta.methods.estimating import Estimation, Instruments
 from lightmeta.methods.saving import Saving
 from lightmeta.nn import Part
 from lightmeta.nn.inference.probe import TaskProbe
 from lightmeta.nn.inputs.normalizer import Normalizer
 from lightmeta.replay import Replay
 from lightmeta.settings import budget, checks
-from lightmeta.spec import LOGGED, REPEATED, UNFINISHED, Spec, Steps
+from lightmeta.spec import COST, GREEDY, LOGGED, REPEATED, UNFINISHED, Spec, Steps
 from lightmeta.storage.modules import load_module
 from lightmeta.storage.recipe import Rebuildable, Recipe
 from lightmeta.training.capture import prevent_capture
@@ -73,14 +74,17 @@ class Method(Rebuildable, LightningModule):
         acts: False for a model that has no policy to score, such as a VAE. Its held-out losses stand in.
         scores: The latest ``Scores`` of the ``val`` and the ``test`` split.
         losses: The latest means of ``held_out_losses`` on each of those.
+        costs: On each of those, what each constraint sums to in a mean episode of each trial.
         summary_size: The length of the summaries that ``auxiliary_losses`` gets, if there is a memory.
         needs_own_trials: Whether it learns only from what its current agent collected, and so not from logs.
         accepts_jumps: Whether it can learn from episodes in which a step need not start where the last led.
         takes_stretches: Whether it takes long trials before they have ended, and again as they grow.
         takes_demonstrations: Whether logged trials, whose task is NaN, may come beside its own.
+        takes_constraints: Whether it keeps ``spec.limits``.
+        greedy_share: The share of the next training batches in which ``agent`` acts without noise.
         clones_controller: Whether it is yet to clone the controller that ``init_from`` has named.
         step_budget: The environment steps that the run will take, if a ``StepBudget`` has said so.
-        calibrates: Whether a fit ends with fresh trials that set the spread of the task estimate.
+        calibrates: Whether a fit ends with fresh trials that set the task estimate's spread, and the flag.
         without_memory: The settings that make it its own control, for ``lightmeta compare``.
         follows_budget: A rule for each setting that changes with the budget, beside those of the bases.
         form_settings: Those that shape the networks. Where they are left open, a run that resumes or starts
@@ -95,6 +99,7 @@ class Method(Rebuildable, LightningModule):
     summary_size: int
     step_budget: int | None = None
     calibrates, takes_demonstrations, clones_controller = True, False, False
+    takes_constraints, greedy_share = False, 0.0
 
     def __init__(
         self,
@@ -111,6 +116,8 @@ class Method(Rebuildable, LightningModule):
     ) -> None:
         if not isinstance(spec, Spec):
             raise ConfigError(f"spec must be a DataModule's spec, but is a {type(spec).__name__}.")
+        if spec.limits and not self.takes_constraints:
+            raise ConfigError(f"constraints do not work with {type(self).__name__}. Use default.yaml or SAC.")
         super().__init__()
         if discount == "auto":
             discount = self._chosen("discount", min(max(1 - 4 / spec.episode_steps, 0.5), 0.99))
@@ -129,6 +136,7 @@ class Method(Rebuildable, LightningModule):
         )
         self.scores: dict[str, Scores] = {}
         self.losses: dict[str, dict[str, float]] = {}
+        self.costs: dict[str, dict[str, Tensor]] = {}
         self._run, self._updater, self._estimation = RunState(), Updater(self), Estimation()
         self._saving = Saving(self, self._run, self._estimation)
         self._evaluation: Evaluation | None = None
@@ -161,6 +169,9 @@ class Method(Rebuildable, LightningModule):
     def give_back(self, count: int) -> None:
         """Forget the last ``count`` trials, which are about to come again with another stretch."""
         raise NotImplementedError
+
+    def take_costs(self, moments: Tensor, new_steps: int) -> None:
+        """Receive ``[3, limits]``: the count, Σc and Σc² of all devices' fresh greedy episodes, if any."""
 
     def decay_progress(self, steps: int) -> float:
         """How far the learning rates are through a decay of so many ``steps``, from 0 to 1."""
@@ -258,7 +269,14 @@ class Method(Rebuildable, LightningModule):
 
     def summary(self, split: str) -> dict[str, float]:
         """The latest results on ``val`` or ``test``, under the names that the logs use."""
-        return (self.scores[split].summary() if self.acts else {}) | self.losses[split]
+        costs = {f"{COST}.{name}": float(each.mean()) for name, each in self.costs.get(split, {}).items()}
+        return (self.scores[split].summary() if self.acts else {}) | costs | self.losses[split]
+
+    def validation_excess(self) -> float:
+        """How far the last validation was from keeping the limits, each as a share of its size; or 0."""
+        means = {name: float(each.mean()) for name, each in self.costs.get("val", {}).items()}
+        over = [(means[name], limit) for name, limit in self.spec.limits if means[name] > limit]
+        return sum((mean - limit) / (abs(limit) or 1) for mean, limit in over)
 
     def validation_score(self) -> float:
         """What chooses checkpoints and settings: the return or, if it does not act, minus the loss."""
@@ -270,8 +288,12 @@ class Method(Rebuildable, LightningModule):
             return None
         return self._estimation.probe(self.remembering_agent(), self._run.progress, self.device)
 
+    def instruments(self) -> Instruments:
+        """That probe, and the monitor behind ``out_of_range``, which only a fit that has ended has."""
+        return Instruments(self.task_probe(), self._estimation.monitor)
+
     def calibrate(self, path: Path | None = None) -> None:
-        """Calibrate the task estimate as a fit ends: its own, or that in an earlier checkpoint of the fit."""
+        """Calibrate the ``instruments`` as a fit ends: its own, or those in one of its checkpoints."""
         self._saving.calibrate_file(path) if path else self._saving.calibrate()
 
     @property
@@ -422,14 +444,20 @@ class Method(Rebuildable, LightningModule):
         self._run.env_steps += new_steps
         if UNFINISHED not in trials:
             self._updater.means.add(("return",), (own.reward * own.valid).sum(1).mean(0, keepdim=True))
-        if self.spec.task_fields and not (UNFINISHED in trials and len(self._estimation.trials)):
-            self._estimation.trials.add(replace(own, advice=None))
+        self._estimation.monitor = None
+        if self.acts and not (UNFINISHED in trials and len(self._estimation.trials)):
+            self._estimation.take_in(own, self.spec)
         self.update_statistics(replace(steps, valid=is_new.float()))
         if self.learning_rate_decay_steps:
             decay_rates(self.trainer.optimizers, self.decay_progress(self.learning_rate_decay_steps))
         # As in collection, so that rounding does not set a policy's likelihoods here apart.
         with torch.autocast(self.device.type, enabled=False):
             self.take_in(steps, trials["task_id"][:, 0])
+        if own.cost is not None:
+            sums = episode_costs(own.cost, own.episode_start).flatten(0, 1)
+            moments = torch.stack([sums.pow(power).sum(0) for power in range(3)])
+            counts = UNFINISHED not in trials and bool(trials[GREEDY].any())
+            self.take_costs(self.sum_over_devices(counts * moments), new_steps)
         plan = self.plan_updates(new_steps, new_trials)
         self._run.backlog = {name: count for name, count in plan.items() if count > 0}
 
@@ -472,6 +500,8 @@ class Method(Rebuildable, LightningModule):
         if evaluation is None or trainer.sanity_checking:
             return
         self.scores[split], self.losses[split] = evaluation.finish(Ranks(trainer.world_size))
+        limits = getattr(getattr(trainer, "datamodule", None), "spec", self.spec).limits
+        self.costs[split] = evaluation.costs(limits, Ranks(trainer.world_size))
         infos = evaluation.info_means(Ranks(trainer.world_size)) if split == "val" and self.acts else {}
         summary = {f"{split}/{name}": value for name, value in (self.summary(split) | infos).items()}
         # For callbacks that monitor a value, and for what Trainer.validate and Trainer.test return.

@@ -17,6 +17,7 @@ from lightmeta.methods.base import Metrics
 from lightmeta.methods.controllers import ControllerAgent, UserController
 from lightmeta.methods.sac import ActorCriticMethod
 from lightmeta.nn import Guidance
+from lightmeta.nn.critics.lagrangian import penalized
 from lightmeta.nn.policies.guidance import (
     action_slope,
     advised_mean,
@@ -81,7 +82,7 @@ class GuidedMethod(ActorCriticMethod):
     """
 
     replay: PrioritizedReplay
-    takes_demonstrations = True
+    takes_demonstrations = takes_constraints = True
     _controller: UserController | None = None
     leash: Leash | None = None
     teacher: Teacher | None = None
@@ -109,7 +110,7 @@ class GuidedMethod(ActorCriticMethod):
     def choice_misses(self, batch: Transitions) -> Tensor:
         if self.policy_learns:
             return choice_misses(self.policy, batch, self.spec)
-        return value_misses(self.critic, batch, self.spec)
+        return value_misses(penalized(self.critic, self.lagrangian), batch, self.spec)
 
     def critic_losses(self, batch: Transitions) -> dict[str, Tensor]:
         losses = super().critic_losses(batch)
@@ -129,13 +130,14 @@ class GuidedMethod(ActorCriticMethod):
         )
         miss = (advised_mean(squared_misses(best, batch, self.spec), batch) + 1e-6).sqrt()
         self.leash.miss.lerp_(miss.detach().float(), 0.02)
-        slope = numbers * action_slope(self.critic, half.features, best[: len(half.reward)], self.spec) + 1e-6
+        critic = penalized(self.critic, self.lagrangian)
+        slope = numbers * action_slope(critic, half.features, best[: len(half.reward)], self.spec) + 1e-6
         trust = (self.leash.reach / self.leash.miss).clamp(min=self.leash.least_trust)
         if self._logged_share == 1:
             # No simulator corrects a critic that takes its own errors for the effect of an action.
             signal = slope * self.leash.miss / critic_error(self.critic, half)
             trust = trust * (signal / CLEAR_SIGNAL).clamp(max=1).pow(3)
-        for name in ("actor_loss", "smoothness_loss"):
+        for name in ("actor_loss", "smoothness_loss", "action_change_loss"):
             if name in losses:
                 losses[name] = ADVICE_SCALE * trust.clamp(max=1) * losses[name] / slope
         if "temperature_loss" in losses:

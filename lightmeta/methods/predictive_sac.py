@@ -281,6 +281,10 @@ class PredictiveSAC(GuidedMethod):
         one_step, discounts = (target * mass).sum(-1), self.discount * (1 - batch.terminated)
         later = traced_returns(one_step, self.scaled_reward(batch), discounts, traces) - one_step
         target = self.penalties.lowered(target + later.unsqueeze(-1), self.target_critic, batch)
+        if self.lagrangian:
+            batch = batch._replace(
+                cost_target=self.lagrangian.target(self.policy, batch, self.discount, traces)
+            )
         return batch._replace(target=target, target_mass=mass)
 
     def critic_target(self, batch: Transitions) -> tuple[Tensor, Tensor]:

@@ -26,8 +26,10 @@ from lightmeta.nn import (
     QCritic,
     TanhGaussianPolicy,
 )
+from lightmeta.nn.critics.lagrangian import Lagrangian, penalized
 from lightmeta.nn.critics.penalties import Penalties, PenaltySetting
 from lightmeta.nn.inputs.images import Perception
+from lightmeta.nn.inputs.robust import FORGETTING
 from lightmeta.nn.layers import frozen, polyak_update
 from lightmeta.nn.policies.head import masking, require_masking
 from lightmeta.settings import budget, checks
@@ -36,6 +38,8 @@ from lightmeta.storage.recipe import refuse_unused
 
 # The share of a uniform choice's entropy that the temperature aims for.
 CHOICE_ENTROPY = 0.3
+# Under limits: the share of batches that measure the costs as deployed, and the steps that scale them.
+GREEDY_SHARE, SCALED_STEPS = 0.5, 2048
 # What a second learner reads of its method.
 SHARED = (
     "discount",
@@ -43,6 +47,7 @@ SHARED = (
     "target_entropy",
     "policy_learns",
     "penalties",
+    "lagrangian",
     "scaled_reward",
     "unreachable_entropy",
 )
@@ -85,6 +90,8 @@ def soft_temperature_loss(log_temperature: Tensor, entropy: Tensor, target_entro
 
 class ActorCriticMethod(OffPolicyMethod):
     """A policy π, a critic Q with its target Q̄, and a temperature α, on features that a subclass supplies.
+
+    Under ``spec.limits`` it has a ``lagrangian``, whose penalty the policy takes off Q.
 
     Args:
         extra_features: How many features a subclass appends to those of ``self.perception``.
@@ -149,6 +156,10 @@ class ActorCriticMethod(OffPolicyMethod):
             target_entropy = self._chosen("target_entropy", self.default_target_entropy())
         self.perception, self.target_entropy = Perception(spec, image_encoder), target_entropy
         self._unbuilt = policy, critic, hidden_sizes, temperature, tune_temperature
+        self.lagrangian = None
+        if spec.limits:
+            size = self.perceived_size() + extra_features
+            self.lagrangian = Lagrangian(spec, size, hidden_sizes, lists=critic.lists_actions(spec))
         self.critic, self.target_critic, self.policy, self.log_temperature = self.new_networks(extra_features)
         self.penalties = Penalties(critic_penalty, spec, self.critic, self.policy)
         self.policy_learns = any(weight.requires_grad for weight in self.policy.parameters())
@@ -195,6 +206,9 @@ class ActorCriticMethod(OffPolicyMethod):
             choices = self.policy(state, **masking(batch.mask))  # ã ~ π(·|s)
             metrics = {"entropy": choices.entropy().mean(), "temperature": self.temperature}
             losses["actor_loss"] = self.actor_loss(batch, choices)
+        if self.lagrangian:
+            losses |= self.lagrangian.change_losses(self.policy, batch)
+            metrics |= self.lagrangian.metrics()
         if self.log_temperature.requires_grad:
             losses["temperature_loss"] = self.temperature_loss(
                 metrics["entropy"] + self.unreachable_entropy(batch)
@@ -202,9 +216,12 @@ class ActorCriticMethod(OffPolicyMethod):
         return losses, metrics
 
     def critic_losses(self, batch: Transitions) -> dict[str, Tensor]:
-        return {"critic_loss": self.critic_loss(batch)} | self.penalties.losses(
-            self.critic, self.policy, batch
-        )
+        losses = {"critic_loss": self.critic_loss(batch)}
+        if self.lagrangian:
+            target = batch.cost_target
+            target = self.lagrangian.target(self.policy, batch, self.discount) if target is None else target
+            losses["cost_critic_loss"] = self.lagrangian.critic_loss(batch, target)
+        return losses | self.penalties.losses(self.critic, self.policy, batch)
 
     def critic_target(self, batch: Transitions) -> tuple[Tensor, Tensor]:
         """y, as ``soft_target`` gives it, less any ``critic_penalty``."""
@@ -217,7 +234,7 @@ class ActorCriticMethod(OffPolicyMethod):
         return self.critic.loss(batch.features, batch.action, *self.critic_target(batch))
 
     def actor_loss(self, batch: Transitions, choices: Choices) -> Tensor:
-        return soft_actor_loss(self.critic, self.temperature, batch, choices)
+        return soft_actor_loss(penalized(self.critic, self.lagrangian), self.temperature, batch, choices)
 
     def temperature_loss(self, entropy: Tensor) -> Tensor:
         return soft_temperature_loss(self.log_temperature, entropy, self.target_entropy)
@@ -225,6 +242,8 @@ class ActorCriticMethod(OffPolicyMethod):
     def move_targets(self) -> None:
         """Q̄ ← τ·Q + (1 - τ)·Q̄."""
         polyak_update(self.target_critic, self.critic, self.target_rate)
+        if self.lagrangian:
+            polyak_update(self.lagrangian.target_critic, self.lagrangian.critic, self.target_rate)
 
     @property
     def temperature(self) -> Tensor:
@@ -252,7 +271,7 @@ class ActorCriticMethod(OffPolicyMethod):
         """Q, Q̄, π and log α."""
         policy, critic, hidden_sizes, temperature, tuned = self._unbuilt
         critic = critic.built(size := self.perceived_size() + extra_features, self.spec, hidden_sizes)
-        policy = policy.built(size, self.spec, hidden_sizes, critic)
+        policy = policy.built(size, self.spec, hidden_sizes, penalized(critic, self.lagrangian))
         tuned = tuned and any(weight.requires_grad for weight in policy.parameters())
         log_temperature = nn.Parameter(torch.tensor(math.log(temperature)), requires_grad=tuned)
         return critic, copy.deepcopy(critic).requires_grad_(False), policy, log_temperature
@@ -270,6 +289,26 @@ class ActorCriticMethod(OffPolicyMethod):
         if self.final_temperature:
             self.log_temperature.fill_(self.scheduled_log_temperature(self.final_temperature))
 
+    def update_statistics(self, trials: Steps) -> None:
+        super().update_statistics(trials)
+        if self.lagrangian:
+            self.lagrangian.rewards.take_in(trials, self.sum_over_devices)
+
+    def take_costs(self, moments: Tensor, new_steps: int) -> None:
+        # Scales that followed only the recent steps would change what λ means faster than it can move.
+        steps = self.replay.sample_evenly(self.per_device(SCALED_STEPS))
+        assert self.lagrangian and steps.cost is not None
+        rows = self.gather_over_devices(torch.column_stack([steps.terminated, steps.reward, steps.cost]))
+        gain = self.reward_scale * (self.normalizer.returns.scale[0] if self.normalizer.returns else 1)
+        rate = min(1, FORGETTING * new_steps / self.env_steps)
+        self.lagrangian.refit(rows, torch.as_tensor(self.discount), rate, gain)
+        if moments[0, 0]:
+            self.lagrangian.follow(moments, self.env_steps, self.learning_rate_decay_steps)
+
+    @property
+    def greedy_share(self) -> float:  # type: ignore[override]
+        return GREEDY_SHARE * bool(self.lagrangian and self.env_steps >= self.warmup_steps)
+
     def scheduled_log_temperature(self, final: float) -> float:
         """log α now, on its way to ``final``."""
         share = min(1, self.env_steps / self.entropy_decay_steps)
@@ -283,7 +322,7 @@ class SAC(ActorCriticMethod):
         batch_size: The steps in one update, summed over the devices.
     """
 
-    takes_demonstrations = True
+    takes_demonstrations = takes_constraints = True
 
     def __init__(self, spec: Spec, *, batch_size: int = 256, **kwargs: Any) -> None:
         super().__init__(spec, extra_features=0, **kwargs)

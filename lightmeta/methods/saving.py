@@ -7,15 +7,16 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
-from torch import Tensor
 
 import lightmeta
 from lightmeta import internals
+from lightmeta.agents import Agent
+from lightmeta.agents.probing import has_belief
 from lightmeta.errors import ConfigError
-from lightmeta.methods.estimating import Estimation, evaluating
-from lightmeta.nn.inference.probe import TaskProbe
+from lightmeta.methods.estimating import Estimation, Instruments, apart, evaluating, needed_of
+from lightmeta.replay.recent import RecentTrials
 from lightmeta.settings import checks
-from lightmeta.spec import Spec
+from lightmeta.spec import Spec, Steps
 from lightmeta.storage.checkpoint import (
     FORMAT_VERSION,
     KEY,
@@ -34,6 +35,9 @@ from lightmeta.training.evaluation import Scores
 from lightmeta.training.ranks import Ranks
 from lightmeta.training.run_state import RunState, Stateful
 
+# A shorter run has nothing worth deploying, so its monitor alone is not worth more steps of the simulator.
+LEAST_STEPS_TO_WATCH = 5000
+
 
 def _under_way(trainer: Trainer) -> Stateful | None:
     """Each rank has its own, and Lightning would save only the first's, and into every checkpoint."""
@@ -41,7 +45,7 @@ def _under_way(trainer: Trainer) -> Stateful | None:
 
 
 def _is_final(entry: dict[str, Any]) -> bool:
-    """Whether its probe is calibrated, or else an earlier release's, which stays as that wrote it."""
+    """Whether its instruments are calibrated, or else an earlier release's, which stays as that wrote it."""
     return entry.get("has_flat_settings") or entry["calibrated"]
 
 
@@ -63,15 +67,13 @@ class Saving:
             "model": method.recipe(),
             "data": data.recipe() if isinstance(data, Rebuildable) else None,
         }
-        entry["signature"], entry["probe"] = signature(entry), self._probe()
+        entry["signature"] = signature(entry)
+        entry |= method.instruments().to_dict()
         entry["task_rules"] = getattr(data, "task_rules", {})
         entry["calibrated"] = self.estimation.calibrated_at == self.run.progress
         if checkpoint.get("optimizer_states"):
             ahead = {"ahead": batch.state_dict()} if (batch := _under_way(method.trainer)) else {}
             entry["ranks"] = self.run.gather(method, recent=self.estimation.trials.state_dict(), **ahead)
-
-    def _probe(self) -> dict[str, Tensor] | None:
-        return dict(probe.state_dict()) if (probe := self.method.task_probe()) else None
 
     def read(self, checkpoint: dict[str, Any]) -> None:
         trainer = internals.attached_trainer(self.method)
@@ -85,7 +87,7 @@ class Saving:
         if trainer and resumes:
             self.run.restore(entry, trainer.world_size)
             mine = entry["ranks"][trainer.global_rank]
-            self.estimation.restore(entry.get("probe"), mine.get("recent"), self.run.progress)
+            self.estimation.restore(entry, mine.get("recent"), self.run.progress)
             if _is_final(entry):
                 self.estimation.calibrated_at = self.run.progress
             if (data := getattr(trainer, "datamodule", None)) and hasattr(data, "task_rules"):
@@ -93,7 +95,7 @@ class Saving:
             if ahead := _under_way(trainer):
                 ahead.load_state_dict(mine.get("ahead", {}))
         else:
-            self.estimation.restore(entry.get("probe"))
+            self.estimation.restore(entry)
         self.run.loaded_steps = entry["progress"]["env_steps"]
 
     def _read_as(self, stored: Spec, checkpoint: dict[str, Any]) -> None:
@@ -133,66 +135,86 @@ class Saving:
             raise ConfigError("init_from {0} has {1} {3}, but this env has {2}.".format(path, *other))
         self._read_as(replace(stored, has_action_mask=True), checkpoint)
         fresh = method.task_readers() if stored.task_fields != method.spec.task_fields else ()
+        # Under other limits, their critics and multipliers begin anew.
+        fresh = (*fresh, *["lagrangian"] * (dict(stored.limits).keys() != dict(method.spec.limits).keys()))
         take_weights(method, checkpoint, path, fresh)
         self.run.starts_trained = True
 
     def calibrate(self) -> None:
-        """Fit the probe of a run that has ended, with the spread of its errors in trials as a user's will be.
+        """Fit the instruments of a run that has ended, to their errors in trials as a user's will be.
 
-        Training trials cannot show that: they explore, and the memory has learned from them.
+        Training trials cannot show those: they explore, and the memory has learned from them.
         """
         if not self._calibrates or self.estimation.calibrated_at == self.run.progress:
             return
-        trainer, probe = self.method.trainer, None
+        trainer, instruments = self.method.trainer, Instruments()
         try:
-            probe = self._calibrated() if trainer.is_global_zero else None
+            instruments = self._calibrated() if trainer.is_global_zero else instruments
         finally:
-            # Every rank reads tasks in the test.
-            shared = Ranks(trainer.world_size).share(probe and dict(probe.state_dict()))[0]
-        self.estimation.keep(shared and TaskProbe(shared), self.run.progress)
+            # Every rank uses them in the test.
+            shared = Ranks(trainer.world_size).share(instruments.to_dict())[0]
+        self.estimation.keep(Instruments.from_dict(shared), self.run.progress)
 
     def calibrate_file(self, path: Path) -> None:
         """The same for a checkpoint of this run, in place, unless that is done."""
         if not (self._calibrates and self.method.trainer.is_global_zero and path.exists()):
             return
         checkpoint = read_checkpoint(path)
-        entry = checkpoint[KEY]
-        if not entry.get("probe") or _is_final(entry):
+        if _is_final(entry := checkpoint[KEY]):
             return
         if (entry["progress"]["env_steps"], entry["progress"]["updates"]) == self.estimation.calibrated_at:
-            probe = self.method.task_probe()
+            instruments = self.method.instruments()
         else:
             own = copy.deepcopy(self.method.state_dict())
             try:
                 self.method.load_state_dict(checkpoint["state_dict"])
-                probe = self._calibrated()
+                instruments = self._calibrated()
             finally:
                 self.method.load_state_dict(own)
-        entry["probe"], entry["calibrated"] = dict(probe.state_dict()), True
+        entry |= instruments.to_dict() | {"calibrated": True}
         write_checkpoint(checkpoint, path)
 
     @property
     def _calibrates(self) -> bool:
-        method, trainer = self.method, self.method.trainer
-        has_simulator = hasattr(getattr(trainer, "datamodule", None), "calibration_trials")
-        return bool(has_simulator and method.calibrates and method.acts and method.spec.task_fields)
+        return self.method.calibrates and self.method.acts
 
-    def _calibrated(self) -> Any:
-        method = self.method
-        with method.timing("evaluating"), evaluating(method):
-            fresh = method.trainer.datamodule.calibration_trials(method.agent(), method.spec, method.device)
-            return self.estimation.fitted(method.remembering_agent(), method.device, fresh)
+    def _calibrated(self) -> Instruments:
+        method, spec, device = self.method, self.method.spec, self.method.device
+        data: Any = getattr(method.trainer, "datamodule", None)
+        simulator, unseen, baseline = getattr(data, "evaluation", data), RecentTrials(), RecentTrials()
+        watches, probe = spec.vector_size and self.run.env_steps >= LEAST_STEPS_TO_WATCH, None
+
+        def play(agent: Agent, kept: RecentTrials) -> None:
+            batches = simulator.calibration_trials(agent, spec, device)
+            kept.fill(needed_of(Steps.from_trials(each), spec) for each in batches)
+
+        with method.timing("evaluating"), evaluating(method), apart(device):
+            probes = spec.task_fields and has_belief(method.remembering_agent(), device)
+            if hasattr(simulator, "calibration_trials") and (probes or watches):
+                play(method.agent(), unseen)
+                if watches and (controller := simulator.baseline_in_view()):
+                    play(controller, baseline)
+            if probes:
+                probe = self.estimation.fitted_probe(method.remembering_agent(), device, unseen)
+            return Instruments(
+                probe, self.estimation.fitted_monitor(spec, self.run.env_steps, unseen, baseline)
+            )
 
     def results_of_worker(self) -> dict[str, Any]:
         """What rank 0 of a forked or spawned run sends to the caller's process, as plain data."""
         scores = {split: tuple(scores) for split, scores in self.method.scores.items()}
-        return self.run.counters() | {"scores": scores, "losses": self.method.losses, "probe": self._probe()}
+        measured = {"scores": scores, "losses": self.method.losses, "costs": self.method.costs}
+        return self.run.counters() | measured | self.method.instruments().to_dict()
 
     def take_results_of_worker(self, trainer: Trainer, results: dict[str, Any]) -> None:
-        self.method.trainer, self.method.losses = trainer, results["losses"]
+        self.method.trainer, self.method.losses, self.method.costs = (
+            trainer,
+            results["losses"],
+            results["costs"],
+        )
         self.method.scores = {split: Scores(*columns) for split, columns in results["scores"].items()}
         if trainer.state.fn == TrainerFn.FITTING:
             self.run.set_counters(results)
-            self.estimation.restore(results["probe"])
+            self.estimation.restore(results)
             self.run.backlog = {}  # Those updates need the workers' stores, which have ended with them.
             internals.set_global_step(trainer, self.run.updates)

@@ -1,5 +1,6 @@
 """The last few trials, as they came."""
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -38,6 +39,14 @@ class RecentTrials:
             len(self) - self._sizes[0][0] >= MOST_TRIALS or sum(n for _, n in self._sizes) > MOST_NUMBERS
         ):
             del self._batches[0], self._sizes[0]
+
+    def fill(self, batches: Iterable[Steps]) -> None:
+        """Add ``batches``, but ask for no more of them once it is full."""
+        for trials in batches:
+            had = len(self)
+            self.add(trials)
+            if len(self) < had + len(trials.valid):
+                break
 
     def joined(self, *others: "RecentTrials") -> Steps:
         """All of them and then those of any ``others``, padded to the longest."""

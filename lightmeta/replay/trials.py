@@ -11,7 +11,7 @@ from torch.nn.functional import embedding
 from lightmeta.errors import ConfigError
 from lightmeta.functional.sequences import steps_around
 from lightmeta.replay.sizes import covering
-from lightmeta.spec import ADVICE, Spec, Steps
+from lightmeta.spec import ADVICE, COST, Spec, Steps
 
 MOST_CAPACITY = 10**10
 _BEYOND = 2**62
@@ -63,6 +63,7 @@ class Replay:
             "next_observation": spec.vector_size,
             "task": spec.task_size,
         } | dict.fromkeys(_MASKS * spec.has_action_mask + (ADVICE,) * advised, spec.action_size)
+        self._vectors |= {COST: len(spec.limits)} if spec.limits else {}
         self._scalars = ["reward", "terminated", "truncated", "episode_start", "dense_reward"]
         # Each row ends with how many steps of its episode come before it, and how many after.
         width = sum(self._vectors.values()) + len(self._scalars) + 2
@@ -176,6 +177,10 @@ class Replay:
     def sample_steps(self, count: int) -> Steps:
         """``[count]`` steps, uniformly from everything held."""
         return self._read_places(self.sample_places(count))
+
+    def sample_evenly(self, count: int) -> Steps:
+        """The same, also where a subclass prefers some steps."""
+        return self._read_places(Replay.sample_places(self, count))
 
     def sample_hindsight(self, count: int, *, within: int | None = None) -> tuple[Steps, Steps]:
         """``[count]`` steps, and for each a step of its episode that is no earlier, ``within`` so many steps.

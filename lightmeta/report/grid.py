@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from lightmeta.report.tables import Row, with_interval
+from lightmeta.report.tables import Row, broken_limits, with_interval
 
 
 def grid_rows(rows: Sequence[Row]) -> list[Row]:
@@ -17,6 +17,7 @@ def grid_cells(rows: Sequence[Row]) -> list[list[str]]:
     methods, envs = (list(dict.fromkeys(row[key] for row in rows)) for key in ("name", "problem"))
     cells = {
         (row["name"], row["problem"]): with_interval(row, "mean")
+        + broken_limits(row)
         + f", {row['finished']} of {row['runs']} seeds" * (row["finished"] < row["runs"])
         for row in rows
     }

@@ -12,7 +12,12 @@ from matplotlib.figure import Figure
 
 import lightmeta
 from lightmeta.report import tables
-from lightmeta.report.figures.comparison import against_parameters, compare, reward_over_time
+from lightmeta.report.figures.comparison import (
+    against_parameters,
+    compare,
+    costs_over_training,
+    reward_over_time,
+)
 from lightmeta.report.grid import grid_cells
 from lightmeta.report.runs import Group, differing_keys
 from lightmeta.report.verdict import Verdict
@@ -22,6 +27,7 @@ from lightmeta.storage.migrations import is_unrecorded_report
 SECTIONS = {
     "Return against the task": against_parameters,
     "Reward within a trial": reward_over_time,
+    "Costs": costs_over_training,
     "Curves": compare,
 }
 

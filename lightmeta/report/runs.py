@@ -16,10 +16,13 @@ import yaml
 
 from lightmeta.errors import ConfigError
 from lightmeta.report.baseline import Contest
+from lightmeta.report.limits import Standing, standings_of
 from lightmeta.settings.comparing import PROBLEM_KEYS, SURROUNDING_KEYS, Settings, flatten
 from lightmeta.settings.entries import task_entries
 from lightmeta.storage.migrations import correct_budget, tested_settings
 from lightmeta.storage.tables import read_rows
+
+LIMITS, COSTS = "data.constraints.", "val/cost."
 
 
 @dataclass
@@ -36,6 +39,7 @@ class Run:
         tasks: The numbers and words of each of those tasks, by name, if they are known.
         step_rewards: The mean reward at each step of a test trial, if it is known.
         baseline_scores: The baseline's ``task_scores``, and ``baseline_rewards`` its ``step_rewards``.
+        cost_curves: Like ``curve``, for each constraint.
     """
 
     folder: Path
@@ -50,6 +54,12 @@ class Run:
     chosen_name: str | None = None
     baseline_scores: list[float] = field(default_factory=list)
     baseline_rewards: list[float] = field(default_factory=list)
+    cost_curves: dict[str, np.ndarray] = field(default_factory=dict)
+
+    @property
+    def limits(self) -> dict[str, float]:
+        given = {key: value for key, value in self.settings.items() if key.startswith(LIMITS)}
+        return {key.removeprefix(LIMITS): value for key, value in given.items() if value is not None}
 
     @property
     def name(self) -> str:
@@ -88,6 +98,10 @@ class Group:
     @property
     def finished(self) -> list[Run]:
         return [run for run in self.runs if run.result]
+
+    @property
+    def standings(self) -> list[Standing]:
+        return standings_of([run.result for run in self.runs if run.result])
 
     def contest(self, *, sampled: bool) -> Contest | None:
         """Its seeds against the baseline, if all were tested beside one."""
@@ -131,13 +145,21 @@ def read_run(folder: Path, config: Settings) -> Run:
         rows.sort(key=itemgetter("env_steps"))
         measure = "loss" if rows and "val/loss" in rows[0] and "val/return" not in rows[0] else "return"
         logged = max((int(row["env_steps"]) for row in rows), default=0)
-        points = [(row["env_steps"], value) for row in rows if (value := row.get(f"val/{measure}", "")) != ""]
-        curve = np.array(points, dtype=float).reshape(-1, 2)
+        curve = _curve(rows, f"val/{measure}")
+        costs = {
+            key.removeprefix(COSTS): _curve(rows, key) for key in (rows or [{}])[0] if key.startswith(COSTS)
+        }
     settings = flatten(config, without=("seed_everything", *SURROUNDING_KEYS))
     correct_budget(settings, [int(row["env_steps"]) for row in rows])
+    seed = config.get("seed_everything", 0)
     return _with_result(
-        Run(folder, config.get("seed_everything", 0), settings, measure, curve, None, np.zeros(0)), logged
+        Run(folder, seed, settings, measure, curve, None, np.zeros(0), cost_curves=costs), logged
     )
+
+
+def _curve(rows: Sequence[dict[str, Any]], key: str) -> np.ndarray:
+    points = [(row["env_steps"], value) for row in rows if (value := row.get(key, "")) != ""]
+    return np.array(points, dtype=float).reshape(-1, 2)
 
 
 def read_test(folder: Path) -> Run:
@@ -164,6 +186,7 @@ def _with_result(run: Run, logged: int) -> Run:
             or not (result["returns_by_episode"] or "losses" in result)
         ):
             return run
+        standings_of([result])  # So that a fault in them is named here.
         run.result, returns = result, result["returns_by_episode"]
         run.task_scores = np.array([sum(returns) if returns else result["losses"]["loss"]])
     if returns and (run.folder / "tasks.csv").exists():

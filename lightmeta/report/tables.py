@@ -66,7 +66,15 @@ def table_row(group: Group) -> dict[str, Any]:
         found: Any = estimate(np.array(values), statistic) if values else [np.nan] * 3
         for suffix, number in zip(["", "_low", "_high"], found, strict=True):
             row[name + suffix] = None if np.isnan(number) else float(f"{number:.6g}")
+    for standing in group.standings:
+        row |= {f"cost.{standing.name}.{key}": value for key, value in standing.to_dict().items()}
     return row
+
+
+def broken_limits(row: Row) -> str:
+    """What must follow a row's return, since that was earned by breaking a limit."""
+    names = [key[5:-5] for key, kept in row.items() if re.fullmatch(r"cost\..*\.kept", key) and not kept]
+    return f", broke {' and '.join(names)}" if names else ""
 
 
 def known_estimates(rows: Sequence[Row]) -> dict[str, str]:
@@ -88,7 +96,7 @@ def result_cells(rows: Sequence[Row]) -> Cells:
     cells = [["Name", "Problem", "Seeds", "Env steps", *estimates.values()]]
     for row in rows:
         steps = "–" if row["env_steps"] is None else f"{row['env_steps']:,}"
-        numbers = [with_interval(row, key) for key in estimates]
+        numbers = [with_interval(row, key) + broken_limits(row) * (key == "mean") for key in estimates]
         cells.append([row["name"], row["problem"], str(row["finished"]), steps, *numbers])
     return cells
 

@@ -19,6 +19,7 @@ class Traces:
         task: The true task's numbers, by name.
         mean: The agent's estimate of each after the step, and ``std`` its spread.
         signals: Raw observations and actions, by name, if they were kept.
+        out_of_range: The agent's flag after the step, if it has one.
     """
 
     valid: np.ndarray
@@ -31,6 +32,7 @@ class Traces:
     mean: dict[str, np.ndarray]
     std: dict[str, np.ndarray]
     signals: dict[str, np.ndarray]
+    out_of_range: np.ndarray | None = None
 
     def at_end(self, values: np.ndarray, episode: int | None = None) -> np.ndarray:
         """``[trials]``: each one's last value, or the last in that episode."""
@@ -97,6 +99,7 @@ class Traces:
         trial, step = np.indices(self.valid.shape)
         columns = {"trial": trial, "task_id": self.task_id, "episode": self.episode + 1, "step": step}
         columns |= {"reward": self.reward, **self.signals}
+        columns |= {} if self.out_of_range is None else {"out_of_range": self.out_of_range.astype(int)}
         groups = {"task": self.task, "estimate": self.mean, "std": self.std, "info": self.info}
         columns |= {
             f"{kind}.{name}": values for kind, group in groups.items() for name, values in group.items()

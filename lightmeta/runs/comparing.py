@@ -10,6 +10,7 @@ import numpy as np
 from lightmeta.data import TaskDataModule
 from lightmeta.errors import ConfigError
 from lightmeta.methods.controllers import is_controller
+from lightmeta.report.limits import limit_entries
 from lightmeta.report.page import write_report
 from lightmeta.report.verdict import Verdict
 from lightmeta.runs.configs.files import read_config
@@ -18,7 +19,7 @@ from lightmeta.runs.configs.mappings import Config, layers_of
 from lightmeta.runs.configs.planning import Plan
 from lightmeta.runs.folder import CONFIG
 from lightmeta.runs.pool import Job, run_all
-from lightmeta.runs.reporting import group_in
+from lightmeta.runs.reporting import group_in, print_limits
 from lightmeta.runs.run import Run, Study
 from lightmeta.runs.several import SEEDS, build, in_folder, seed_jobs, study_folder
 from lightmeta.runs.trainers import as_command
@@ -58,13 +59,15 @@ def compare(
     scores = (np.array([run.task_scores for run in group.runs]) for group in groups)
     verdict = Verdict.of(*scores, sampled=told.data.samples_test_tasks)
     verdict = verdict._replace(contest=groups[0].contest(sampled=told.data.samples_test_tasks))
+    result = limit_entries(groups[0].standings) | verdict.to_dict()
     with publishing(folder / "comparison.json") as file:
-        file.write(json.dumps(verdict.to_dict(), indent=2) + "\n")
+        file.write(json.dumps(result, indent=2) + "\n")
     page, *_ = write_report(groups, folder / "report.html", verdict=verdict)
+    print_limits(groups)
     print(verdict.sentence(), *[verdict.contest.sentences()] if verdict.contest else [], sep="\n")
     print(jobs["adaptive"][0].kind, f"Wrote {page} and comparison.json", sep="\n")
     runs = {name: [Run.read(job.folder) for job in own] for name, own in jobs.items()}
-    return Study(folder.absolute(), verdict.to_dict(), runs)
+    return Study(folder.absolute(), result, runs)
 
 
 def _require_one_plan(jobs: Sequence[Job], plan: Plan) -> None:

@@ -31,12 +31,20 @@ def print_grid(cells: Sequence[Sequence[str]]) -> None:
     Console(highlight=False).print(table)
 
 
+def print_limits(groups: Sequence[Group]) -> None:
+    """How each of ``groups`` kept its limits, the broken ones first."""
+    pairs = [(group, standing) for group in groups for standing in group.standings]
+    for group, standing in sorted(pairs, key=lambda pair: not pair[1].broken):
+        print(f"{group.label}: {standing.sentence()}")
+
+
 def report(folders: Sequence[tuple[str | None, Path]], page: Path) -> None:
     """Write ``page`` for all that lies in or below ``folders``, each with the name chosen for it, if any."""
     runs, left_out = find_runs(folders, read_config)
     for note in left_out:
         print(f"Left out: {note}")
     groups = group_runs(runs)
+    print_limits(groups)
     for group in groups:
         print(f"{group.label}: {len(group.finished)} of {len(group.runs)} runs finished" + _mean_of(group))
     print("Wrote", ", ".join(map(str, write_report(groups, page, left_out))))

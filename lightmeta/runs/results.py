@@ -2,7 +2,7 @@
 
 import csv
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -20,12 +20,14 @@ from lightmeta.data import TaskDataModule
 from lightmeta.data.held_out import Played
 from lightmeta.methods import Method
 from lightmeta.report.baseline import Contest
+from lightmeta.report.limits import Standing, limit_entries, standings_of
 from lightmeta.report.traces import Traces
+from lightmeta.report.trust import TrustMap
 from lightmeta.settings.entries import task_entries
-from lightmeta.spec import INFO, Spec
+from lightmeta.spec import COST, INFO, Spec
 from lightmeta.storage.files import as_text, publishing, write_rows
 from lightmeta.training.evaluation import Scores
-from lightmeta.wording import number, writer
+from lightmeta.wording import first_few, number, writer
 
 # The checkpoint's entry, for a model that was loaded and so has counted nothing itself.
 Entry = Mapping[str, Any] | None
@@ -55,6 +57,8 @@ def report_results(
     """
     references = data.reference_scores("test", device=model.trainer.strategy.root_device)
     result = write_results(folder, model, data, references, traces, trained, as_trained=as_trained)
+    for standing in standings_of([result]):
+        print(standing.sentence())
     if model.acts:
         _print_scores(model.scores["test"], references)
     if traces:
@@ -64,6 +68,8 @@ def report_results(
         blank = {"baseline's mean": None} if theirs else {}
         infos = {name: row | theirs.get(name, blank) for name, row in traces.info_summary().items()}
         _print_rows("The env's info", infos)
+    if "out_of_range" in result:
+        print(f"The agent raised out_of_range in {result['out_of_range']:.0%} of the test trials.")
     for name, loss in model.losses["test"].items():
         print(f"Test {name}: {number(loss)}")
     if data.tests_on_training_list:
@@ -73,12 +79,34 @@ def report_results(
     return result
 
 
+def print_verdicts(result: Mapping[str, Any], contest: Contest | None) -> None:
+    """The last words on a test. A gain that broke a limit is none, so that is said again before it."""
+    for standing in standings_of([result]):
+        if standing.broken:
+            print(standing.sentence())
+    if contest:
+        print(contest.sentences())
+
+
+def _has_sampled_tasks(data: TaskDataModule) -> bool:
+    return data.samples_test_tasks and len(data.tasks["test"]) > 1
+
+
+def _standings(model: Method, data: TaskDataModule, baseline: Played | None) -> Iterator[Standing]:
+    ids = model.scores["test"].task_id
+    for name, limit in data.spec.limits:
+        costs = model.costs["test"][name]
+        if _has_sampled_tasks(data):
+            costs = torch.stack([costs[ids == each].mean() for each in ids.unique()])
+        yield Standing.of_agent(name, limit, costs.numpy(), baseline and baseline.costs[name].mean().item())
+
+
 def baseline_contest(model: Method, data: TaskDataModule | None) -> Contest | None:
     """The tested agent against the baseline. The draws are the tasks if sampled, or else the trials."""
     ours = model.scores.get("test")
     if not (data and ours and model.acts and (played := data.baseline_trials(model.device))):
         return None
-    if data.samples_test_tasks and len(data.tasks["test"]) > 1:
+    if _has_sampled_tasks(data):
         (ids, agent), (_, baseline) = ours.by_task(), played.scores.by_task()
     else:
         ids, agent, baseline = ours.task_id.tolist(), ours.returns, played.scores.returns
@@ -86,7 +114,19 @@ def baseline_contest(model: Method, data: TaskDataModule | None) -> Contest | No
     return Contest.of_agent(agent.sum(1).numpy(), baseline.sum(1).numpy(), tasks)
 
 
-def _print_rows(title: str, rows: Mapping[str, Mapping[str, float | None]]) -> None:
+def print_trust(trust: TrustMap) -> None:
+    _print_rows(
+        f"Where to trust the agent, by {trust.rows[0]['trials']} trials at each value", trust.summary()
+    )
+    if trust.refused:
+        print(f"The env did not run {first_few([f'{name}={value}' for name, value in trust.refused])}.")
+
+
+def _cell(value: float | str | None) -> str:
+    return "" if value is None else value if isinstance(value, str) else f"{value:.3g}"
+
+
+def _print_rows(title: str, rows: Mapping[str, Mapping[str, float | str | None]]) -> None:
     if not rows:
         return
     more = f"And {len(rows) - PRINTED_ROWS} more" if len(rows) > PRINTED_ROWS else None
@@ -96,7 +136,7 @@ def _print_rows(title: str, rows: Mapping[str, Mapping[str, float | None]]) -> N
     for heading in ["", *next(iter(rows.values()))]:
         table.add_column(heading.replace("_", " "), justify="right", overflow="fold")
     for name, row in islice(rows.items(), PRINTED_ROWS):
-        table.add_row(Text(name), *("" if value is None else f"{value:.3g}" for value in row.values()))
+        table.add_row(Text(name), *map(_cell, row.values()))
     Console(highlight=False).print(table)
 
 
@@ -143,7 +183,8 @@ def write_results(
     played = data.baseline_trials(model.device) if data and scores and model.acts else None
     if data and scores and model.acts:
         if folder:
-            _write_tasks(folder, scores, data.tasks["test"], played and played.scores)
+            _write_tasks(folder, scores, model.costs["test"], data.tasks["test"], played and played.scores)
+        outcome = limit_entries([*_standings(model, data, played)]) | outcome
         outcome["returns_by_episode"] = scores.returns.mean(0).tolist()
         outcome["references"] = {name: each.returns.mean(0).tolist() for name, each in references.items()}
     if played and (contest := baseline_contest(model, data)):
@@ -157,6 +198,8 @@ def write_results(
             _write_columns(folder / "traces.csv", traces.trace_columns())
         summaries = {"task_estimate": traces.estimate_summary(), "info": traces.info_summary()}
         outcome |= {name: summary for name, summary in summaries.items() if summary}
+        if traces.out_of_range is not None:
+            outcome["out_of_range"] = float(traces.out_of_range.any(1).mean())
     if data:
         outcome |= data.cuts.summary()
         outcome |= {"training_range": _ranges(data.training_examples())} if as_trained else {}
@@ -171,12 +214,21 @@ def write_results(
     return json.loads(text)
 
 
-def _write_tasks(folder: Path, scores: Scores, tasks: Sequence[Any], baseline: Scores | None) -> None:
+def _write_tasks(
+    folder: Path,
+    scores: Scores,
+    costs: Mapping[str, torch.Tensor],
+    tasks: Sequence[Any],
+    baseline: Scores | None,
+) -> None:
     rows = []
     for task_id in scores.task_id.unique().tolist():
         own = Scores(*(column[scores.task_id == task_id] for column in scores))
         task = json.dumps(tasks[task_id], default=lambda each: np.asarray(each).tolist(), ensure_ascii=False)
         row = {"task_id": task_id, "task": task, "trials": len(own.task_id), **own.summary()}
+        row |= {
+            f"{COST}.{name}": each[scores.task_id == task_id].mean().item() for name, each in costs.items()
+        }
         if baseline:
             row["baseline_return"] = baseline.returns[baseline.task_id == task_id].sum(1).mean().item()
         for name, value in task_entries(tasks[task_id]).items():

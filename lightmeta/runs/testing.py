@@ -21,9 +21,10 @@ from lightmeta.runs.configs.free_form import FREE_FORM_KEYS
 from lightmeta.runs.configs.layers import File, Flag, Layer, drop_other_families, path_of, without_training
 from lightmeta.runs.configs.mappings import Config, layers_of
 from lightmeta.runs.configs.parsing import Parser, blaming, make_parser, parse
-from lightmeta.runs.results import baseline_contest, report_results
+from lightmeta.runs.results import baseline_contest, print_trust, print_verdicts, report_results
 from lightmeta.runs.run import Run
 from lightmeta.runs.trainers import as_command, make_trainer
+from lightmeta.runs.trust_map import map_trust, write_trust
 from lightmeta.settings.comparing import without_logs
 from lightmeta.storage.checkpoint import KEY, read_checkpoint, rebuilding
 from lightmeta.storage.recipe import Recipe, import_class, outside_modules, restored
@@ -36,8 +37,8 @@ def test(*configs: Config, trust: Sequence[str] = (), **settings: Any) -> Run:
     Args:
         *configs: Names, paths or mappings, whose data settings replace the checkpoint's.
         trust: The modules that a checkpoint from someone else may import.
-        **settings: ``ckpt_path``, and perhaps ``out``, ``video`` and ``planner``. Without ``out`` nothing
-            is written.
+        **settings: ``ckpt_path``, and perhaps ``out``, ``video``, ``planner`` and ``trust_map``. Without
+            ``out`` nothing is written.
     """
     with as_command(trust):
         return score_checkpoint(layers_of(configs, settings))
@@ -78,7 +79,7 @@ def score_checkpoint(given: Sequence[Layer], *, starts_own_ranks: bool = False) 
         out = _output_folder(config.out) if config.out else None
         # The training split is the one that the agent had only if no setting but the test's was changed.
         as_trained = "train_tasks" in stored and all(
-            key.startswith(("test_", "task_change")) for key in changed
+            key.startswith(("test_", "task_change", "constraints", "baseline", "workers")) for key in changed
         )
         settings |= {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
         settings |= {"default_root_dir": out} if out else {}
@@ -95,10 +96,13 @@ def score_checkpoint(given: Sequence[Layer], *, starts_own_ranks: bool = False) 
     if trainer.is_global_zero and "test" in model.scores:
         trained = entry | {"path": path}
         result = report_results(model, data, tracing.traces, out, trained, as_trained=as_trained)
+        if trust := config.trust_map and map_trust(model, data, as_trained=as_trained):
+            print_trust(trust)
+            if out:
+                write_trust(trust, out)
         if out:
             print(f"The results and pictures are in {out}")
-        if contest := baseline_contest(model, data):
-            print(contest.sentences())
+        print_verdicts(result, baseline_contest(model, data))
     if recorder:
         agent = DeployedAgent(model.cpu().eval().agent(), model.spec, seed=0)
         recorder.record(agent, data.spec.episodes_per_trial)
@@ -171,5 +175,6 @@ def scoring_parser(data_class: type[LightningDataModule] = TaskDataModule) -> Pa
     add("--out", type=str | None, help="A folder for result.json, the tables and the pictures.")
     add("--video", type=str | None, nargs="?", const="trial.gif", help="A .gif or .mp4 of one trial.")
     add("--planner", type=Planner | None, help="Act by this planner, or by none.")
+    add("--trust_map", type=bool, default=True, help="Also play along each parameter, beyond its range.")
     parser.add_class_arguments(data_class, "data", fail_untyped=False)
     return parser

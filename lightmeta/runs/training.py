@@ -24,7 +24,13 @@ from lightmeta.runs.configs.budget import summary
 from lightmeta.runs.configs.parsing import blaming
 from lightmeta.runs.configs.planning import Plan
 from lightmeta.runs.folder import LAST, run_folder
-from lightmeta.runs.results import about_rewards, baseline_contest, report_results, write_results
+from lightmeta.runs.results import (
+    about_rewards,
+    baseline_contest,
+    print_verdicts,
+    report_results,
+    write_results,
+)
 from lightmeta.runs.trainers import as_list, make_trainer
 from lightmeta.storage.checkpoint import brief
 
@@ -132,9 +138,9 @@ def _report(
         trainer.test(model, data, verbose=False)
     if trainer.is_global_zero:
         if simulator and "test" in model.scores:
-            report_results(model, simulator, pictures.traces, folder)
+            result = report_results(model, simulator, pictures.traces, folder)
         else:
-            write_results(folder, model, None, {}, None, None)
+            result = write_results(folder, model, None, {}, None, None)
             print("Without a simulator, the agent is unscored: nothing shows that it works.")
             print("`lightmeta test --ckpt_path FILE --data.env=NAME` scores it.")
         print(f"{model.env_steps:,} env steps and {model.updates:,} updates in {model.seconds:,.0f} s.")
@@ -146,5 +152,4 @@ def _report(
         if model.acts:
             print(about_rewards(model.spec))
         print(f"The results and checkpoints are in {folder}")
-        if contest := baseline_contest(model, simulator):
-            print(contest.sentences())
+        print_verdicts(result, baseline_contest(model, simulator))

@@ -158,6 +158,8 @@ class Search:
             if not len(run.curve):
                 raise ConfigError("tune needs validations, but the run made none. Leave them on.")
             score = run.curve[-LAST_VALIDATIONS:, 1].mean()
+            costs = {name: curve[-LAST_VALIDATIONS:, 1].mean() for name, curve in run.cost_curves.items()}
+            trial.set_user_attr("broke", [name for name, limit in run.limits.items() if costs[name] > limit])
             self.study.tell(trial, float(score if run.measure == "return" else -score))
         elif job.error and not (
             isinstance(job.error, TrainingError | ConfigError) if trial.number else DIVERGED in str(job.error)
@@ -170,14 +172,18 @@ class Search:
         """Write ``trials.csv`` and ``best.yaml``."""
         rows = [
             {"trial": each.number, "state": each.state.name.lower(), "score": each.value}
+            | ({"broke": as_text(", ".join(broke))} if (broke := each.user_attrs.get("broke")) else {})
             | {key: as_text(value) for key, value in each.user_attrs.get("values", {}).items()}
             for each in self.study.trials
         ]
         with publishing(self.folder / "trials.csv") as file:
             write_rows(file, rows)
-        if not self.study.get_trials(states=[self.states.COMPLETE]):
+        if not (finished := self.study.get_trials(states=[self.states.COMPLETE])):
             raise TrainingError("No trial has finished. Try another --space, with another --out.")
-        best, own = self.study.best_trial, self.study.trials[0]
+        best = max(finished, key=lambda each: (-len(each.user_attrs.get("broke", ())), each.value))
+        if broke := best.user_attrs.get("broke"):
+            print(f"No trial kept all of its limits in validation. The best broke {', '.join(broke)}.")
+        own = self.study.trials[0]
         settings = read_config(self._folder_of(best) / CONFIG)
         settings["trainer"]["default_root_dir"] = None
         with publishing(self.folder / "best.yaml") as file:

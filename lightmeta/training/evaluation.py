@@ -1,6 +1,7 @@
 """The scores and losses of held-out trials."""
 
 from collections.abc import Mapping
+from operator import itemgetter
 from typing import NamedTuple
 
 import torch
@@ -8,8 +9,9 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
+from lightmeta.constraints import episode_costs
 from lightmeta.functional.sequences import episode_index
-from lightmeta.spec import INFO
+from lightmeta.spec import COST, INFO, Limits
 from lightmeta.training.ranks import Ranks
 
 MOST_INFOS = 32
@@ -99,14 +101,24 @@ class Evaluation:
         self._scores = TrialScores(gathers=gathers).to(device)
         self._losses: list[tuple[int, dict[str, float]]] = []
         self._infos: list[tuple[str, float, int]] = []
+        self._costs: list[tuple[int, list[float]]] = []
 
     def add(self, trials: Mapping[str, Tensor], losses: Mapping[str, Tensor]) -> None:
         self._scores.update(trials)
         if len(trials):
             self._losses.append((len(trials), {name: float(loss) for name, loss in losses.items()}))
+            if COST in trials:
+                sums = episode_costs(trials[COST], trials["episode_start"]).mean(1)
+                self._costs += zip(trials["task_id"][:, 0].tolist(), sums.tolist(), strict=True)
             for name, column in ((name, each) for name, each in trials.items() if name.startswith(INFO)):
                 known = column[trials["valid"] & column.isfinite()]
                 self._infos += [(name, float(known.sum()), len(known))] * bool(len(known))
+
+    def costs(self, limits: Limits, ranks: Ranks) -> dict[str, Tensor]:
+        """For each of the ``limits``, its sum in a mean episode of each trial, in the order of the scores."""
+        rows = sorted((each for rank in ranks.share(self._costs) for each in rank), key=itemgetter(0))
+        columns = torch.tensor([sums for _, sums in rows], dtype=torch.float64).T if rows else ()
+        return {name: column for (name, _), column in zip(limits, columns, strict=False)}
 
     def info_means(self, ranks: Ranks) -> dict[str, float]:
         """The mean of each of the first numbers in the env's ``info``, over the steps that had it."""

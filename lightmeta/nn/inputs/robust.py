@@ -104,11 +104,12 @@ class ValueScale(RewardScale):
     def take_in(self, trials: Steps, sum_over_devices: Callable[[Tensor], Tensor]) -> None:
         self.rewards.update(trials.reward[trials.valid.bool()].unsqueeze(-1), sum_over_devices)
 
-    def refit(self, readings: Readings, discount: Tensor, rate: float) -> None:
+    def refit(self, reward: Tensor, ending: Tensor, discount: Tensor, rate: float) -> None:
+        """Move the share ``rate`` of the way to the scale of ``[n]`` steps."""
         # A wild reward is fenced. One that the moments have counted in full lies within this reach.
         mean, reach = self.rewards.mean, self.rewards.count.sqrt().clamp(min=CLIP) * self.rewards.spread
-        reward = readings.reward.double().clamp(mean - reach, mean + reach)
-        stops = 1 - discount * (1 - readings.ending.double())
+        reward = reward.double().clamp(mean - reach, mean + reach)
+        stops = 1 - discount * (1 - ending.double())
         steps = 1 / stops.mean().clamp(min=1e-4)
         mean_value = reward.mean() * steps
         self.offset.lerp_((mean_value * (1 - discount)).float(), rate)
@@ -155,7 +156,7 @@ class RobustNormalizer(Normalizer):
             if isinstance(moments, SquashedMoments):
                 moments.refit(rows, self.rate, rests=moments is not self.rewards)
         if isinstance(self.returns, ValueScale):
-            self.returns.refit(readings, discount, self.rate)
+            self.returns.refit(readings.reward, readings.ending, discount, self.rate)
 
     def centred_reward(self, reward: Tensor, ending: Tensor, discount: Tensor) -> Tensor:
         """``reward [...]`` as a value should learn from it."""

@@ -18,6 +18,7 @@ from lightmeta.wording import label
 STYLES = ["--", "-.", ":"]
 TREND_POINTS = 8
 BASELINE: dict[str, Any] = {"color": "black", "linestyle": "--", "linewidth": 1.2}
+LIMIT: dict[str, Any] = {"color": "firebrick", "linestyle": ":", "linewidth": 1.5}
 # The characters that fit across a figure.
 TITLE_WIDTH = 85
 
@@ -56,6 +57,34 @@ def compare(groups: Sequence[Group]) -> Figure:
     if by_episode:
         panels[1].set(xlabel="episode of the trial", ylabel="test return")
         panels[1].xaxis.set_major_locator(MaxNLocator(integer=True))
+    return _finished(figure, groups[0].problem, legend)
+
+
+def costs_over_training(groups: Sequence[Group]) -> Figure | None:
+    """A panel for each constraint: its validation curve, its limit, and the baseline's test figure."""
+    names = [*{name: 0 for group in groups for run in group.runs for name in run.cost_curves}]
+    if not names:
+        return None
+    columns, legend = min(2, len(names)), {}
+    rows = -(-len(names) // columns)
+    figure = Figure(figsize=(9, 0.9 + 3.1 * rows), layout="constrained")
+    for place, name in enumerate(names, 1):
+        axes = figure.add_subplot(rows, columns, place, xlabel="environment steps")
+        axes.set_ylabel(label(f"{name} per validation episode"), parse_math=False)
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        limits = {limit for group in groups if (limit := group.runs[0].limits.get(name)) is not None}
+        for index, group in enumerate(groups):
+            if curves := [run.cost_curves[name] for run in group.runs if len(run.cost_curves.get(name, ()))]:
+                legend[group.label] = _band(axes, *mean_curve(curves), index, marker=".")
+            for standing in group.standings:
+                if standing.name == name and standing.baseline is not None:
+                    legend["baseline"] = axes.axhline(standing.baseline, **BASELINE)
+        for limit in limits:
+            legend["limit"] = axes.axhline(limit, **LIMIT)
+        if 0 < (least := min(limits, default=0)) < axes.get_ylim()[1] / 10:
+            # Early costs dwarf such a limit.
+            axes.set_yscale("symlog", linthresh=least)
+            axes.set_ylim(bottom=0)
     return _finished(figure, groups[0].problem, legend)
 
 

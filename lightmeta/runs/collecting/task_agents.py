@@ -70,6 +70,8 @@ class TaskAgents(ActorCriticMethod):
         epsilon_decay_steps: Each task's steps over which ε falls.
     """
 
+    calibrates = False
+
     def __init__(
         self,
         spec: Spec,

@@ -9,8 +9,8 @@ from typing import Any
 
 from lightmeta.settings.comparing import ENV_KEYS
 
-FREE_FORM_KEYS = (*ENV_KEYS, "train_tasks", "val_tasks", "test_tasks", "columns")
-MAPPINGS = ("env_kwargs", "vary", "test_vary", "columns")
+FREE_FORM_KEYS = (*ENV_KEYS, "train_tasks", "val_tasks", "test_tasks", "columns", "constraints")
+MAPPINGS = ("env_kwargs", "vary", "test_vary", "columns", "constraints")
 
 
 def set_aside(value: Any, place: Sequence[Any], held: dict[str, Any]) -> Any:

@@ -108,6 +108,7 @@ def parse(parser: Parser, layers: Sequence[Layer]) -> Namespace:
                 local_path(config[key], key.rpartition(".")[2])
             _refuse_other_bases(config, layers)
             _refuse_nulls(config)
+            _refuse_dropped(config, parser.held)
         return config
     cause = _explain(message, parser)
     for end, layer in enumerate(layers, 1):
@@ -130,6 +131,15 @@ def _error_of(parser: Parser, layers: Sequence[Layer]) -> str | None:
     except ArgumentError as error:
         return str(error)
     return None
+
+
+def _refuse_dropped(config: Namespace, held: dict[str, Any]) -> None:
+    """The parser sees an empty mapping for each that is ``held``, and lets an unknown one pass."""
+    data = config.get("data") or Namespace()
+    for name in held:
+        if held[name] and name not in vars(data.get("init_args") or data):
+            kind = str(data.get("class_path", "this data")).rpartition(".")[2]
+            raise ConfigError(f"{name} is not a setting of {kind}. It needs steps in a simulator.")
 
 
 def _refuse_other_bases(config: Namespace, layers: Sequence[Layer]) -> None:
