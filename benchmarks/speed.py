@@ -17,7 +17,8 @@ from typing import Any
 
 import torch
 
-import kernels
+import interfaces
+import racing
 import timings
 import together
 from machine import processor
@@ -25,36 +26,20 @@ from rendering import markdown_table, render
 
 HERE = Path(__file__).parent
 RESULTS, PAGE = HERE / "results" / "speed.json", HERE.parent / "docs" / "speed.md"
+PACKAGES = ("torch", "sbx-rl", "jax", "stable-baselines3")
 TABLES = {
     "cpu": [
-        timings.beside_peer,
-        timings.phases,
-        timings.updates,
-        kernels.default_update,
-        together.seeds,
-        together.shared_updates,
-        together.overlap,
-        timings.recurrence,
-        timings.full_runs,
-        timings.scaling,
-        timings.simulators,
-        timings.start_up,
+        *(racing.beside_peers, racing.cheetah, timings.updates, timings.agent_steps, timings.batched_rows),
+        *(interfaces.interfaces, interfaces.logs, interfaces.memory, together.seeds, together.overlap),
     ],
-    "cuda": [
-        timings.gpu_tests,
-        timings.beside_peer,
-        timings.updates,
-        together.shared_updates,
-        together.seeds,
-        timings.papers,
-    ],
+    "cuda": [timings.gpu_tests, racing.beside_peers, timings.updates, together.seeds, timings.papers],
 }
 
 
 def machine() -> str:
     cpu = f"{processor()} ({os.cpu_count()} cores, {torch.backends.cpu.get_cpu_capability()})"
     gpu = [torch.cuda.get_device_name()] if timings.DEVICE == "cuda" else []
-    versions = [f"{name} {importlib.metadata.version(name)}" for name in ("torch", "stable-baselines3")]
+    versions = [f"{name} {importlib.metadata.version(name)}" for name in PACKAGES]
     return ", ".join([*gpu, cpu, platform.system(), *versions])
 
 
@@ -72,9 +57,13 @@ def main() -> None:
     if unknown := set(names) - set(tables):
         parser.error(f"unknown table: {', '.join(unknown)}")
     torch.set_num_threads(1)
-    results = json.loads(RESULTS.read_text(encoding="utf-8"))
+    cores = os.sched_getaffinity(0)
     for name in names or tables:
+        # JAX would use every core.
+        is_race = timings.DEVICE == "cpu" and tables[name].__module__ == racing.__name__
+        os.sched_setaffinity(0, {max(cores)} if is_race else cores)
         rows = tables[name]()
+        results = json.loads(RESULTS.read_text(encoding="utf-8"))
         print(markdown_table(rows), end="\n\n", flush=True)
         # A table that is measured alone may come from another machine than the rest.
         results.setdefault(timings.DEVICE, {}).update({f"{name}_machine": machine(), name: rows})

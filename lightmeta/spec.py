@@ -25,6 +25,8 @@ REPEATED, UNFINISHED = "repeated", "unfinished"
 LOGGED, ADVICE = "logged", "advice"
 # The column of what each step adds to each limit, and the flag of training trials that acted without noise.
 COST, GREEDY = "cost", "greedy"
+# The flag of the steps that a row took after its first trial, where it would otherwise have idled.
+EXTRA = "extra"
 GOAL_KEYS = ("observation", "achieved_goal", "desired_goal")
 # How far back a memory that keeps every step looks in each episode, if the env declares no limit.
 OPEN_ENDED_WINDOW = 256

@@ -49,10 +49,22 @@ def mix():
     on_device(max_steps=1).fit(Mixing(data.spec, warmup_steps=0), data)
 
 
+def placed(env, method=lightmeta.SAC):
+    """Where training trials are collected; and a run that began there goes on without the device."""
+    data = small_data(env)
+    (first := on_device(max_steps=2)).fit(method(data.spec, hidden_sizes=[8], warmup_steps=0), data)
+    first.save_checkpoint("placed.ckpt")
+    found = {"overlaps": bool(data.ahead), "on_host": data._acts_on_host}
+    model = method((data := small_data(env)).spec, hidden_sizes=[8], warmup_steps=0)
+    trainer(steps=64, limit_val_batches=0).fit(model, data, ckpt_path="placed.ckpt")
+    return found | {"env_steps": model.env_steps}
+
+
 remote = partial(torch.zeros, device=stand_in.DEVICE)
 RUNS = {case: partial(fit_resume_and_test, case) for case in CASES} | {
     "moved sac": partial(change_devices, "sac"),
     "moved varibad": partial(change_devices, "varibad"),
+    **{f"placed {env}": partial(placed, env) for env in ("Pendulum-v1", "toys:Wide", "PointRobot")},
     "mixed loss": mix,
     "mixed index": lambda: torch.zeros(3)[remote(1, dtype=torch.long)].tolist(),
     "mixed total": lambda: torch.zeros(()).add_(remote(())).tolist(),

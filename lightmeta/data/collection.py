@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -14,19 +14,22 @@ from lightmeta.agents import Agent, Experience, State
 from lightmeta.agents.base import RandomAgent
 from lightmeta.constraints import ACTION_CHANGE, step_costs
 from lightmeta.data.driver import Driver
+from lightmeta.data.packing import as_trials
 from lightmeta.envs.changes import Changes
 from lightmeta.envs.family import Controller, TaskFamily
 from lightmeta.envs.tasks import Task
-from lightmeta.envs.trials import FLAGS, SIGNALS, TrialEnv
+from lightmeta.envs.trials import SIGNALS, TrialEnv
 from lightmeta.errors import TrainingError
 from lightmeta.functional.choices import opened
-from lightmeta.functional.sequences import episode_index, gather_steps
+from lightmeta.functional.sequences import episode_index
 from lightmeta.spec import COST, GREEDY, INFO, Spec
 from lightmeta.training.randomness import separate_streams
 
 # The steps that the Collector takes in one call. Its buffer is that long, whatever the time limit.
 BUFFER_STEPS = 128
 KEYS = ("observation", "action", ("next", "arrival"), ("next", "signals"))
+# A passing column: the index of each trial's task.
+PLACE = "place"
 
 
 class TrialCollector:
@@ -79,6 +82,7 @@ class TrialCollector:
         changes: Changes | None = None,
         with_info: bool = False,
         replays: bool = False,
+        refills: bool = False,
         steps: float = math.inf,
         time: float = math.inf,
     ) -> TensorDict:
@@ -88,18 +92,24 @@ class TrialCollector:
             with_info: Add a column ``info.NAME`` for each number that the env reports; NaN where it does not.
                 A limit on one of those adds them too.
             replays: Record the agent's step once, if that is safe, and then replay its kernels.
+            refills: If an idle row would be stepped anyway, let it go on in its task with a fresh memory,
+                until the others have ended. Those steps have the flag ``extra``. They are further trials,
+                which may be cut short; for an agent without memory, further episodes of the same one.
             steps: Pause after so many, or at that ``time``. That needs a row for each task.
         """
         self._tasks, self._task_ids, turns = tasks, task_ids, []
+        refills &= not self.env.simulator.skips_rows
         self.env.simulator.reports_info = with_info or any(n != ACTION_CHANGE for n, _ in self.spec.limits)
         with torch.inference_mode(False), torch.no_grad():
             for first in range(0, len(tasks), self.rows):
                 turn = tasks[first : first + self.rows]
-                self.env.prepare(turn, (seed + first) % self.env.simulator.seed_limit, changes)
+                self.env.prepare(
+                    turn, (seed + first) % self.env.simulator.seed_limit, changes, refills=refills
+                )
                 self.env.allow(steps, time)
                 self._driver.begin(agent, deterministic=deterministic, replays=replays)
                 self._taken = []
-                turns.append(self._play(len(turn)))
+                turns.append(self._play(first, len(turn)))
             return self._checked(join_trials(turns))
 
     def go_on(self, agent: Agent, memory: dict[str, State], steps: int, *, replays: bool) -> TensorDict:
@@ -108,7 +118,7 @@ class TrialCollector:
             self.env.allow(steps, math.inf)
             self._driver.drive(agent, deterministic=self._driver.deterministic, replays=replays)
             self._driver.state, self._driver.held = memory["state"], memory["held"]
-            return self._checked(self._play(len(self._tasks)))
+            return self._checked(self._play(0, len(self._tasks)))
 
     @property
     def is_paused(self) -> bool:
@@ -125,27 +135,27 @@ class TrialCollector:
         return {"state": self._driver.state, "held": self._driver.held}
 
     def _checked(self, trials: TensorDict) -> TensorDict:
-        trials["task_id"] = torch.tensor(self._task_ids, device=self.device).unsqueeze(1).expand(trials.shape)
+        places = trials.pop(PLACE)[:, 0]
+        ids = torch.tensor(self._task_ids, device=self.device)[places]
+        trials["task_id"] = ids.unsqueeze(1).expand(trials.shape)
         if self.protocol:
             trials["scored"] = episode_index(trials["episode_start"]) >= self.protocol[0]
         if self.spec.limits:
             trials[COST] = step_costs(trials, self.spec)
             trials[GREEDY] = torch.full_like(trials["valid"], self._driver.deterministic)
-        _require_finite(trials, self._tasks)
+        _require_finite(trials, task_of := lambda trial: self._tasks[int(places[trial])])
         if "action_mask" in trials:
-            _settle_masks(trials, self._tasks, self.spec)
+            _settle_masks(trials, task_of, self.spec)
         return trials
 
-    def _play(self, count: int) -> TensorDict:
-        """The first ``count`` rows, once all have ended or are paused."""
+    def _play(self, first: int, count: int) -> TensorDict:
+        """The trials of ``count`` rows, which have the tasks from ``first`` on, once they end or pause."""
         observation, action, arrival, signals = self._roll_out()
-        flags = np.stack(self.env.flags, 1)[:count]
         columns = {
             "observation": observation,
             "action": action,
             "next_observation": arrival,
             **dict(zip(SIGNALS, signals.unbind(-1), strict=True)),
-            **dict(zip(FLAGS, torch.from_numpy(flags).to(self.device).unbind(-1), strict=True)),
         }
         if self.env.masks:
             columns["action_mask"], columns["next_action_mask"] = torch.stack(self.env.masks, 2)
@@ -156,18 +166,13 @@ class TrialCollector:
             values = np.stack([info.get(name, absent) for info in self.env.infos], 1)
             columns[INFO + name] = torch.from_numpy(values).to(self.device)
         columns = {name: column[:count] for name, column in columns.items()}
-        valid = flags[..., FLAGS.index("valid")]
-        if (valid[:, 1:] > valid[:, :-1]).any():
-            # Rows that waited for the others between two episodes.
-            order = np.argsort(~valid, 1, kind="stable")[:, : valid.sum(1).max()]
-            time = torch.from_numpy(order).to(self.device)
-            columns = {name: gather_steps(column, time) for name, column in columns.items()}
-        if not valid.all():
-            idle = ~columns["valid"]
-            for column in columns.values():
-                column.masked_fill_(idle.view(*idle.shape, *[1] * (column.ndim - 2)), 0)
+        flags = np.stack(self.env.time.flags, -1)[:, :count]
+        columns, rows = as_trials(
+            columns, flags, self.spec.episodes_per_trial, splits=bool(self._driver.state)
+        )
         shape = columns["valid"].shape
-        columns.setdefault("task", self.env.task[:count].unsqueeze(1).expand(*shape, -1))
+        columns.setdefault("task", self.env.task[rows].unsqueeze(1).expand(*shape, -1))
+        columns[PLACE] = (first + rows).unsqueeze(1).expand(shape)
         return TensorDict(columns, shape, device=self.device)
 
     def _roll_out(self) -> list[Tensor]:
@@ -181,8 +186,8 @@ class TrialCollector:
                 buffer = self._collector.rollout()
             # Its end is stale if every trial finished early.
             for parts, key in zip(pieces, KEYS, strict=True):
-                parts.append(buffer.get(key)[:, : len(self.env.flags) - taken].clone())
-            taken = len(self.env.flags)
+                parts.append(buffer.get(key)[:, : len(self.env.time.flags) - taken].clone())
+            taken = len(self.env.time.flags)
         # Each is let go as soon as it is joined.
         joined = [torch.cat(pieces.pop(0), 1) if len(pieces[0]) > 1 else pieces.pop(0)[0] for _ in KEYS]
         # Copies, because the caller blanks the steps of idle rows.
@@ -208,29 +213,29 @@ def join_trials(batches: Sequence[TensorDict]) -> TensorDict:
     return padded[0] if len(padded) == 1 else TensorDict.cat(padded)
 
 
-def _settle_masks(trials: TensorDict, tasks: Sequence[Task], spec: Spec) -> None:
+def _settle_masks(trials: TensorDict, task_of: Callable[[int], Task], spec: Spec) -> None:
     """Allow everything where nothing is chosen: on padding, and after an episode's end."""
     allowed = opened(trials["action_mask"], spec.actions.groups)
     stuck = ((allowed != trials["action_mask"])[..., spec.actions.numbers :].any(-1) & trials["valid"]).any(1)
     if stuck.any():
         raise TrainingError(
             f"The env's action_mask allowed nothing in an episode that went on, in the task "
-            f"{tasks[int(stuck.nonzero()[0])]}. End the episode there, or allow a move that passes."
+            f"{task_of(int(stuck.nonzero()[0]))}. End the episode there, or allow a move that passes."
         )
     trials["action_mask"] = allowed
     trials["next_action_mask"] = opened(trials["next_action_mask"], spec.actions.groups)
 
 
-def _require_finite(trials: TensorDict, tasks: Sequence[Task]) -> None:
+def _require_finite(trials: TensorDict, task_of: Callable[[int], Task]) -> None:
     if COST in trials and (infinite := trials[COST].isinf().flatten(1).any(1)).any():
-        task = tasks[int(infinite.nonzero()[0])]
+        task = task_of(int(infinite.nonzero()[0]))
         raise TrainingError(f"The env's info held an infinite value for a constraint, in the task {task}.")
     for name in ("observation", "next_observation", "reward"):
         if trials[name].sum().isfinite():
             continue  # Ten times as fast as looking at each.
         finite = trials[name].isfinite().flatten(1).all(1)
         if not finite.all():
-            task = tasks[int(finite.logical_not().nonzero()[0])]
+            task = task_of(int(finite.logical_not().nonzero()[0]))
             what = name.removeprefix("next_")
             raise TrainingError(f"The env returned a NaN or infinite {what} in the task {task}.")
 

@@ -24,17 +24,19 @@ class Driver:
     def __init__(self, env: TrialEnv, spec: Spec, adaptation_episodes: int | None) -> None:
         # Not under the name spec, which the Collector would take for one of its own.
         self.env, self.env_spec, self.adaptation_episodes = env, spec, adaptation_episodes
-        self._waits = env.simulator.resets_together and env.episodes > 1
+        self._waits = env.simulator.resets_together and spec.episodes_per_trial > 1
         self._frozen: object = None
 
     def begin(self, agent: Agent, *, deterministic: bool, replays: bool = False) -> None:
         """Start a batch of trials. With ``replays``, its plain steps may repeat an earlier one's kernels."""
         self.drive(agent, deterministic=deterministic, replays=replays)
-        state = agent.initial_state(self.env.rows, self.env.simulator_device)
-        state = agent.tell_task(state, self.env.task) if agent.needs_task else state
-        self.state = self.adapted = self.held = state
+        self.state = self.adapted = self.held = self._blank()
         self.task = self.env.task
         self.acted: tuple[Tensor, Tensor] | None = None
+
+    def _blank(self) -> State:
+        state = self.agent.initial_state(self.env.rows, self.env.simulator_device)
+        return self.agent.tell_task(state, self.env.task) if self.agent.needs_task else state
 
     def drive(self, agent: Agent, *, deterministic: bool, replays: bool) -> None:
         """Let ``agent`` take the next steps."""
@@ -51,15 +53,15 @@ class Driver:
         last = Experience(*self.acted, env.reward, env.arrival) if self.acted else None
         if last and self.env_spec.hide_reward:
             last = last._replace(reward=torch.zeros_like(last.reward))
-        starts = env.starts.any()
-        if last and not starts and not (self._waits and env.ended.any()):
+        starts = env.time.starts.any()
+        if last and not starts and not (self._waits and env.time.ended.any()):
             given = {**self.state, **dict(zip(LAST, last, strict=True)), OBSERVATION: observation}
             given |= {} if env.mask is None else {MASK: env.mask}
             # A kernel's last bit may depend on the layout, which a replay's copies do not keep.
             self.state = dict(self._step({name: each.contiguous() for name, each in given.items()}))
             action = self.state.pop(ACTION).clone()
         else:
-            rows = self._tensor(env.starts) if starts else None
+            rows = self._tensor(env.time.starts) if starts else None
             _, self.state, action = self._advance(
                 self.state, observation, last=last, carry=self._carry, starts=rows, mask=env.mask
             )
@@ -79,15 +81,17 @@ class Driver:
         return state | {ACTION: action}
 
     def _carry(self, state: State) -> State:
-        env, starts = self.env, self.env.starts
+        time, starts = self.env.time, self.env.time.starts
         if self._waits:
             # What a row sees between the end of its episode and the start of the next never happened.
-            if env.ended.any():
-                self.held = select_rows(self._tensor(env.ended), state, self.held)
-            state = self.held if starts.any() else state
+            if time.ended.any():
+                self.held = select_rows(self._tensor(time.ended), state, self.held)
+            state = select_rows(self._tensor(starts), self.held, state) if starts.any() else state
+        if state and time.refills and time.flags and (anew := time.trial_starts).any():
+            state = select_rows(self._tensor(anew), self._blank(), state)
         if self.adaptation_episodes is not None and starts.any():
             # Every scored episode starts from the memory that adaptation ended with.
-            scored_so_far = env.episode - self.adaptation_episodes
+            scored_so_far = time.episode - self.adaptation_episodes
             self.adapted = select_rows(self._tensor(starts & (scored_so_far == 0)), state, self.adapted)
             state = select_rows(self._tensor(starts & (scored_so_far > 0)), self.adapted, state)
         return state

@@ -155,33 +155,46 @@ class HeldOutTrials(LightningDataModule):
                 with_info=split != "train",
             )
 
-    def calibration_trials(self, agent: Agent, model: Spec, device: torch.device) -> Iterator[TensorDict]:
-        """Greedy trials on fresh tasks of the training range: twice as many as a test has, within limits."""
+    def calibration_trials(
+        self, agent: Agent, model: Spec, device: torch.device, steps: float = math.inf
+    ) -> Iterator[TensorDict]:
+        """Greedy trials on fresh training tasks: twice as many as a test has, or enough for ``steps``."""
         batches = self._evaluation_ids("test")
         count = min(2 * sum(map(len, batches)), MOST_CALIBRATION_TRIALS)
         if count < LEAST_CALIBRATION_TRIALS or model.task_fields != self.spec.task_fields:
             return
         self.read_as(model)
         rng, width = np.random.default_rng([self.task_seed, len(SPLITS)]), len(batches[0])
-        collector, changes = (
-            self._collector(self.family.simulator_size(width), device),
-            self._changes("train"),
-        )
         for first in range(0, count, width):
+            if steps <= 0 and first >= LEAST_CALIBRATION_TRIALS:
+                return
             tasks = [self.sample_in_training_range(rng) for _ in range(min(width, count - first))]
-            seed = int(rng.integers(2**30))
-            yield collector.collect(
-                agent, tasks, [-1] * len(tasks), seed, deterministic=True, changes=changes
+            trials = self._greedy(
+                agent, tasks, int(rng.integers(2**30)), width, device, self._changes("train")
             )
+            steps -= int(trials["valid"].sum())
+            yield trials
+
+    def _greedy(
+        self,
+        agent: Agent,
+        tasks: Sequence[Any],
+        seed: int,
+        rows: int,
+        device: torch.device,
+        changes: Changes | None = None,
+    ) -> TensorDict:
+        collector = self._collector(self.family.simulator_size(rows), device)
+        return collector.collect(agent, tasks, [-1] * len(tasks), seed, deterministic=True, changes=changes)
 
     def sample_in_training_range(self, rng: np.random.Generator) -> Any:
         return self._splits.sample_in_training_range(rng)
 
     def trials_of(self, agent: Agent, tasks: Sequence[Any], seed: int) -> TensorDict:
         """One greedy trial of each of ``tasks``, on the CPU. The i-th starts from ``seed`` plus i."""
-        rows = self.family.simulator_size(min(len(tasks), self.family.parallel_envs))
-        collector = self._collector(rows, torch.device("cpu"))
-        return collector.collect(agent, tasks, [-1] * len(tasks), seed, deterministic=True)
+        return self._greedy(
+            agent, tasks, seed, min(len(tasks), self.family.parallel_envs), torch.device("cpu")
+        )
 
     def reference_scores(
         self, split: str = "test", *, device: torch.device | str = "cpu"

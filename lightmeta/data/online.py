@@ -21,7 +21,8 @@ from lightmeta.data.cuts import Cuts
 from lightmeta.data.demonstrations import Demonstrations
 from lightmeta.data.formats.reading import LogSource
 from lightmeta.data.held_out import HeldOutTrials
-from lightmeta.data.overlap import BatchAhead, Order
+from lightmeta.data.hosting import acts_on_host, may_overlap
+from lightmeta.data.overlap import CPU, BatchAhead, Order, on_host
 from lightmeta.data.splits import Rules, Splits, SplitSettings
 from lightmeta.data.stretches import Draw, Stretches
 from lightmeta.data.sweeps import Sweep
@@ -88,7 +89,8 @@ class TaskDataModule(Rebuildable, HeldOutTrials):
             that ``takes_stretches`` gets them after twice as many, ended or not.
         workers: The processes on each device that step a Gymnasium env; 0 steps it in the training process.
         overlap: Collect the next training batch while the method learns from the last: in another process,
-            on a CPU, with copies of the env of its own. The agent that acts is then one batch older.
+            on a CPU, with copies of the env of its own. The agent that acts is then one batch older. By
+            default it is on where that is safe and pays: on a GPU, for Gymnasium's envs and built-in ones.
         batches_per_epoch: The training steps in an epoch, and so between validations.
         val_trials: The least number of trials in a validation. Tasks repeat evenly to reach it.
         test_trials: The same for a test.
@@ -128,7 +130,7 @@ class TaskDataModule(Rebuildable, HeldOutTrials):
         num_envs: int = 8,
         steps_per_batch: int | None = None,
         workers: int = 0,
-        overlap: bool = False,
+        overlap: bool | None = None,
         batches_per_epoch: int = 50,
         val_trials: int | None = None,
         test_trials: int | None = None,
@@ -201,6 +203,7 @@ class TaskDataModule(Rebuildable, HeldOutTrials):
         self._collectors, self.stretches = {}, Stretches()
         self.overlap, self._has_seen_costs, self._greedy_due = overlap, False, 0.0
         self.ahead: BatchAhead | None = None
+        self._acts_on_host = False
         self.demonstrations, self.logged_share = None, 0.0
         if demonstrations:
             if show_task:
@@ -234,7 +237,10 @@ class TaskDataModule(Rebuildable, HeldOutTrials):
         draw, device = partial(self._draw, method), method.device
 
         def prepare(drawn: Draw) -> tuple[Order, TrialCollector]:
-            return (order := self._order(method, drawn)), self._collector_for(order, device)
+            order = self._order(method, drawn)
+            if self._acts_on_host:
+                return on_host(order), self._collector_for(order, CPU)
+            return order, self._collector_for(order, device)
 
         if self.ahead:
             trials = self.ahead.swap(lambda: self._order(method, draw()), device)
@@ -243,7 +249,10 @@ class TaskDataModule(Rebuildable, HeldOutTrials):
             steps = max(LEAST_STRETCH, method.per_device(steps))
             trials = self.stretches.collect(steps, draw, prepare, self._changes("train"))
         else:
-            trials = self.collect(self._order(method, draw()), device)
+            order, collector = prepare(draw())
+            refills = method.takes_cut_trials and not self.steps_per_batch
+            trials = order.run(collector, self._changes("train"), refills=refills)
+        trials = trials.to(device)
         self.cuts.add("train", trials[:0] if UNFINISHED in trials else trials, self.trainer)
         trials = self._with_known_costs(trials) if COST in trials else trials
         if self.steps_per_batch:
@@ -283,7 +292,7 @@ class TaskDataModule(Rebuildable, HeldOutTrials):
         # A trial whose task changes shares it with no other.
         ids = [-1] * rows if self.task_change_steps else ids
         # With overlap each batch has a new copy of the weights, which would be recorded anew.
-        replays = method.captures_updates and not self.overlap
+        replays = method.captures_updates and not self.ahead
         agent = method.agent() if drawn.greedy else method.collecting_agent()
         return Order(
             agent, method.spec, drawn.simulator_size, tasks, ids, drawn.env_seed, replays, drawn.greedy
@@ -330,13 +339,20 @@ class TaskDataModule(Rebuildable, HeldOutTrials):
             raise ConfigError(
                 f"demonstrations do not work with {type(method).__name__}. Use default.yaml, SAC or DQN."
             )
-        if self.overlap and stage == "fit":
-            if method.needs_own_trials:
-                raise ConfigError(
-                    f"overlap collects with an older agent, but {type(method).__name__} learns only from its "
-                    "current one. Use workers, or a method with replay."
-                )
-            self.ahead = BatchAhead(partial(_copy_of, type(self), self._arguments, method.trainer.world_size))
+        if stage == "fit":
+            self._place_collection(method)
+
+    def _place_collection(self, method: Method) -> None:
+        if self.overlap and method.needs_own_trials:
+            raise ConfigError(
+                f"overlap collects with an older agent, but {type(method).__name__} learns only from its "
+                "current one. Use workers, or a method with replay."
+            )
+        ranks, self.ahead = method.trainer.world_size, None
+        self._acts_on_host = acts_on_host(self.family, method, self.num_envs // ranks)
+        is_free = self.overlap is None and not any(map(self._arguments.get, ("wrappers", "clusters")))
+        if self.overlap or (is_free and self._acts_on_host and may_overlap(self.env, method)):
+            self.ahead = BatchAhead(partial(_copy_of, type(self), self._arguments, ranks))
 
     @property
     def untold_spaces(self) -> Spec:

@@ -80,6 +80,11 @@ def _unpacked(packed: bytes) -> Any:
     return torch.load(io.BytesIO(packed), CPU, weights_only=False)
 
 
+def on_host(order: Order) -> Order:
+    """With a copy of its agent on the CPU, whose steps would have to be recorded anew in each batch."""
+    return order._replace(agent=_unpacked(_packed(order.agent)), replays=False)
+
+
 def _ready(order: Order) -> tuple[list[Task], bytes]:
     try:
         return order.tasks, _packed(order)
@@ -142,7 +147,8 @@ class BatchAhead:
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         self._process.close()
-        self._columns = state
+        # A run that had no overlap may have left paused trials instead.
+        self._columns = state if "valid" in state else {}
 
     def finish(self) -> None:
         """End the process, and keep its batch for a later checkpoint."""

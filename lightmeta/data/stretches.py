@@ -95,7 +95,8 @@ class Stretches:
         return self._paused
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._paused, self.is_live = state, False
+        # A run that had overlap has left a batch instead.
+        self._paused, self.is_live = state if "draw" in state else {}, False
 
 
 def _rehearse(

@@ -50,6 +50,11 @@ class DerivedFamily(TaskFamily):
 class DerivedSimulator(Simulator):
     def __init__(self, base: Simulator) -> None:
         self.base, self.resets_together, self.seed_limit = base, base.resets_together, base.seed_limit
+        self.skips_rows = base.skips_rows
+
+    @property
+    def restarted(self) -> np.ndarray | None:  # type: ignore[override]
+        return self.base.restarted
 
     @property
     def reports_info(self) -> bool:

@@ -64,11 +64,15 @@ class Simulator(ABC):
     Attributes:
         resets_together: Whether ``reset`` restarts every row. It is then called only once all episodes are
             over, and until then the finished rows idle.
+        restarted: If it ``resets_together``: the rows that began an episode by themselves in the latest step.
+            ``reset`` may then be called for those while others run, and only gives the observations.
+        skips_rows: Whether a row that is not stepped costs nothing. Otherwise on-policy methods use it.
         seed_limit: The seeds that ``start`` gets are below this, 2³¹.
         reports_info: Whether an outcome's ``info`` is read. It is set during a test.
     """
 
-    resets_together = reports_info = False
+    resets_together = reports_info = skips_rows = False
+    restarted: np.ndarray | None = None
     seed_limit = SEED_LIMIT
 
     @abstractmethod

@@ -15,14 +15,14 @@ from torchrl.envs import EnvBase
 
 from lightmeta import internals
 from lightmeta.envs.changes import Changes, Schedule
-from lightmeta.envs.family import Simulator, host_flags, host_numbers
+from lightmeta.envs.family import Simulator, host_numbers
 from lightmeta.envs.tasks import Task, trained_vectors
+from lightmeta.envs.timekeeping import Timekeeper
 from lightmeta.errors import TrainingError
 from lightmeta.spec import Spec
 
 # Packed into one tensor, because TorchRL's cost for each step grows with the number of keys.
 SIGNALS = ("reward", "dense_reward", "success")
-FLAGS = ("terminated", "truncated", "episode_start", "valid")
 
 # A batch of observations is held about this many times over, on its way into a method.
 COPIES = 6
@@ -35,17 +35,12 @@ _plain_mode = partial(torch.inference_mode, False)
 class TrialEnv(EnvBase):
     """Each row plays one trial: several episodes of one task, with resets in between.
 
-    A row whose trial is over idles until all are, so that short trials are not favoured. Besides the
-    ``observation`` to act on next, a step reports its true ``arrival`` and its ``signals``.
+    Besides the ``observation`` to act on next, a step reports its true ``arrival`` and its ``signals``.
 
     Attributes:
         arrival: Where the latest step led, and ``reward`` is what it earned.
         mask: ``[rows, action_size]``, the choices that are allowed now; ``None`` without masks.
-        starts: ``[rows]``; whether the current observation comes from a reset.
-        ended: ``[rows]``; whether the latest step ended an episode.
-        episode: ``[rows]``; how many episodes each trial has finished.
-        flags: ``[rows, len(FLAGS)]`` for each step so far. They stay on the host, as a copy to a GPU in
-            every step would wait for it.
+        time: Which rows are running, and the flags of each step so far.
         masks: Each step's mask, and that of its arrival.
         task: ``[rows, task_size]``, the numbers of each row's task. A change replaces the tensor.
         tasks: That tensor for each step so far, if tasks change.
@@ -58,7 +53,6 @@ class TrialEnv(EnvBase):
         # Given a device, the Collector would cast every step to it.
         super().__init__(device=None, batch_size=(rows,))
         self.simulator, self.simulator_device, self.rows = simulator, device, rows
-        self.episode_steps, self.episodes = spec.episode_steps, spec.episodes_per_trial
         self.env_spec, self.masked = spec, spec.has_action_mask
         self.observation_size, self.action_size = spec.observation_size, spec.action_size
         sizes = dict.fromkeys(["observation", "arrival"], spec.observation_size) | {"signals": len(SIGNALS)}
@@ -67,41 +61,43 @@ class TrialEnv(EnvBase):
         self.action_spec = Unbounded((rows, spec.action_size), device=device)
         self.reward_spec = Unbounded((rows, 1), device=device)
         self._no_flag = torch.full((rows,), torch.nan, device=device)
-        self.allow(math.inf, math.inf)
+        self._last_steps = self._last_time = math.inf
 
     def __setattr__(self, name: str, value: Any) -> None:
         # These change in every step, and a Module's own way is slow.
-        if name in ("arrival", "reward", "mask", "starts", "ended", "_running", "_steps_left"):
+        if name in ("arrival", "reward", "mask"):
             self.__dict__[name] = value
         else:
             super().__setattr__(name, value)
 
-    def prepare(self, tasks: Sequence[Task], seed: int, changes: Changes | None = None) -> None:
+    def prepare(
+        self, tasks: Sequence[Task], seed: int, changes: Changes | None = None, *, refills: bool = False
+    ) -> None:
         """Set the tasks of the next trials. With fewer tasks than rows, the last rows idle."""
-        self._wanted = np.arange(self.rows) < len(tasks)
+        self._wanted, self._refills = np.arange(self.rows) < len(tasks), refills
+        self.time = Timekeeper(self.simulator, self.env_spec, self._wanted, refills=refills)
         self._tasks, self._seed = [*tasks, *[tasks[-1]] * (self.rows - len(tasks))], seed
         self._schedule = changes and Schedule(changes, self.rows, seed)
         self.task = trained_vectors(self._tasks, self.env_spec, self.simulator_device)
 
     def allow(self, steps: float, time: float) -> None:
         """Pause after so many more ``steps`` of all rows together, or once the trials reach that ``time``."""
-        self._steps_left, self._last_time = steps, time
+        self._last_steps, self._last_time = self.time.steps + steps, time
 
     @property
     def is_running(self) -> bool:
-        return bool(self._running.any())
+        return bool(self.time.running.any())
 
     def collection_stopped(self) -> bool:
         """Tells the Collector that every trial is over, or paused."""
-        return self._steps_left <= 0 or len(self.flags) >= self._last_time or not self.is_running
+        time = self.time
+        return time.steps >= self._last_steps or len(time.flags) >= self._last_time or not self.is_running
 
     def _reset(self, tensordict: TensorDict | None = None, **kwargs: Any) -> TensorDict:
-        self._running, self.starts, self.ended = self._wanted, self._wanted, np.zeros_like(self._wanted)
-        self.flags: list[np.ndarray] = []
+        self.time = Timekeeper(self.simulator, self.env_spec, self._wanted, refills=self._refills)
         self.masks: list[Tensor] = []
         self.tasks: list[Tensor] = []
         self.infos: list[Mapping[str, Any]] = []
-        self._clock, self.episode = np.zeros((2, self.rows), dtype=int)
         with _plain_mode():
             observation = self.simulator.start(self._tasks, self._seed)
         self.mask = self._allowed()
@@ -115,11 +111,12 @@ class TrialEnv(EnvBase):
 
     def step_and_maybe_reset(self, tensordict: TensorDict) -> tuple[TensorDict, TensorDict]:
         """What the Collector calls. TorchRL's own checks and copies every key, to look for a reset."""
-        if not self.flags:
+        time, valid = self.time, self.time.running
+        if not time.flags:
             tensordict.select("observation", "action", inplace=True)  # A reset brings more keys.
         with _plain_mode():
-            outcome = self.simulator.step(tensordict.get("action").clamp(-1, 1), self._running.copy())
-        self._keep_time(outcome.terminated, outcome.truncated)
+            outcome = self.simulator.step(tensordict.get("action").clamp(-1, 1), valid.copy())
+        time.tick(outcome.terminated, outcome.truncated)
         dense_reward = outcome.reward if outcome.dense_reward is None else outcome.dense_reward
         success = self._no_flag if outcome.success is None else outcome.success
         signals = [outcome.reward, dense_reward, success]
@@ -131,14 +128,14 @@ class TrialEnv(EnvBase):
         if self.simulator.reports_info:
             self.infos.append({name: host_numbers(each) for name, each in (outcome.info or {}).items()})
         if self._schedule:
-            self._change_tasks(self._schedule.after_step(self.flags[-1][:, FLAGS.index("valid")]))
-        if self.starts.any():
+            self._change_tasks(self._schedule.after_step(valid))
+        if time.starts.any():
             with _plain_mode():
-                observation = self.simulator.reset(self.starts.copy())
+                observation = self.simulator.reset(time.starts.copy())
             observation = self._own(observation, self.observation_size)
         if self.masked:
             self.mask = self._allowed()
-        if not len(self.flags) % 64:
+        if not len(time.flags) % 64:
             self._require_memory()
         arrived = self._batch(arrival=self.arrival, signals=packed)
         return tensordict.set("next", arrived), self._batch(observation=observation)
@@ -152,24 +149,6 @@ class TrialEnv(EnvBase):
         self.task[rows] = trained_vectors([*new.values()], self.env_spec, self.simulator_device)
         with _plain_mode():
             self.simulator.change_tasks(self._tasks, np.isin(np.arange(self.rows), rows))
-
-    def _keep_time(self, terminated: Any, truncated: Any) -> None:
-        """Note the step's flags, and work out which rows start an episode and which go on."""
-        valid, clock = self._running, self._clock
-        clock += valid
-        self._steps_left -= np.count_nonzero(valid)
-        terminated = valid & host_flags(terminated)
-        truncated = valid & (host_flags(truncated) | (clock >= self.episode_steps))
-        self.flags.append(np.array([terminated, truncated, self.starts, valid]).T)
-        self.starts = self.ended = terminated | truncated
-        if not self.ended.any():
-            return
-        clock[self.ended] = 0
-        self.episode[:] += self.ended
-        running = valid & ~self.ended
-        waits = self.simulator.resets_together and running.any()
-        self.starts = self._wanted & ~running & (self.episode < self.episodes) & (not waits)
-        self._running = running | self.starts
 
     def _allowed(self, mask: Tensor | None = None) -> Tensor | None:
         if not self.masked:
@@ -189,11 +168,12 @@ class TrialEnv(EnvBase):
         return rows.to(self.simulator_device, torch.float32, copy=True)
 
     def _require_memory(self) -> None:
-        size = 4 * self.rows * len(self.flags) * self.observation_size
+        steps = len(self.time.flags)
+        size = 4 * self.rows * steps * self.observation_size
         is_large = size > 2**28 and self.simulator_device.type == "cpu"
         if is_large and COPIES * size > psutil.virtual_memory().available:
             raise TrainingError(
-                f"{self.rows:,} trials of {len(self.flags):,} steps and more do not fit in memory. Lower "
+                f"{self.rows:,} trials of {steps:,} steps and more do not fit in memory. Lower "
                 "data.num_envs or data.episode_steps."
             )
 

@@ -29,7 +29,7 @@ from lightmeta.nn.inference.probe import TaskProbe
 from lightmeta.nn.inputs.normalizer import Normalizer
 from lightmeta.replay import Replay
 from lightmeta.settings import budget, checks
-from lightmeta.spec import COST, GREEDY, LOGGED, REPEATED, UNFINISHED, Spec, Steps
+from lightmeta.spec import COST, EXTRA, GREEDY, LOGGED, REPEATED, UNFINISHED, Spec, Steps
 from lightmeta.storage.modules import load_module
 from lightmeta.storage.recipe import Rebuildable, Recipe
 from lightmeta.training.capture import prevent_capture
@@ -79,8 +79,10 @@ class Method(Rebuildable, LightningModule):
         needs_own_trials: Whether it learns only from what its current agent collected, and so not from logs.
         accepts_jumps: Whether it can learn from episodes in which a step need not start where the last led.
         takes_stretches: Whether it takes long trials before they have ended, and again as they grow.
+        takes_cut_trials: Whether it can learn from trials that stop anywhere, so that no row need idle.
         takes_demonstrations: Whether logged trials, whose task is NaN, may come beside its own.
         takes_constraints: Whether it keeps ``spec.limits``.
+        learns_in_bf16: Whether it is known to learn as well in bf16, which a run may then choose.
         greedy_share: The share of the next training batches in which ``agent`` acts without noise.
         clones_controller: Whether it is yet to clone the controller that ``init_from`` has named.
         step_budget: The environment steps that the run will take, if a ``StepBudget`` has said so.
@@ -99,7 +101,8 @@ class Method(Rebuildable, LightningModule):
     summary_size: int
     step_budget: int | None = None
     calibrates, takes_demonstrations, clones_controller = True, False, False
-    takes_constraints, greedy_share = False, 0.0
+    takes_constraints = takes_cut_trials = learns_in_bf16 = False
+    greedy_share = 0.0
 
     def __init__(
         self,
@@ -443,7 +446,8 @@ class Method(Rebuildable, LightningModule):
         ).tolist()
         self._run.env_steps += new_steps
         if UNFINISHED not in trials:
-            self._updater.means.add(("return",), (own.reward * own.valid).sum(1).mean(0, keepdim=True))
+            whole = own.valid * ~trials[EXTRA] if EXTRA in trials else own.valid
+            self._updater.means.add(("return",), (own.reward * whole).sum(1)[whole[:, 0] > 0].mean()[None])
         self._estimation.monitor = None
         if self.acts and not (UNFINISHED in trials and len(self._estimation.trials)):
             self._estimation.take_in(own, self.spec)

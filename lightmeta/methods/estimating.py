@@ -15,6 +15,7 @@ from lightmeta.nn.inference.monitor_fitting import calibrated, fit_monitor
 from lightmeta.nn.inference.probe import LEAST_ERRORS, TaskProbe
 from lightmeta.replay.recent import RecentTrials
 from lightmeta.spec import Spec, Steps
+from lightmeta.training.capture import repeated
 from lightmeta.training.randomness import separate_streams
 
 # Env steps and updates.
@@ -91,10 +92,12 @@ class Estimation:
             learned.fill([theirs[1::2]] * (len(baseline) > 1))
         with apart(torch.device("cpu")):
             if len(unseen):
-                monitor = self.monitor or fit_monitor(spec, self.trials.joined(learned), env_steps)
+                monitor = self.monitor or fit_monitor(spec, self.trials.joined(learned), env_steps, repeated)
                 return calibrated(monitor, unseen.joined(held))
             trials, last = self.trials.joined(), max(1, int(HELD_OUT * len(self.trials)))
-            return self.monitor or calibrated(fit_monitor(spec, trials[:-last], env_steps), trials[-last:])
+            return self.monitor or calibrated(
+                fit_monitor(spec, trials[:-last], env_steps, repeated), trials[-last:]
+            )
 
     def restore(
         self, entry: Mapping[str, Any], trials: dict[str, Any] | None = None, progress: Progress | None = None

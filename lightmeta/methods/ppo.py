@@ -95,7 +95,7 @@ class OnPolicyMethod(Method):
         value_weight: The weight of the value loss.
     """
 
-    needs_own_trials = True
+    needs_own_trials = takes_cut_trials = True
     rollout: WorkingSet
     entropy_share: Tensor
     follows_budget: ClassVar = {"entropy_decay_steps": budget.schedule}

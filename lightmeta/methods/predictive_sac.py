@@ -120,7 +120,7 @@ class PredictiveSAC(GuidedMethod):
     longest_episode: Tensor
     progress: Tensor
     clock_gain: Tensor
-    normalizer_class = RobustNormalizer
+    normalizer_class, learns_in_bf16 = RobustNormalizer, True
     without_memory: ClassVar = {"encoder": "lightmeta.nn.NoMemory"}
     form_settings = ("encoder", "policy", "critic", "window_steps", "hidden_sizes")
     follows_budget: ClassVar[Any] = {

@@ -322,7 +322,7 @@ class SAC(ActorCriticMethod):
         batch_size: The steps in one update, summed over the devices.
     """
 
-    takes_demonstrations = takes_constraints = True
+    takes_demonstrations = takes_constraints = learns_in_bf16 = True
 
     def __init__(self, spec: Spec, *, batch_size: int = 256, **kwargs: Any) -> None:
         super().__init__(spec, extra_features=0, **kwargs)

@@ -1,6 +1,7 @@
 """How a method's run goes into a checkpoint or out of a worker process, and comes back."""
 
 import copy
+import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,8 @@ from lightmeta.training.run_state import RunState, Stateful
 
 # A shorter run has nothing worth deploying, so its monitor alone is not worth more steps of the simulator.
 LEAST_STEPS_TO_WATCH = 5000
+# Nor is it worth more than this share of the run's own steps, once there are trials enough for a threshold.
+WATCHED_SHARE = 0.25
 
 
 def _under_way(trainer: Trainer) -> Stateful | None:
@@ -185,7 +188,8 @@ class Saving:
         watches, probe = spec.vector_size and self.run.env_steps >= LEAST_STEPS_TO_WATCH, None
 
         def play(agent: Agent, kept: RecentTrials) -> None:
-            batches = simulator.calibration_trials(agent, spec, device)
+            steps = math.inf if probes else WATCHED_SHARE * self.run.env_steps
+            batches = simulator.calibration_trials(agent, spec, device, steps)
             kept.fill(needed_of(Steps.from_trials(each), spec) for each in batches)
 
         with method.timing("evaluating"), evaluating(method), apart(device):

@@ -10,10 +10,19 @@ from torch import Tensor, nn
 from lightmeta import internals
 
 
-class MLP(nn.Sequential):
-    """``[..., input_size]`` to ``[..., output_size]``, always returned in float32.
+def _with_exact_output(layers: nn.Sequential, rows: Tensor) -> Tensor:
+    """Under autocast the last layer stays in float32. In bf16, a value of 1,000 would move in steps of 4."""
+    *hidden, output = layers
+    for layer in hidden:
+        rows = layer(rows)
+    if not torch.is_autocast_enabled(rows.device.type):
+        return output(rows)
+    with torch.autocast(rows.device.type, enabled=False):
+        return output(rows.float())
 
-    Distributions, targets and losses are silently wrong in half precision, so outputs leave it here.
+
+class MLP(nn.Sequential):
+    """``[..., input_size]`` to ``[..., output_size]``, always in float32, as targets and densities need.
 
     Args:
         layer_norm: Normalise each hidden layer before its activation.
@@ -41,7 +50,7 @@ class MLP(nn.Sequential):
         super().__init__(*hidden, output)
 
     def forward(self, input: Tensor) -> Tensor:
-        return super().forward(input).float()
+        return _with_exact_output(self, input)
 
 
 def normalized_mlp(
@@ -108,11 +117,11 @@ class StackedMLP(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         rows = inputs.reshape(1, -1, inputs.shape[-1]).expand(self.members, -1, -1)
-        return self.layers(rows).float().view(self.members, *inputs.shape[:-1], -1)
+        return _with_exact_output(self.layers, rows).view(self.members, *inputs.shape[:-1], -1)
 
     def each(self, inputs: Tensor) -> Tensor:
         """The same, for ``inputs [members, ..., input_size]`` that differ between the members."""
-        return self.layers(inputs.flatten(1, -2)).float().view(*inputs.shape[:-1], -1)
+        return _with_exact_output(self.layers, inputs.flatten(1, -2)).view(*inputs.shape[:-1], -1)
 
 
 @contextmanager

@@ -26,6 +26,9 @@ from lightmeta.runs.configs.planning import Plan
 from lightmeta.runs.job import work
 from lightmeta.storage.trust import trusted
 
+# Each holds about half a GB of its memory, beside its replay.
+RUNS_PER_GPU = 10
+
 
 @dataclass(eq=False)
 class Job:
@@ -64,8 +67,12 @@ def places(plan: Plan) -> list[str | None]:
         groups = [",".join(names[first : first + devices]) for first in range(0, gpus - devices + 1, devices)]
     process = psutil.Process()
     cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
-    each = max(config.cpu_threads or 1, data.get("workers") or 0) + bool(data.get("overlap"))
-    fitting = len(groups) if gpus else cores // (devices * each)
+    overlaps = bool(gpus) if data.get("overlap") is None else data["overlap"]
+    fitting = cores // (devices * (max(config.cpu_threads or 1, data.get("workers") or 0) + overlaps))
+    if gpus:
+        # One run of a quick config leaves a GPU idle for most of the time.
+        shares = RUNS_PER_GPU if config.cpu_threads and devices == 1 else 1
+        fitting = min(max(fitting, len(groups)), shares * len(groups))
     # An env of which one copy may exist, such as a rig, serves one run.
     count = wanted or (1 if data.get("num_envs") == 1 else max(1, fitting))
     return [groups[index % len(groups)] for index in range(count)]

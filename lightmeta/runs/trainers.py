@@ -15,7 +15,7 @@ from lightmeta.envs.adapters.wrappers import search_working_folder
 from lightmeta.errors import ConfigError
 from lightmeta.runs.cluster import cluster_plugins
 from lightmeta.storage.trust import trusting
-from lightmeta.training.optimization import require_precision
+from lightmeta.training.precision import require_precision
 
 LOGGERS = ("lightning", "lightning.pytorch", "lightning.fabric")
 
@@ -50,7 +50,7 @@ def as_command(trust: Sequence[str] = ()) -> Iterator[None]:
 
 def make_trainer(settings: dict[str, Any], callbacks: Sequence[Callback] = (), **overrides: Any) -> Trainer:
     """The Trainer for instantiated ``settings``, with ``callbacks`` after the user's own."""
-    overrides["accelerator"] = _accelerator(settings["accelerator"], settings["devices"])
+    overrides["accelerator"] = accelerator_of(settings)
     overrides["callbacks"] = [*as_list(settings["callbacks"]), *callbacks]
     plugins = as_list(settings["plugins"])
     overrides["plugins"] = [*plugins, *cluster_plugins(settings | overrides, plugins), AtomicCheckpointIO()]
@@ -68,8 +68,8 @@ def as_list(setting: Any) -> list[Any]:
     return list(setting) if isinstance(setting, list | tuple) else [setting]
 
 
-def _accelerator(accelerator: Any, devices: Any) -> Any:
-    gpus = torch.cuda.device_count()
+def accelerator_of(settings: dict[str, Any]) -> Any:
+    accelerator, devices, gpus = settings["accelerator"], settings["devices"], torch.cuda.device_count()
     if accelerator == "auto":
         # Lightning would also pick Apple's MPS, which has no float64.
         accelerator = "cuda" if gpus else "cpu"

@@ -31,8 +31,9 @@ from lightmeta.runs.results import (
     report_results,
     write_results,
 )
-from lightmeta.runs.trainers import as_list, make_trainer
+from lightmeta.runs.trainers import accelerator_of, as_list, make_trainer
 from lightmeta.storage.checkpoint import brief
+from lightmeta.training.precision import fastest_precision
 
 
 def train(plan: Plan, callbacks: Sequence[Callback] = (), *, tests: bool = True) -> Path:
@@ -97,6 +98,9 @@ def _make_trainer(
     loggers = [metrics, *as_list(settings["logger"])]
     # A bar that is given here shows nothing itself, and Lightning would refuse it with bars off.
     settings |= {"enable_progress_bar": True} if any(isinstance(each, ProgressBar) for each in given) else {}
+    is_open = settings["precision"] is None and not settings["plugins"]
+    if is_open and built.model.learns_in_bf16 and accelerator_of(settings) == "cpu":
+        settings["precision"] = fastest_precision(built.model)
     trainer = make_trainer(settings, callbacks, logger=loggers, max_epochs=epochs)
     internals.leave_signals_alone(trainer)
     return trainer
@@ -114,6 +118,8 @@ def _train(
     resumes = last.exists()
     if trainer.is_global_zero:
         print(f"{'Continuing' if resumes else 'Training'} {type(model).__name__} in {folder}", flush=True)
+        if trainer.precision == "bf16-mixed":
+            print("Hidden layers multiply in bf16. For float32, add --trainer.precision=32-true.", flush=True)
         if isinstance(data, OfflineDataModule):
             print(data, flush=True)
         elif demonstrations := getattr(data, "demonstrations", None):

@@ -9,7 +9,7 @@ Settings = dict[str, Any]
 BUDGET_KEYS = ("total_steps", "trainer.max_epochs", "trainer.max_steps", "trainer.max_time")
 # These say where to train and how to watch it, and do not change what is learned.
 SURROUNDING_KEYS = (
-    *("checkpoint_seconds", "cpu_threads", "data.workers", "data.baseline"),
+    *("checkpoint_seconds", "cpu_threads", "data.workers", "data.overlap", "data.baseline"),
     *("model.capture", "model.compile_losses"),
     *("trainer.accelerator", "trainer.default_root_dir", "trainer.logger", "trainer.profiler"),
     *("trainer.enable_model_summary", "trainer.enable_progress_bar", "trainer.log_every_n_steps"),

@@ -107,6 +107,14 @@ def captured(
     return RecordedUpdate(update, weights, agree)
 
 
+def repeated(step: Callable[[], object]) -> Callable[[], object]:
+    """A gradient ``step`` on the CPU that is no method's update, replayed if it can be."""
+    if recorder_fault():
+        return step
+    nothing = torch.zeros(0)
+    return RecordedUpdate(lambda: (step(), ((), nothing))[1], [], lambda failure: failure)
+
+
 def compiled(update: Callable[[], Value]) -> Callable[[], Value]:
     """``update``, compiled at its first call. The gradient step opts out, and so splits it in two."""
     fused = torch.compile(update, dynamic=False)

@@ -16,6 +16,7 @@ Call = Callable[[], object]
 # torch's own functions for these take half as long to call as torch.ops does.
 _ARITHMETIC = frozenset(["add", "sub", "mul", "div"])
 _PRODUCTS = frozenset(["addmm", "baddbmm", "bmm", "mm"])
+_RELUS = (aten.relu.default, aten.relu_.default, aten.threshold_backward.default)
 _COMMON = _ARITHMETIC | _PRODUCTS | {"addcmul", "cat", "copy", "exp", "lerp", "log", "neg", "sigmoid", "tanh"}
 
 
@@ -75,9 +76,23 @@ class Kernel:
         args, kwargs, results = pytree.tree_map_only(
             Place, Place.tensor, (self.args, self.kwargs, self.results)
         )
+        if self.operator in _RELUS and (call := _relu_in_integers(self.operator, args, results)):
+            return call
         if results is None:
             return _call(self.operator, args, kwargs)
         return _writing_to(results, self.operator, args, kwargs)
+
+
+def _relu_in_integers(operator: Any, args: Any, results: Any) -> Call | None:
+    """A CPU converts each bf16 to compare it. As integers, the same bits have the same sign."""
+    tensors = [each for each in (*args, args[0] if results is None else results) if isinstance(each, Tensor)]
+    if any(each.dtype != torch.bfloat16 for each in tensors) or any(args[2:]):
+        return None
+    *inputs, result = (each.view(torch.int16) for each in tensors)
+    if len(inputs) == 1:
+        return partial(torch.clamp_min, inputs[0], 0, out=result)
+    gradient, output, passes = *inputs, torch.empty_like(inputs[1])
+    return lambda: torch.mul(gradient, torch.clamp(output, 0, 1, out=passes), out=result)
 
 
 def _writing_to(results: Any, operator: Any, args: Any, kwargs: Any) -> Call:

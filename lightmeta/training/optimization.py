@@ -9,14 +9,6 @@ from torch.optim import Optimizer
 from lightmeta.errors import ConfigError
 
 
-def require_precision(precision: str) -> None:
-    if precision not in ("32-true", "bf16-mixed", "16-mixed"):
-        raise ConfigError(
-            f"precision {precision} is not supported, because targets and densities need float32. "
-            "Use 32-true, bf16-mixed or 16-mixed."
-        )
-
-
 def make_adam(model: nn.Module, rate: float, special_rates: Mapping[str, float | None]) -> Optimizer:
     """One fused Adam, with a group for each attribute of ``model`` and each path in ``special_rates``."""
     groups: dict[str, list[Tensor]] = {}

@@ -10,7 +10,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from lightmeta import internals
 from lightmeta.errors import ConfigError
 from lightmeta.training.hooks import overrides
-from lightmeta.training.optimization import require_precision
+from lightmeta.training.precision import require_precision
 from lightmeta.training.stock_callbacks import callbacks_of
 
 _LARGER_BATCHES = "does not apply here. Raise the method's batch size instead."

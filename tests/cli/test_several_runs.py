@@ -55,6 +55,8 @@ def test_seeds_side_by_side_are_the_runs_that_each_makes_alone(capsys):
         (["--trainer.devices=2", "--cpu_threads=2"], 0, [None] * 2),
         (["--data.num_envs=1"], 0, [None]),
         (["--trainer.devices=2"], 5, ["0,1", "2,3"]),
+        (["--cpu_threads=1"], 1, ["0"] * 4),
+        (["--cpu_threads=1", "--data.overlap=false"], 2, ["0", "1"] * 4),
         (["--jobs=3"], 2, ["0", "1", "0"]),
         (["--trainer.accelerator=cpu", "--jobs=1"], 2, [None]),
     ],

@@ -46,6 +46,15 @@ def test_stores_follow_a_method_from_device_to_device(case, results):
     assert result["updates"] == 8 and result["held"][-1] == result["env_steps"] > result["held"][0]
 
 
+@pytest.mark.parametrize(
+    ("env", "on_host", "overlaps"),
+    [("Pendulum-v1", True, True), ("toys:Wide", True, False), ("PointRobot", False, False)],
+)
+def test_a_gymnasium_env_is_played_on_the_cpu_and_copied_only_if_it_is_known(env, on_host, overlaps, results):
+    found = figures(results[f"placed {env}"])
+    assert (found["on_host"], found["overlaps"]) == (on_host, overlaps) and found["env_steps"] >= 64
+
+
 @pytest.mark.parametrize("device", ["cpu", "cuda:1"])
 def test_separate_streams_seed_only_the_gpu_that_they_restore(device, monkeypatch):
     calls = []

@@ -192,6 +192,8 @@ class GymFamily(EnvFamily):
 class GymSimulator(Simulator):
     """Steps the envs whose trial is not over, here or in worker processes. Env i gets the seed plus i."""
 
+    skips_rows = True
+
     def __init__(self, group: EnvGroup | WorkerGroups, device: torch.device, masked: bool) -> None:
         self.group, self.device, self.masked = group, device, masked
 

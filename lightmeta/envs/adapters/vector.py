@@ -136,7 +136,7 @@ class VectorSimulator(Simulator):
     """Steps every row, and resets them all at once.
 
     Resetting single rows has no one spelling, and some envs reset every row when asked to. So a row whose
-    episode is over plays on, unheard, until all are. That is the same in each autoreset mode.
+    episode is over plays on until all are: unheard, unless the env is known to have ``restarted`` it.
     """
 
     resets_together = True
@@ -145,8 +145,10 @@ class VectorSimulator(Simulator):
         self.family, self.device, self.env = family, device, family.env
         self.observations, self.actions, self.masked = family.reading
         self._mask: Tensor | None = None
+        self._ended = self._going = np.zeros(family.rows, dtype=bool)
 
     def start(self, tasks: Sequence[Task], seed: int) -> Tensor:
+        self._ended = np.zeros_like(self._ended)
         with naming_crashes(lambda: "set_tasks or reset"):
             return self._read(*self.family.begin(tasks, seed))
 
@@ -155,6 +157,9 @@ class VectorSimulator(Simulator):
             attribute(self.env, "set_tasks")(list(tasks))
 
     def reset(self, rows: np.ndarray) -> Tensor:
+        if self._going.any() and self.restarted is not None and self.restarted[rows].all():
+            return self._observation
+        self._ended = np.zeros_like(self._ended)
         with naming_crashes(lambda: "reset"):
             return self._read(*self.env.reset())
 
@@ -191,6 +196,12 @@ class VectorSimulator(Simulator):
                         "only those inside, and return the others' observations as they were."
                     )
                 self._mask = self._where(ended, self._mask, mask)
+            if same_step or self.family.mode is AutoresetMode.DISABLED:
+                self.restarted = ended
+            elif "autoreset_mode" in self.env.metadata:
+                # An env that declares nothing may never reset by itself.
+                self.restarted = self._ended & ~ended & host_flags(reward == 0)
+            self._ended, self._going = ended, rows & ~ended
             return outcome
 
     def _before_reset(self, outcome: Outcome, info: Info, ended: np.ndarray) -> Outcome:
@@ -229,7 +240,8 @@ class VectorSimulator(Simulator):
             self._mask = self._read_mask(info, self.family.mask(info))
         else:
             require_announced(info, self.actions)
-        return self._tensor(self.observations.encode(observation))
+        self._observation = self._tensor(self.observations.encode(observation))
+        return self._observation
 
     def _read_mask(self, info: Info, mask: Any) -> Tensor | None:
         if not self.masked:

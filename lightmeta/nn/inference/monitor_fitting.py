@@ -1,7 +1,7 @@
 """Fitting a ``Monitor`` to training trials, and setting its thresholds on others."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -27,14 +27,19 @@ WIDTH, CODE_SIZE, CODE_NOISE = 64, 4, 0.1
 MOST_PLANTS, MOST_PREDICTIONS = 256, 2048
 BATCH, MOST_UPDATES, STEPS_PER_UPDATE, RATE = 256, 4000, 10, 5e-3
 MOST_STEPS = 50_000
+# Fewer updates do not repay a recording.
+LEAST_REPLAYS = 200
 # The share of trials in range that should ever raise the flag.
 FALSE_ALARMS = 0.02
 
 
-def fit_monitor(spec: Spec, trials: Steps, env_steps: int) -> Monitor:
+Step = Callable[[], object]
+
+
+def fit_monitor(spec: Spec, trials: Steps, env_steps: int, repeated: Callable[[Step], Step]) -> Monitor:
     """The plants of the latest ``trials [trials, time]``. It has yet to be ``calibrated``.
 
-    Its effort follows the ``env_steps`` of the run.
+    Its effort follows the ``env_steps`` of the run. ``repeated`` makes a gradient step cheap to repeat.
     """
     kept = (trials.valid.sum(1).flip(0).cumsum(0) <= MOST_STEPS).sum().clamp(min=1)
     trials = trials[-int(kept) :]
@@ -49,7 +54,7 @@ def fit_monitor(spec: Spec, trials: Steps, env_steps: int) -> Monitor:
     plant = (starts.flatten().long().cumsum(0).view_as(valid)[valid] - 1).clamp(min=0)
     inputs = torch.cat([inputs, torch.stack(pasts, 1)], -1)[valid]
     layers, codes = _trained(
-        inputs, outcome[valid], plant, min(MOST_UPDATES, env_steps // STEPS_PER_UPDATE + 2)
+        inputs, outcome[valid], plant, min(MOST_UPDATES, env_steps // STEPS_PER_UPDATE + 2), repeated
     )
     codes = _spread_out(codes, min(MOST_PLANTS, math.ceil(MOST_PREDICTIONS / raw.shape[-1])))
     moves = (raw[valid] != 0).float().mean(0) > 0.98
@@ -94,27 +99,36 @@ def _shifting(actions: int, readings: int, outcomes: int) -> Tensor:
 
 
 @torch.enable_grad()
-def _trained(inputs: Tensor, outcomes: Tensor, plant: Tensor, updates: int) -> tuple[list[Tensor], Tensor]:
+def _trained(
+    inputs: Tensor, outcomes: Tensor, plant: Tensor, updates: int, repeated: Callable[[Step], Step]
+) -> tuple[list[Tensor], Tensor]:
     """The layers and each plant's code, by maximum likelihood. ``plant [n]`` numbers each step's."""
     size, lengths = outcomes.shape[1], plant.bincount()
     widths = pairwise([inputs.shape[1], WIDTH, WIDTH, (2 + CODE_SIZE) * size])
     layers: list[Tensor] = [weight for pair in widths for weight in nn.Linear(*pair).parameters()]
     codes = nn.Parameter(torch.zeros(len(lengths), CODE_SIZE))
-    groups: list[dict[str, Any]] = [{"params": layers}, {"params": [codes]}]
+    rates, rows = (torch.zeros(()), torch.zeros(())), torch.zeros(BATCH, dtype=torch.long)
+    groups: list[dict[str, Any]] = [{"params": layers, "lr": rates[0]}, {"params": [codes], "lr": rates[1]}]
     optimizer = torch.optim.Adam(groups, fused=True)
-    for update, rows in enumerate(torch.randint(len(plant), (updates, BATCH))):
-        for group, gain in zip(optimizer.param_groups, (1, 4), strict=True):
-            group["lr"] = gain * RATE * min((1 + update) / 50, 1 - update / updates)
-        basis, scale = predicted(layers, inputs[rows], size)
-        code = codes[plant[rows]]
+
+    def step() -> None:
+        basis, scale = predicted(layers, inputs.index_select(0, rows), size)
+        code = codes.index_select(0, own := plant.index_select(0, rows))
         drawn = pad(code + CODE_NOISE * torch.randn_like(code), (1, 0), value=1.0).unsqueeze(1)
-        misses = scale.log() - log_likelihood((outcomes[rows].unsqueeze(1) - drawn @ basis) / scale)
+        errors = (outcomes.index_select(0, rows).unsqueeze(1) - drawn @ basis) / scale
         # A standard normal prior, so that a trial which shows little of its plant stays among the others.
-        prior = code.square().sum(1) / 2 / lengths[plant[rows]]
-        optimizer.zero_grad()
-        (misses.sum((1, 2)) + prior).mean().backward()
+        prior = code.square().sum(1) / 2 / lengths.index_select(0, own)
+        ((scale.log() - log_likelihood(errors)).sum((1, 2)) + prior).mean().backward()
         nn.utils.clip_grad_norm_(layers, 1.0, foreach=True)
         optimizer.step()
+        optimizer.zero_grad()
+
+    run = repeated(step) if updates >= LEAST_REPLAYS else step
+    for update, drawn_rows in enumerate(torch.randint(len(plant), (updates, BATCH))):
+        for rate, gain in zip(rates, (1, 4), strict=True):
+            rate.fill_(gain * RATE * min((1 + update) / 50, 1 - update / updates))
+        rows.copy_(drawn_rows)
+        run()
     return [weight.detach() for weight in layers], codes.detach()
 
 

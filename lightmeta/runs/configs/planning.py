@@ -29,7 +29,7 @@ from lightmeta.storage.recipe import refuse_unused
 
 # These say how many runs to make, and so are no setting of any.
 COMMAND_KEYS = ("seeds", "jobs")
-JOBS = "The runs that train at once; by default as many as there are cores or GPUs."
+JOBS = "The runs that train at once; by default as many as the cores and GPUs can serve."
 
 
 def fit_parser() -> Parser:
