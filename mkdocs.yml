@@ -4,7 +4,7 @@ watch: [lightmeta]
 
 nav:
   - index.md
-  - Guide: [tutorial.md, controller.md, usage.md, python.md, judging.md, limits.md, benchmarking.md, tuning.md, task-families.md, own-env.md, batched-simulators.md, logs.md, recipes.md, export.md, extending.md, lightning.md]
+  - From a simulator to a machine: [tutorial.md, own-env.md, controller.md, judging.md, limits.md, export.md]
   - Methods:
       - methods/default.md
       - methods/pearl.md
@@ -25,7 +25,9 @@ nav:
       - methods/dqn.md
       - methods/ppo.md
       - methods/images.md
-  - Project: [few-steps.md, adapting.md, comparison.md, benchmarks.md, speed.md, architecture.md, stability.md, contributing.md]
+  - Results: [learning.md, speed.md]
+  - Reference: [usage.md, python.md, task-families.md, batched-simulators.md, logs.md, tuning.md, benchmarking.md, recipes.md, extending.md, lightning.md]
+  - Project: [architecture.md, stability.md, contributing.md]
   - API reference: [reference/core.md, reference/methods.md, reference/parts.md, reference/building.md]
 
 validation:

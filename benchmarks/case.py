@@ -34,6 +34,7 @@ class Case(NamedTuple):
         minutes: The longest time of any seed.
         bounds: The range of a ``measure``'s figure, in every seed.
         table: The generated table that it is in, and ``label`` the name of its row there.
+        reference: What that row sets the score against.
     """
 
     config: str | dict[str, Any]
@@ -56,6 +57,7 @@ class Case(NamedTuple):
     bounds: dict[str, tuple[float, float]] | None = None
     table: str = ""
     label: str = ""
+    reference: str = ""
 
     @property
     def data(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The table of cases, by the page that shows them. A case's name is also that of its file in results/."""
+"""The table of cases, in the order of their kinds. A case's name is also that of its file in results/."""
 
 from functools import partial
 from typing import Any
@@ -8,7 +8,7 @@ import trusting
 from case import Case
 from lightmeta.runs.configs.layers import read_file
 
-# docs/benchmarks.md
+# Each shipped config
 
 single = partial(Case, seeds=3, trials=100)
 meta = partial(Case, trials=420)
@@ -16,7 +16,7 @@ body = partial(Case, trials=100, minutes=60)
 goals = partial(Case, score="success", target=0.8, minutes=15)
 default_body = partial(body, "default.yaml", steps=1_000_000)
 world = partial(Case, score="success", minutes=60)
-default_world = partial(world, "default.yaml", steps=1_000_000, measure=measures.settled_success)
+default_world = partial(world, "default.yaml", measure=measures.settled_success)
 borel = partial(meta, "borel.yaml", procedure="collect", measure=measures.swing, minutes=10)
 risk = partial(meta, "pearl-risk.yaml", seeds=3, score="last", measure=measures.risk_taking, minutes=10)
 robotics = partial(goals, "tdm.yaml", flags={"data.num_envs": 8})
@@ -29,7 +29,8 @@ STEADY, NEAR = {"swing": (0, 3)}, {"final_distance": (0, 0.2)}
 GOOD_MODEL = {"open_loop_error": (0, 0.25), "CEM": (-400, 0), "MPPI": (-400, 0)}
 TWO_DEVICES = {"trainer.devices": 2, "model.learning_rate_decay_steps": 500_000}
 NO_PUCK = {"data.hide": ["4:18", "22:36"]}
-NO_CONTEXT = {"model.encoder": "NoContext"}
+NO_CONTEXT, NO_MEMORY = {"model.encoder": "NoContext"}, {"model.encoder": "NoMemory"}
+PUSH = {"env": "MetaWorldML1", "env_kwargs": {"name": "push-v3"}}
 DISTILLED = {"model.planner": "DistilledSearch", "model.landmarks": 128}
 REACHABILITY = {"model.critic": "ReachabilityCritic", "model.planner": "GraphSearch"}
 REACHABILITY |= {"model.goal_radius": 0.1, "model.temperature": 0.02}
@@ -69,6 +70,9 @@ LEARNING = {
     "pearl-cheetah-vel": body("pearl-cheetah-vel.yaml", score="last", target=-80, minutes=45),
     "pearl-ant": body("pearl-cheetah.yaml", "AntDir"),
     "pearl-walker": body("pearl-cheetah.yaml", "WalkerRandParams"),
+    "varibad-cheetah": body("varibad.yaml", "CheetahDir"),
+    "rl2-cheetah": body("rl2.yaml", "CheetahDir"),
+    "rl2-cheetah.control": body("rl2.yaml", "CheetahDir", NO_MEMORY),
     "default-cheetah": default_body("CheetahDir", target=4000),
     "default-ant": default_body({"env": "AntDir", "env_kwargs": {"directions": "radian"}}, target=2000),
     "default-walker": default_body("WalkerRandParams"),
@@ -78,8 +82,11 @@ LEARNING = {
         "pearl-metaworld.yaml", None, NO_PUCK, measure=measures.settled_success, target=0.8
     ),
     "pearl-metaworld-puck": world("pearl-metaworld.yaml"),
-    "default-metaworld": default_world("MetaWorldML1", NO_PUCK, target=0.8),
-    "default-metaworld-ml10": default_world("MetaWorldML10"),
+    "default-reach": default_world("MetaWorldML1", steps=500_000, target=0.85),
+    "default-reach.control": world("default.yaml", "MetaWorldML1", NO_MEMORY, 500_000),
+    "default-push": default_world(PUSH, steps=2_000_000, target=0.6),
+    "default-push.control": world("default.yaml", PUSH, NO_MEMORY, 2_000_000),
+    "default-ml10": default_world("MetaWorldML10", steps=5_000_000, target=0.2, minutes=240),
     "tdm": goals("tdm.yaml", seeds=3, measure=measures.other_planners, target=0.95),
     "tdm-wall": wall(seeds=5, measure=measures.wall_planners, bounds={"GraphSearch": (0.8, 1)}),
     "tdm-distilled": wall(flags=DISTILLED),
@@ -116,7 +123,7 @@ OWN_ENVS = {
     "own/gravity-varibad": own("varibad.yaml", GRAVITY),
 }
 
-# docs/comparison.md
+# The methods side by side
 
 # Each family's title, what is scored, the episodes of its own trials, and those for posterior sampling.
 FAMILIES = {
@@ -143,7 +150,7 @@ def across(name: str, row: Case, *families: str, long_trials: bool = False) -> d
 
 
 method = partial(Case, seeds=3, table="methods")
-ocean = partial(Case, "ocean.yaml", None, seeds=3, table="stages")
+ocean = partial(Case, "ocean.yaml", seeds=3)
 Z_ALONE = {"model.step_latent": None, "model.reward_prediction_weight": 3}
 ENCODERS = ["Product", "TemperedProduct", "Mean", "Recurrent", "CausalAttention", "SetAttention"]
 LATENTS = ["Categorical", "Dirichlet", "LogitNormal", "Deterministic"]
@@ -161,21 +168,21 @@ PARTS = {
     "step-latent-alone": ("`StepLatent`, with `NoContext`", NO_CONTEXT | STEP_LATENT),
     "true-task": ("`TrueTask`", {"model.encoder": "TrueTask"}),
 }
-METACURE = method("metacure.yaml", floor=0.7, table="exploration", label="MetaCURE")
+METACURE = method("metacure.yaml", floor=0.7, table="")
 
 COMPARISON = {
     **across("pearl", method("pearl.yaml", floor=0, label="PEARL"), *FIVE, long_trials=True),
     **across("varibad", method("varibad.yaml", floor=0.7, label="VariBAD"), *FIVE),
     **across("rl2", method("rl2.yaml", floor=0.7, label="RL²"), *FIVE),
-    **across("recurrent-sac", Case("recurrent-sac.yaml", table="candidates", label="SAC with memory"), *FIVE),
+    **across("recurrent-sac", Case("recurrent-sac.yaml", table="methods", label="SAC with memory"), *FIVE),
     **across("metacure", METACURE, "SparsePointRobot"),
-    **across("ocean-step", ocean(NO_CONTEXT, label="z_t alone"), "GoalSequence"),
-    **across("ocean-global", ocean(Z_ALONE, label="z alone"), "GoalSequence"),
+    **across("ocean-step", ocean(flags=NO_CONTEXT), "GoalSequence"),
+    **across("ocean-global", ocean(flags=Z_ALONE), "GoalSequence"),
 }
 for name, (label, flags) in PARTS.items():
     COMPARISON |= across(name, Case("pearl.yaml", None, flags, 300_000, table="parts", label=label), FIVE[0])
 
-# docs/few-steps.md
+# The default
 
 
 def few(label: str, env: str | dict[str, Any], steps: int, target: float | None, **more: Any) -> Case:
@@ -234,13 +241,25 @@ BUDGETS = {
         for name in ("InvertedDoublePendulum-v5", "Reacher-v5", "Pusher-v5", "MountainCarContinuous-v0")
     },
 }
+RESEL = "RESeL: -33 at 5M steps"
+REFERENCES = {
+    "heater": "Its tuned PID: -75.7",
+    "half-cheetah": "SAC: 6,200, and 7,700 at 200k",
+    "plain-hopper": "SAC: 1,100, and 2,300 at 200k",
+    "walker": "SAC: 700, and 1,900 at 200k",
+    "ant": "SAC: 700, and 2,300 at 200k",
+    "cheetah-vel-300k": RESEL,
+    "cheetah-vel": RESEL,
+    "mine-sweeper": "Best published: 0.69 at 15M steps",
+}
+BUDGETS |= {name: BUDGETS[name].but(reference=text) for name, text in REFERENCES.items()}
 PLAIN_CRITIC = {"model.critic": "QCritic", "model.critic.layer_norm": True}
 # What takes each ingredient out, and the seeds on each env that should need it.
 WITHOUT = {
-    "gaps": ({"model.critic_penalty": None}, {"noisy-cart-pole": 3, "mine-sweeper": 1}),
+    "advantage-learning": ({"model.critic_penalty": None}, {"noisy-cart-pole": 3, "mine-sweeper": 1}),
     "head-steps": ({"model.head_steps": 0}, {"drone": 3, "noisy-cart-pole": 3}),
-    "luck": ({"model.sampling.luck_weight": 0}, {"sparse-point": 1}),
-    "memory": ({"model.encoder": "NoMemory"}, {"miswired": 1, "hopper": 1}),
+    "return-priority": ({"model.sampling.luck_weight": 0}, {"sparse-point": 1}),
+    "memory": (NO_MEMORY, {"miswired": 1, "hopper": 1}),
     "prediction": ({"model.prediction_weight": 0}, {"drone": 3, "noisy-cart-pole": 3}),
     "recency": ({"model.sampling.recency": 0}, {"drone": 3, "noisy-cart-pole": 3}),
     "smoothness": ({"model.smoothness_weight": 0}, {"drone": 3}),
@@ -264,7 +283,7 @@ FEW_STEPS = {
     "few-steps/miswired.told": BUDGETS["miswired"].but({"data.show_task": True}, seeds=1, table=""),
 }
 
-# docs/adapting.md
+# Adapting, limits and the flag
 
 adapting = partial(Case, "default.yaml", flags={"data.hide_reward": True}, seeds=3)
 compared = partial(adapting, procedure="compare", measure=measures.estimate)

@@ -1,4 +1,4 @@
-"""Rebuild the pages that show the cases' records, and the README's table: ``python benchmarks/pages.py``."""
+"""Rebuild docs/learning.md and the README's table from the records: ``python benchmarks/pages.py``."""
 
 import re
 from collections.abc import Sequence
@@ -7,12 +7,13 @@ from pathlib import Path
 from statistics import mean, stdev
 from typing import Any
 
-from cases import CASES, FAMILIES, FIVE
+from case import Case
+from cases import CASES, FAMILIES, FIVE, WITHOUT
 from records import Record, normalised, read
 from rendering import markdown_table, render
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = ("benchmarks", "comparison", "few-steps", "adapting")
+HEADLINES = ("heater", "walker", "cheetah-vel-300k", "half-cheetah", "ant")
 Rows = list[dict[str, Any]]
 
 
@@ -57,14 +58,20 @@ class Shown:
         return re.sub(r"\b100\.0", "100", spanned(values, places, "%"))
 
     def deviated(self) -> str:
-        spread = f" ± {number(stdev(self.scores))}" if len(self) > 1 else ""
-        return number(self.mean()) + spread if self else ""
+        """To three digits, or two places."""
+        if not self:
+            return ""
+        places = max(0, 3 - len(str(int(abs(self.mean())))))
+        figures = [self.mean(), stdev(self.scores)] if len(self) > 1 else [self.mean()]
+        return " ± ".join(f"{Decimal(number(each, places)):,}" for each in figures)
 
-    def returns(self, places: int, last_comma: str = ", ") -> str:
+    def scored(self) -> str:
+        return spanned(self.scores) + self.mark
+
+    def returns(self, places: int) -> str:
         """The mean of each episode."""
         by_episode = zip(*(each.returns_by_episode for each in self.records), strict=True)
-        texts = [f"{Decimal(number(mean(each), places)):,}" for each in by_episode]
-        return last_comma.join(filter(None, [", ".join(texts[:-1]), *texts[-1:]]))
+        return ", ".join(f"{Decimal(number(mean(each), places)):,}" for each in by_episode)
 
     def references(self, *names: str, places: int = 1) -> str:
         return ", ".join(f"{name} {number(self.records[0].references[name], places)}" for name in names)
@@ -86,15 +93,14 @@ class Shown:
     def steps(self) -> str:
         return f"{self.env_steps / 1e6:g}M" if self.env_steps >= 1e6 else f"{self.env_steps / 1e3:g}k"
 
-    def time(self, unit: str = "") -> str:
-        """The slowest seed's. A bare number leaves it to its page to name the machine of a whole command."""
-        if not self:
-            return ""
-        slowest = max(self.records, key=lambda each: each.seconds)
-        amount = f"{round(slowest.seconds / 60) if unit == 'min' else slowest.seconds:,} {unit}".rstrip()
-        if slowest.clock == "training":
-            return f"{amount} of training, {slowest.machine}"
-        return f"{amount}, {slowest.machine}" if unit and slowest.machine else amount
+    @property
+    def mark(self) -> str:
+        """Only the present runner times the training alone."""
+        return "†" * any(each.clock != "training" for each in self.records)
+
+    @property
+    def seconds(self) -> int:
+        return max(each.seconds for each in self.records)
 
 
 def _in(table: str) -> list[str]:
@@ -106,9 +112,9 @@ def comparison(table: str) -> Rows:
     for name in _in(table):
         rows.setdefault(CASES[name].label, []).append(name)
     return [
-        {"": label}
+        {"": label + Shown(*names).mark}
         | {FAMILIES[CASES[name].data["env"]][0]: spanned(Shown(name).scores) for name in names}
-        | {"Env steps": Shown(*names).env_steps or "", "Seconds": Shown(*names).time()}
+        | {"Env steps": Shown(*names).steps}
         for label, names in rows.items()
     ]
 
@@ -124,23 +130,33 @@ def sampling() -> Rows:
     return [episodes, scores]
 
 
-def few_steps() -> Rows:
+def _references(name: str, case: Case) -> str:
+    others = {"peer": "RecurrentPPO", "without-memory": "No memory", "told": "Told the task"}
+    found = {label: Shown(f"{name}.{suffix}").deviated() for suffix, label in others.items()}
+    texts = [case.reference, *(f"{label}: {text}" for label, text in found.items() if text)]
+    return "; ".join(filter(None, texts))
+
+
+def few_steps(names: Sequence[str] = ()) -> Rows:
     return [
-        {"Env": CASES[name].label, "Env steps": CASES[name].steps, "Seeds": len(ours)}
-        | {"Default": ours.deviated(), "CPU seconds": ours.time()}
-        | {"RecurrentPPO": (peer := Shown(f"{name}.peer")).deviated(), "Its CPU seconds": peer.time()}
-        | {"Target": f"{CASES[name].target or ''}"}
-        for name in _in("few-steps")
-        if (ours := Shown(name))
+        {"Env": case.label + ", scaled" * case.scaled, "Env steps": ours.steps, "Seeds": len(ours)}
+        | {"Return": ours.deviated(), "Seconds": ours.seconds, "Reference": _references(name, case)}
+        for name in names or _in("few-steps")
+        if (case := CASES[name]) and (ours := Shown(name))
     ]
 
 
 def ablation() -> Rows:
+    def cell(found: Shown) -> str:
+        has_chatter = found and "chatter" in found.records[0].measures
+        return found.deviated() + (f"; {number(found.mean('chatter'))}" if has_chatter else "")
+
+    envs = [name for name in _in("few-steps") if any(Shown(f"{name}.without-{part}") for part in WITHOUT)]
+    suffixes = {"Nothing": ""} | {part.replace("-", " ").capitalize(): f".without-{part}" for part in WITHOUT}
     return [
-        {"Without": name.partition(".without-")[2], "Env": CASES[name].label, "Seeds": len(found)}
-        | {"Score": found.deviated(), "With it": Shown(name.partition(".")[0]).deviated()}
-        for name in _in("without")
-        if (found := Shown(name))
+        {"Without": label} | {CASES[name].label: cell(Shown(name + suffix)) for name in envs}
+        for label, suffix in suffixes.items()
+        if Shown(*(name + suffix for name in envs))
     ]
 
 
@@ -152,10 +168,11 @@ def pages() -> dict[Path, str]:
     context = {
         each.__name__: each for each in (Shown, number, spanned, comparison, sampling, few_steps, ablation)
     }
-    context |= {"cases": CASES, "missing": missing}
-    texts = {ROOT / "docs" / f"{page}.md": _signed(render(f"{page}.md.jinja", context)) for page in PAGES}
-    readme, table = (ROOT / "README.md").read_text(encoding="utf-8"), _signed(markdown_table(few_steps()))
-    return texts | {ROOT / "README.md": re.sub(r"(?<=<!-- few-steps -->\n)(\|.*\n)*", f"{table}\n", readme)}
+    page = _signed(render("learning.md.jinja", context | {"cases": CASES, "missing": missing}))
+    table = _signed(markdown_table(few_steps([f"few-steps/{name}" for name in HEADLINES])))
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    readme = re.sub(r"(?<=<!-- headlines -->\n)(\|.*\n)*", f"{table}\n", readme)
+    return {ROOT / "docs" / "learning.md": page, ROOT / "README.md": readme}
 
 
 def _signed(text: str) -> str:

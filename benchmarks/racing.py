@@ -57,13 +57,19 @@ def _compiled(make: Peer, module: str, steps: int) -> Any:
     return make(peer)
 
 
+def _training_seconds(result: dict[str, Any]) -> float:
+    return result["seconds"] - result["seconds_by_phase"]["evaluating"]
+
+
 def beside_peers() -> Rows:
     dqn = (
         f"--config=dqn.yaml {RAW} --model.updates_per_step=0.25 --model.critic=null --model.max_grad_norm=10"
     )
     cases = {"SAC, 256×2": (*_sac(256), 6000)}
     if DEVICE == "cpu":
+        wide, peer = _sac(256)
         cases |= {
+            "The same in float32": (f"{wide} --trainer.precision=32-true", peer, 6000),
             "SAC, 64×2": (*_sac(64), 8000),
             "PPO, 64×2, 16 envs": (f"--config=ppo.yaml {RAW}", _ppo, 25 * 4096),
             "DQN, 64×2, 8 envs": (dqn, _dqn, 40_000),
@@ -71,7 +77,7 @@ def beside_peers() -> Rows:
     rows = []
     for name, (arguments, make, steps) in cases.items():
         result = fit(f"{arguments} --total_steps={steps} --trainer.limit_val_batches=0")
-        rates = {"lightmeta": result["env_steps"] / result["seconds"]}
+        rates = {"lightmeta": result["env_steps"] / _training_seconds(result)}
         returns = [result["returns_by_episode"][0]]
         for peer, module in PEERS.items():
             model = _compiled(make, module, steps // 15)
@@ -86,7 +92,7 @@ def beside_peers() -> Rows:
 def cheetah() -> Rows:
     """A peer stops at the return, or after twice the default's time."""
     result = fit("--config=default.yaml --data.env=HalfCheetah-v5 --total_steps=1e5", planned=False)
-    seconds = result["seconds"] - result["seconds_by_phase"]["evaluating"]
+    seconds = _training_seconds(result)
     figures = {"The default": (result["env_steps"], seconds, result["returns_by_episode"][0])}
     for name in ("SAC", "TQC"):
         model = getattr(importlib.import_module("sbx"), name)(

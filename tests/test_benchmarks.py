@@ -41,10 +41,9 @@ def test_the_pages_show_the_records():
 
 def test_the_pages_leave_out_what_has_no_record(monkeypatch):
     monkeypatch.setattr(records, "RESULTS", Path("nothing"))
-    texts = {path.name: text for path, text in pages.pages().items()}
-    assert "| `sac` |" not in texts["benchmarks.md"]
-    assert "| PEARL | not run |" in texts["comparison.md"]
-    assert "Not measured: Water heater at 60,000 steps;" in texts["few-steps.md"]
+    page = pages.pages()[pages.ROOT / "docs" / "learning.md"]
+    assert "| `sac`" not in page and "| PEARL | not run |" in page
+    assert "Not measured: Water heater at 60,000 steps;" in page
 
 
 def test_every_record_has_the_format_and_belongs_to_a_case():
@@ -89,7 +88,9 @@ def test_each_demand_of_a_case_can_be_missed(met, missed):
 def test_a_case_can_be_planned(name, monkeypatch):
     case = CASES[name]
     # Fetch needs the older MuJoCo that Meta-World pins.
-    if ("metaworld" in name or name == "tdm-fetch") and not find_spec("metaworld"):
+    if ("MetaWorld" in str(case.env) or "metaworld" in name or name == "tdm-fetch") and not find_spec(
+        "metaworld"
+    ):
         pytest.skip("needs the metaworld extra")
     if "robotics" in str(case.env):
         pytest.importorskip("gymnasium_robotics")
@@ -120,7 +121,7 @@ def test_a_case_runs_into_its_records_and_is_not_trained_twice(monkeypatch):
     assert first.unscaled == pytest.approx(first.returns_by_episode[-1], abs=1e-3)
     assert first.score == pytest.approx(records.normalised(first.unscaled, first.references), abs=1e-5)
     assert first.score != second.score and first.curve[-1][0] == 480
-    assert Path("rl2.png").exists() and Path("docs/benchmarks.md").exists()
+    assert Path("rl2.png").exists() and Path("docs/learning.md").exists()
 
     monkeypatch.setitem(CASES, "rl2", case.but(floor=2))
     assert run.main(["rl2", "--machine=here", "--jobs=1"]) == 1
