@@ -248,8 +248,15 @@ class Codec:
 
     def split(self, rows: Array) -> list[Array]:
         """The inverse of ``join``."""
+        return [field.unflatten(part) for field, part in self._parts(rows)]
+
+    def shown_values(self, rows: Array) -> list[tuple[Field, Array]]:
+        """Each field but the images, with its entries ``[batch, entries]`` in the env's own units."""
+        return [(each, each.shown_values(part)) for each, part in self._parts(rows) if each.kind != "image"]
+
+    def _parts(self, rows: Array) -> list[tuple[Field, Array]]:
         bounds = pairwise(accumulate((field.size for field in self.fields), initial=0))
-        return [field.unflatten(rows[:, a:b]) for field, (a, b) in zip(self.fields, bounds, strict=True)]
+        return [(field, rows[:, a:b]) for field, (a, b) in zip(self.fields, bounds, strict=True)]
 
     def decode(self, rows: Array) -> Any:
         """The inverse of ``encode``."""

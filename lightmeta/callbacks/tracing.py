@@ -91,10 +91,8 @@ class Tracing(Callback):
 def _raw(codec: Codec, flat: Tensor) -> dict[str, Tensor]:
     """A column for each number of ``flat [trials, time, size]``, in the env's own units."""
     columns = {}
-    for field, part in zip(codec.fields, flat.split([field.size for field in codec.fields], -1), strict=True):
-        if field.kind == "image":
-            continue
-        values = field.shown_values(part.flatten(0, 1)).unflatten(0, flat.shape[:2])
+    for field, shown in codec.shown_values(flat.flatten(0, 1)):
+        values = shown.unflatten(0, flat.shape[:2])
         name = ".".join([codec.what, *map(str, field.keys)])
         for column, entry in enumerate(field.shown):
             index = "".join(f"[{place}]" for place in np.unravel_index(entry, field.raw_shape))

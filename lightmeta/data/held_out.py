@@ -3,41 +3,28 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
 from tensordict import TensorDict
-from torch.nn.utils.rnn import pad_sequence
 
 from lightmeta.agents import Agent
 from lightmeta.constraints import require_reported
 from lightmeta.data.batches import Batches, method_of
-from lightmeta.data.collection import ScriptedAgent, TrialCollector
+from lightmeta.data.collection import TrialCollector
 from lightmeta.data.cuts import Cuts
 from lightmeta.data.splits import SPLITS, Rules, Splits
 from lightmeta.envs.changes import Changes
 from lightmeta.envs.family import TaskFamily
-from lightmeta.methods.controllers import ControllerAgent, UserController
 from lightmeta.spec import Spec
-from lightmeta.training.evaluation import Evaluation, Scores
 from lightmeta.training.randomness import separate_streams
-from lightmeta.training.ranks import Ranks
 
 # Fewer trials say too little of an estimate's rare, large errors. More would add little.
 LEAST_CALIBRATION_TRIALS, MOST_CALIBRATION_TRIALS = 32, 256
-
-
-class Played(NamedTuple):
-    """A reference's ``scores`` and ``costs``, its mean ``rewards [time]``, and the means of ``info``."""
-
-    scores: Scores
-    rewards: torch.Tensor
-    info: dict[str, float]
-    costs: dict[str, torch.Tensor]
 
 
 class HeldOutTrials(LightningDataModule):
@@ -49,8 +36,6 @@ class HeldOutTrials(LightningDataModule):
     cuts: Cuts
     task_seed: int
     task_change_steps: int | None
-    baseline: UserController | None = None
-    _baseline_trials: Played | None = None
     _keeps_env = False
     _splits: Splits
     _least_trials: Mapping[str, int]
@@ -83,7 +68,7 @@ class HeldOutTrials(LightningDataModule):
     def task_rules(self, given: Mapping[str, bool]) -> None:
         if (rules := Rules(**given)) != (splits := self._splits).rules:
             self._splits = Splits(splits.family, splits.settings, splits.seed, rules)
-            self.tasks, self._baseline_trials = self._splits.tasks, None
+            self.tasks = self._splits.tasks
 
     @contextmanager
     def keeping_env(self) -> Iterator[None]:
@@ -195,49 +180,6 @@ class HeldOutTrials(LightningDataModule):
         return self._greedy(
             agent, tasks, seed, min(len(tasks), self.family.parallel_envs), torch.device("cpu")
         )
-
-    def reference_scores(
-        self, split: str = "test", *, device: torch.device | str = "cpu"
-    ) -> dict[str, Scores]:
-        """The scores of the baseline and the family's references, on the split's own tasks and starts."""
-        controllers = self.family.reference_controllers(self.spec).items()
-        references = {name: self._play(ScriptedAgent(each), split, device) for name, each in controllers}
-        if self.baseline:
-            played = self.baseline_trials(device) if split == "test" else None
-            references["baseline"] = played or self._play_baseline(split, device)
-        return {name: each.scores for name, each in references.items()}
-
-    def baseline_trials(self, device: torch.device | str = "cpu") -> Played | None:
-        """The baseline on the test tasks, if there is one. It plays once for each test."""
-        if self.baseline and not self._baseline_trials:
-            self._baseline_trials = self._play_baseline("test", device)
-        return self._baseline_trials
-
-    def _play_baseline(self, split: str, device: torch.device | str, batches: int | None = None) -> Played:
-        with self.with_baseline() as (data, agent):
-            return data._play(agent, split, device, batches)  # noqa: SLF001
-
-    @contextmanager
-    def with_baseline(self) -> Iterator[tuple["HeldOutTrials", Agent]]:
-        """These trials as the baseline sees them, and its agent."""
-        assert self.baseline is not None
-        with self._in_full_view() as (data, spaces):
-            yield data, ControllerAgent(self.baseline, spaces)
-
-    def _in_full_view(self) -> AbstractContextManager[tuple["HeldOutTrials", Spec]]:
-        """These trials with nothing hidden, and the spaces that the env itself has."""
-        raise NotImplementedError
-
-    def _play(
-        self, agent: Agent, split: str, device: torch.device | str, batches: int | None = None
-    ) -> Played:
-        evaluation, rewards = Evaluation(torch.device(device), gathers=False), []
-        for batch in range(batches or len(self._evaluation_ids(split))):
-            evaluation.add(trials := self.evaluation_trials(agent, split, batch, device=device), {})
-            rewards += trials["reward"].cpu().unbind()
-        mean_rewards = pad_sequence(rewards, batch_first=True).mean(0)
-        infos, costs = evaluation.info_means(Ranks()), evaluation.costs(self.spec.limits, Ranks())
-        return Played(evaluation.finish(Ranks())[0], mean_rewards, infos, costs)
 
     def _collector(
         self, rows: int, device: torch.device, protocol: tuple[int, int] | None = None, *, masks: bool = True

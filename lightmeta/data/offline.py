@@ -228,7 +228,7 @@ class OfflineDataModule(Rebuildable, LightningDataModule):
         if stage == "fit" and method.needs_own_trials:
             raise ConfigError(
                 f"{type(method).__name__} learns only from its own trials, not from logs. "
-                "Use BOReL, PEARL, SAC or DQN."
+                "Use default.yaml, BOReL, PEARL, SAC or DQN."
             )
         if stage == "fit" and self._stitched_family:
             if not method.accepts_jumps:

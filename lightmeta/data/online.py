@@ -1,8 +1,7 @@
 """The DataModule for learning from a simulator."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -12,7 +11,6 @@ import torch
 from lightning.pytorch import LightningDataModule
 from tensordict import TensorDict
 
-from lightmeta.agents import Agent
 from lightmeta.constraints import limits_of, require_reported
 from lightmeta.data.batches import method_of, require_same_logs, training_batches
 from lightmeta.data.clusters import ClusterFamily
@@ -20,9 +18,9 @@ from lightmeta.data.collection import TrialCollector
 from lightmeta.data.cuts import Cuts
 from lightmeta.data.demonstrations import Demonstrations
 from lightmeta.data.formats.reading import LogSource
-from lightmeta.data.held_out import HeldOutTrials
 from lightmeta.data.hosting import acts_on_host, may_overlap
 from lightmeta.data.overlap import CPU, BatchAhead, Order, on_host
+from lightmeta.data.references import ReferenceTrials
 from lightmeta.data.splits import Rules, Splits, SplitSettings
 from lightmeta.data.stretches import Draw, Stretches
 from lightmeta.data.sweeps import Sweep
@@ -32,11 +30,11 @@ from lightmeta.envs.registry import make_family, name_of
 from lightmeta.envs.tasks import Task, task_fields, task_numbers
 from lightmeta.errors import ConfigError
 from lightmeta.methods import Method
-from lightmeta.methods.controllers import ControllerAgent, UserController
+from lightmeta.methods.controllers import UserController
 from lightmeta.settings import checks
 from lightmeta.settings.comparing import LOG_KEYS, without_logs
-from lightmeta.spec import COST, INFO, UNFINISHED, Spec
-from lightmeta.storage.recipe import Rebuildable, Recipe, refuse_unused
+from lightmeta.spec import COST, INFO, UNFINISHED
+from lightmeta.storage.recipe import Recipe, refuse_unused
 from lightmeta.storage.trust import CODE_KEYS
 from lightmeta.training.randomness import draw_seed
 
@@ -54,7 +52,7 @@ def check_sizes(num_envs: int, episode_steps: int | None, episodes_per_trial: in
     checks.at_most(MOST_EPISODES, episodes_per_trial=episodes_per_trial)
 
 
-class TaskDataModule(Rebuildable, HeldOutTrials):
+class TaskDataModule(ReferenceTrials):
     """Collects trials with the module's own agent: exploring on training tasks, greedily on held-out ones.
 
     Args:
@@ -353,30 +351,6 @@ class TaskDataModule(Rebuildable, HeldOutTrials):
         is_free = self.overlap is None and not any(map(self._arguments.get, ("wrappers", "clusters")))
         if self.overlap or (is_free and self._acts_on_host and may_overlap(self.env, method)):
             self.ahead = BatchAhead(partial(_copy_of, type(self), self._arguments, ranks))
-
-    @property
-    def untold_spaces(self) -> Spec:
-        """The spaces without what ``show_task`` adds."""
-        return (self.family.base if isinstance(self.family, TellingFamily) else self.family).spaces()
-
-    def baseline_in_view(self) -> Agent | None:
-        """The baseline, if there is one and it needs nothing that ``hide`` leaves out."""
-        sees_all = not self._arguments.get("hide")
-        return ControllerAgent(self.baseline, self.untold_spaces) if self.baseline and sees_all else None
-
-    @contextmanager
-    def _in_full_view(self) -> Iterator[tuple[HeldOutTrials, Spec]]:
-        if not self._arguments.get("hide"):
-            yield self, self.untold_spaces
-            return
-        # A rig or a licence may allow only one copy.
-        self._close_collectors()
-        self.family.close()
-        shown: dict[str, Any] = {"hide": None, "show_task": False}
-        whole = type(self)(**without_logs(self._arguments) | shown)
-        whole.tasks = self.tasks
-        with whole.keeping_env():
-            yield whole, whole.spec
 
     def state_dict(self) -> dict[str, Any]:
         logs = self.demonstrations and self.demonstrations.fingerprint

@@ -43,7 +43,7 @@ class Timekeeper:
         """Note a step's flags, and work out which rows start an episode and which go on."""
         valid, clock = self.running, self._clock
         clock += valid
-        self.steps += np.count_nonzero(valid)
+        self.steps += int(np.count_nonzero(valid))
         terminated = valid & host_flags(terminated)
         truncated = valid & (host_flags(truncated) | (clock >= self.episode_steps))
         self.flags.append(np.array([terminated, truncated, self.starts, valid]))

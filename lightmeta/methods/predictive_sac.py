@@ -296,7 +296,7 @@ class PredictiveSAC(GuidedMethod):
         return soft_target(self.policy, self.target_critic, alpha, batch, reward, self.discount)
 
     def critic_loss(self, batch: Transitions) -> Tensor:
-        """J_Q = Σ_j mean (Q_j(x, a) - G)²."""
+        """J_Q = Σ_j mean (Q_j(x, a) - G)², which a ``WeightedCritic`` weighs by 1/σ²."""
         assert batch.target is not None and batch.target_mass is not None
         return self.critic.loss(batch.features, batch.action, batch.target, batch.target_mass)
 
@@ -312,7 +312,10 @@ class PredictiveSAC(GuidedMethod):
         return super().temperature_loss(entropy + self.target_entropy - self.wanted_entropy)
 
     def smoothness_loss(self, batch: Transitions) -> Tensor:
-        """L_Δ = w·α·mean log(1 + |μ_i(x′) - μ_i(x)| / ε): dear for jitter, and cheap for a bold move."""
+        """L_Δ = w·α·mean log(1 + |μ_i(x′) - μ_i(x)| / ε): dear for jitter, and cheap for a bold move.
+
+        α is capped, and w grows with the square of the run's progress.
+        """
         pairs = torch.stack([each[: math.ceil(len(each) / 4)] for each in batch.for_actor()])
         now, then = self.policy.act(pairs, deterministic=True)[..., : self.spec.actions.numbers]
         roughness = ((then - now).abs() / JITTER).log1p().mean()

@@ -15,9 +15,9 @@ def _with_exact_output(layers: nn.Sequential, rows: Tensor) -> Tensor:
     *hidden, output = layers
     for layer in hidden:
         rows = layer(rows)
-    if not torch.is_autocast_enabled(rows.device.type):
+    if not (torch.amp.is_autocast_available(kind := rows.device.type) and torch.is_autocast_enabled(kind)):
         return output(rows)
-    with torch.autocast(rows.device.type, enabled=False):
+    with torch.autocast(kind, enabled=False):
         return output(rows.float())
 
 

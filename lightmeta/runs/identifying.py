@@ -28,7 +28,6 @@ from lightmeta.runs.several import study_folder
 from lightmeta.runs.trainers import as_command
 from lightmeta.settings import checks
 from lightmeta.settings.comparing import without_logs
-from lightmeta.spaces import Codec
 from lightmeta.spec import Spec, Steps
 from lightmeta.storage.files import as_text, publishing, write_rows
 from lightmeta.wording import first_few, label, number
@@ -147,21 +146,14 @@ def _draw(data: Machine, row: dict[str, Any], log: Moves, episode: Moves, folder
 
     length, signals = int((log.clock == 0).cumsum(0).eq(1).sum()), dict[str, Any]()
     for key, codec in (("action", data.spec.actions), ("observation", data.spec.observations)):
-        logged, simulated = (_raw(codec, getattr(each, key)[:length]) for each in (log, episode))
+        shown = (codec.shown_values(getattr(each, key)[:length].numpy()) for each in (log, episode))
+        logged, simulated = (np.hstack([values for _, values in each]).T for each in shown)
         names = np.atleast_1d((data.source.columns or {}).get(key, [])).tolist()
         names = names if len(names) == len(logged) else [f"{key} {index}" for index in range(len(logged))]
         signals |= dict(zip(map(str, names), zip(logged, simulated, strict=True), strict=True))
     title = label(row["file"]) + ", which the simulator cannot explain" * row["out_of_range"]
     with publishing(folder / "pictures" / f"{row['file']}.png", binary=True, root=folder) as file:
         log_against_simulation(title, signals).savefig(file, format="png", dpi=80)
-
-
-def _raw(codec: Codec, flat: Tensor) -> np.ndarray:
-    """``[entries, steps]``, in the env's units."""
-    parts = flat.split([field.size for field in codec.fields], 1)
-    return np.hstack(
-        [field.shown_values(part.numpy()) for field, part in zip(codec.fields, parts, strict=True)]
-    ).T
 
 
 def _print_summary(

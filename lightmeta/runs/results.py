@@ -17,7 +17,7 @@ from rich.text import Text
 import lightmeta
 from lightmeta.callbacks.tracing import MOST_NUMBERS
 from lightmeta.data import TaskDataModule
-from lightmeta.data.held_out import Played
+from lightmeta.data.references import Played
 from lightmeta.methods import Method
 from lightmeta.report.baseline import Contest
 from lightmeta.report.limits import Standing, limit_entries, standings_of

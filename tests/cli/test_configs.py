@@ -175,6 +175,6 @@ def test_a_run_that_began_without_masks_says_so(capsys, monkeypatch):
     monkeypatch.setattr(strangers.Locks, "pay", lambda self, action: 0.0)
     main([*command, "--total_steps=20"])
     assert capsys.readouterr().out.count("began without action masks") == 1
-    monkeypatch.setattr(lightmeta, "export", lambda *_: None)
+    monkeypatch.setattr(lightmeta, "export", lambda *_, **__: None)
     main(["export", "--ckpt_path=run/checkpoints/last.ckpt"])
     assert "has no action_mask input" in capsys.readouterr().out

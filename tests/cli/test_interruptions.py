@@ -120,7 +120,7 @@ def test_a_full_disk_leaves_the_last_checkpoint(capsys):
 
     main(FIT)
     before, limits = LAST.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) - 1000, limits[1]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 4, limits[1]))
     try:
         message = refusal(capsys, *FIT, "--total_steps=400", "--checkpoint_seconds=0")
     finally:

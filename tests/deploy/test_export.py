@@ -50,6 +50,7 @@ def record(space, monkeypatch):
             "episode_start": np.full(ROWS, time % 4 == 0),
             "action": agent.act(observation),
         }
+        step |= {"out_of_range": agent.out_of_range} if agent.out_of_range is not None else {}
         step |= {f"belief.{name}": value for name, value in agent._agent.belief(agent._seen).items()}
         estimates = agent._probe(knowledge(agent._agent, agent._seen), agent._steps) if agent._probe else ()
         for part, values in zip(("mean", "std"), estimates, strict=False):

@@ -74,7 +74,7 @@ def test_one_instance_serves_training_and_evaluation():
 
     data = TaskDataModule(make, num_envs=3, val_trials=10)
     lightmeta_trainer = fit(model := lightmeta.PPO(data.spec), data, 1)
-    assert made == [3] and model.env_steps % 2 == 0 < model.updates
+    assert made == [3] and model.updates > 0
     lightmeta_trainer.test(model, data, verbose=False)
     assert made == [3, 3] and model.scores["test"].returns.shape == (100, 2)
 

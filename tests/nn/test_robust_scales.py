@@ -5,7 +5,7 @@ import torch
 from torch import tensor
 from torch.testing import assert_close
 
-from lightmeta.nn.inputs.robust import Readings, SquashedMoments, ValueScale
+from lightmeta.nn.inputs.robust import SquashedMoments, ValueScale
 from support import steps_of
 
 
@@ -41,7 +41,7 @@ def test_a_small_error_still_shows_beside_a_joint_that_spun():
 def value_scale(rewards, terminated, discount):
     scale = ValueScale()
     scale.take_in(steps_of((1, len(rewards)), reward=[rewards]), lambda sums: sums)
-    scale.refit(Readings(None, None, tensor(rewards), tensor(terminated)), tensor(discount), 1)
+    scale.refit(tensor(rewards), tensor(terminated), tensor(discount), 1)
     return scale
 
 
