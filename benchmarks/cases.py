@@ -243,7 +243,7 @@ BUDGETS = {
 }
 RESEL = "RESeL: -33 at 5M steps"
 REFERENCES = {
-    "heater": "Its tuned PID: -75.7",
+    "heater": "Its tuned PID: -77.0",
     "half-cheetah": "SAC: 6,200, and 7,700 at 200k",
     "plain-hopper": "SAC: 1,100, and 2,300 at 200k",
     "walker": "SAC: 700, and 1,900 at 200k",

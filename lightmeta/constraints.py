@@ -1,9 +1,9 @@
 """What ``data.constraints`` bounds: the cost of each step, and its sum over an episode."""
 
 import math
+import sys
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -24,13 +24,22 @@ def limits_of(constraints: Mapping[str, Any] | None) -> Limits:
         raise ConfigError("constraints must give a limit for each name, as in {overspeed: 0.02}.")
     given = {str(name): limit for name, limit in (constraints or {}).items() if limit is not None}
     for name, limit in given.items():
-        if isinstance(limit, bool) or not isinstance(limit, Real) or not math.isfinite(limit):
+        if (
+            isinstance(limit, bool)
+            or not isinstance(limit, int | float | np.number)
+            or not abs(limit) <= sys.float_info.max
+        ):
             raise ConfigError(
                 f"constraints.{name} must be a finite number, the most for an episode, but is {limit!r}."
             )
         if name == ACTION_CHANGE and limit < 0:
             raise ConfigError(f"constraints.{name} must be 0 or more, but is {limit}.")
     return tuple((name, float(given[name])) for name in sorted(given))
+
+
+def excess(means: Mapping[str, float], limits: Iterable[tuple[str, float]]) -> float:
+    """How far the ``means`` are from keeping the ``limits``, each as a share of its size; or 0."""
+    return sum((means[name] - limit) / (abs(limit) or 1) for name, limit in limits if means[name] > limit)
 
 
 def action_units(spec: Spec) -> Tensor:
@@ -43,12 +52,18 @@ def action_units(spec: Spec) -> Tensor:
 
 
 def step_costs(trials: Mapping[str, Tensor], spec: Spec) -> Tensor:
-    """``[trials, time, limits]``. It is NaN where the env's ``info`` lacks the number, and 0 on padding."""
+    """``[trials, time, limits]``. It is NaN where the env's ``info`` lacks the number, and 0 on padding.
+
+    A NaN that the env itself reported, which ``info_values`` has marked, counts as infinite.
+    """
     valid = trials["valid"]
 
     def column(name: str) -> Tensor:
         if name != ACTION_CHANGE:
-            return trials[INFO + name].float() if INFO + name in trials else valid * torch.nan
+            if INFO + name not in trials:
+                return valid * torch.nan
+            cost = trials[INFO + name]
+            return cost.masked_fill(cost.isnan() & cost.signbit(), torch.inf).float()
         changes = _as_applied(trials["action"], spec).diff(dim=1).abs() @ action_units(spec).to(valid.device)
         return pad(changes, (1, 0)) * ~trials["episode_start"]
 

@@ -106,6 +106,16 @@ class Road(gymnasium.Env):
         return np.float32([self.wet])
 
 
+class Unmeasured(Road):
+    def step(self, action):
+        return *super().step(action)[:4], {}
+
+
+class Garbled(Road):
+    def step(self, action):
+        return *super().step(action)[:4], {"skid": np.nan if self.wet else 0}
+
+
 class Gears(Road):
     action_space = gymnasium.spaces.Discrete(2)
 

@@ -229,7 +229,7 @@ def _settle_masks(trials: TensorDict, task_of: Callable[[int], Task], spec: Spec
 def _require_finite(trials: TensorDict, task_of: Callable[[int], Task]) -> None:
     if COST in trials and (infinite := trials[COST].isinf().flatten(1).any(1)).any():
         task = task_of(int(infinite.nonzero()[0]))
-        raise TrainingError(f"The env's info held an infinite value for a constraint, in the task {task}.")
+        raise TrainingError(f"The env's info held a NaN or an infinity for a constraint, in the task {task}.")
     for name in ("observation", "next_observation", "reward"):
         if trials[name].sum().isfinite():
             continue  # Ten times as fast as looking at each.

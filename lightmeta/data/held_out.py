@@ -36,7 +36,7 @@ class HeldOutTrials(LightningDataModule):
     cuts: Cuts
     task_seed: int
     task_change_steps: int | None
-    _keeps_env = False
+    is_training_env, _keeps_env = True, False
     _splits: Splits
     _least_trials: Mapping[str, int]
     _collectors: dict[tuple[Any, ...], TrialCollector]
@@ -104,7 +104,9 @@ class HeldOutTrials(LightningDataModule):
                 with method.timing("evaluating"):
                     trials = self.evaluation_trials(method.agent(), split, index, device=method.device)
             if not index:
-                require_reported(dict(self.spec.limits).keys() - dict(method.spec.limits), trials)
+                # In the env that reported it in training, a cost that has become rare may well be absent.
+                known = dict(method.spec.limits) if self.is_training_env else {}
+                require_reported(dict(self.spec.limits).keys() - known, trials)
             self.cuts.add(split, trials, trainer, anew=not turn)
             return trials
 

@@ -19,7 +19,7 @@ from torch.optim import Optimizer
 
 from lightmeta import internals
 from lightmeta.agents import Agent
-from lightmeta.constraints import episode_costs
+from lightmeta.constraints import episode_costs, excess
 from lightmeta.errors import ConfigError
 from lightmeta.methods.controllers import is_controller
 from lightmeta.methods.estimating import Estimation, Instruments
@@ -278,8 +278,7 @@ class Method(Rebuildable, LightningModule):
     def validation_excess(self) -> float:
         """How far the last validation was from keeping the limits, each as a share of its size; or 0."""
         means = {name: float(each.mean()) for name, each in self.costs.get("val", {}).items()}
-        over = [(means[name], limit) for name, limit in self.spec.limits if means[name] > limit]
-        return sum((mean - limit) / (abs(limit) or 1) for mean, limit in over)
+        return excess(means, self.spec.limits)
 
     def validation_score(self) -> float:
         """What chooses checkpoints and settings: the return or, if it does not act, minus the loss."""

@@ -73,6 +73,7 @@ class Saving:
         entry["signature"] = signature(entry)
         entry |= method.instruments().to_dict()
         entry["task_rules"] = getattr(data, "task_rules", {})
+        entry["precision"] = method.trainer.precision
         entry["calibrated"] = self.estimation.calibrated_at == self.run.progress
         if checkpoint.get("optimizer_states"):
             ahead = {"ahead": batch.state_dict()} if (batch := _under_way(method.trainer)) else {}

@@ -11,6 +11,7 @@ from lightmeta.callbacks import Pictures
 from lightmeta.callbacks.tracing import Tracing
 from lightmeta.data import OfflineDataModule, TaskDataModule
 from lightmeta.data.offline import EVALUATION_KEYS
+from lightmeta.data.online import evaluation_of
 from lightmeta.deploy.agent import DeployedAgent
 from lightmeta.deploy.video import Recorder
 from lightmeta.errors import CheckpointError, ConfigError
@@ -76,6 +77,8 @@ def score_checkpoint(given: Sequence[Layer], *, starts_own_ranks: bool = False) 
         data, settings = built.data, dict(vars(built.trainer))
         if not changed & {"env", "vary", "test_vary", "train_tasks", "test_tasks"}:
             data.task_rules = entry["task_rules"]
+        if simulator := evaluation_of(data):
+            simulator.is_training_env = not changed & {"env", "env_kwargs", "wrappers"}
         out = _output_folder(config.out) if config.out else None
         # The training split is the one that the agent had only if no setting but the test's was changed.
         as_trained = "train_tasks" in stored and all(

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import closing, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ from lightmeta.runs.results import (
     write_results,
 )
 from lightmeta.runs.trainers import accelerator_of, as_list, make_trainer
-from lightmeta.storage.checkpoint import brief
+from lightmeta.storage.checkpoint import KEY, brief, read_checkpoint
 from lightmeta.training.precision import fastest_precision
 
 
@@ -54,13 +55,19 @@ def train(plan: Plan, callbacks: Sequence[Callback] = (), *, tests: bool = True)
             model.init_from(config.init_from)
         checkpoints, metrics = RunCheckpoints(config.checkpoint_seconds), MetricsFile(lambda: model.env_steps)
         pictures = Pictures()
-        trainer = _make_trainer(built, [*callbacks, pictures], checkpoints, metrics)
+        in_precision = partial(_make_trainer, built, [*callbacks, pictures], checkpoints, metrics)
+        chosen = _chosen_precision(built)
+        trainer = in_precision(chosen)
 
     simulator = evaluation_of(built.data)
     with (
         simulator.keeping_env() if simulator else nullcontext(),
         run_folder(plan.settings, plan.name, plan.resolve, writes=trainer.is_global_zero) as folder,
     ):
+        if chosen and (folder / LAST).exists():
+            # A run goes on as it began, whatever this release or this processor would choose.
+            begun = read_checkpoint(folder / LAST)[KEY].get("precision", "32-true")
+            trainer = trainer if begun == chosen else in_precision(begun)
         internals.set_root_folder(trainer, str(folder))
         if config.init_from and not (is_controller(config.init_from) or (folder / LAST).exists()):
             model.init_from(config.init_from)
@@ -81,8 +88,20 @@ def train(plan: Plan, callbacks: Sequence[Callback] = (), *, tests: bool = True)
     return folder
 
 
+def _chosen_precision(built: Namespace) -> str | None:
+    """None if the user has chosen, or the method leaves no choice."""
+    settings = vars(built.trainer)
+    if settings["precision"] is not None or settings["plugins"] or not built.model.learns_in_bf16:
+        return None
+    return fastest_precision(built.model) if accelerator_of(settings) == "cpu" else "32-true"
+
+
 def _make_trainer(
-    built: Namespace, given: Sequence[Callback], checkpoints: RunCheckpoints, metrics: MetricsFile
+    built: Namespace,
+    given: Sequence[Callback],
+    checkpoints: RunCheckpoints,
+    metrics: MetricsFile,
+    precision: str | None,
 ) -> Trainer:
     settings: dict[str, Any] = dict(vars(built.trainer))
     callbacks: list[Callback] = [*given, *([StepBudget(built.total_steps)] if built.total_steps else [])]
@@ -98,9 +117,7 @@ def _make_trainer(
     loggers = [metrics, *as_list(settings["logger"])]
     # A bar that is given here shows nothing itself, and Lightning would refuse it with bars off.
     settings |= {"enable_progress_bar": True} if any(isinstance(each, ProgressBar) for each in given) else {}
-    is_open = settings["precision"] is None and not settings["plugins"]
-    if is_open and built.model.learns_in_bf16 and accelerator_of(settings) == "cpu":
-        settings["precision"] = fastest_precision(built.model)
+    settings["precision"] = precision or settings["precision"]
     trainer = make_trainer(settings, callbacks, logger=loggers, max_epochs=epochs)
     internals.leave_signals_alone(trainer)
     return trainer
@@ -118,7 +135,7 @@ def _train(
     resumes = last.exists()
     if trainer.is_global_zero:
         print(f"{'Continuing' if resumes else 'Training'} {type(model).__name__} in {folder}", flush=True)
-        if trainer.precision == "bf16-mixed":
+        if trainer.precision == "bf16-mixed" and not resumes:
             print("Hidden layers multiply in bf16. For float32, add --trainer.precision=32-true.", flush=True)
         if isinstance(data, OfflineDataModule):
             print(data, flush=True)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from filelock import FileLock, Timeout
 
+from lightmeta.constraints import excess
 from lightmeta.data.online import evaluation_of
 from lightmeta.errors import ConfigError, TrainingError
 from lightmeta.report.runs import read_run
@@ -160,6 +161,7 @@ class Search:
             score = run.curve[-LAST_VALIDATIONS:, 1].mean()
             costs = {name: curve[-LAST_VALIDATIONS:, 1].mean() for name, curve in run.cost_curves.items()}
             trial.set_user_attr("broke", [name for name, limit in run.limits.items() if costs[name] > limit])
+            trial.set_user_attr("excess", float(excess(costs, run.limits.items())))
             self.study.tell(trial, float(score if run.measure == "return" else -score))
         elif job.error and not (
             isinstance(job.error, TrainingError | ConfigError) if trial.number else DIVERGED in str(job.error)
@@ -180,7 +182,7 @@ class Search:
             write_rows(file, rows)
         if not (finished := self.study.get_trials(states=[self.states.COMPLETE])):
             raise TrainingError("No trial has finished. Try another --space, with another --out.")
-        best = max(finished, key=lambda each: (-len(each.user_attrs.get("broke", ())), each.value))
+        best = max(finished, key=lambda each: (-each.user_attrs.get("excess", 0), each.value))
         if broke := best.user_attrs.get("broke"):
             print(f"No trial kept all of its limits in validation. The best broke {', '.join(broke)}.")
         own = self.study.trials[0]

@@ -153,6 +153,7 @@ def test_a_limit_on_changes_makes_it_slow_down_everywhere(learner):
     assert found["cost.action_change"] <= 3 and found["cost.skid"] <= 8 and found["return"] > 5
 
 
+@pytest.mark.filterwarnings("error:Updates run eagerly")
 @pytest.mark.parametrize(
     ("case", "env", "data"),
     [
@@ -213,6 +214,7 @@ def test_the_best_checkpoint_is_the_best_that_keeps_the_limits(monkeypatch):
         ({"skidd": 1}, "names skidd, but the env's info held no such number. On offer are skid, "),
         ({"skid": "low"}, "constraints.skid must be a finite number"),
         ({"skid": math.inf}, "constraints.skid must be a finite number"),
+        ({"skid": 10**400}, "constraints.skid must be a finite number"),
         ({"skid": True}, "constraints.skid must be a finite number"),
         ({"action_change": -1}, "must be 0 or more"),
         (["skid"], "a limit for each name"),
@@ -221,6 +223,11 @@ def test_the_best_checkpoint_is_the_best_that_keeps_the_limits(monkeypatch):
 def test_a_limit_that_means_nothing_is_refused(constraints, message):
     with pytest.raises(ConfigError, match=message):
         fit(*limited(constraints=constraints), 16)
+
+
+def test_a_cost_that_is_nan_does_not_count_as_none():
+    with pytest.raises(lightmeta.TrainingError, match="a NaN or an infinity for a constraint"):
+        fit(*limited(env="plants:Garbled"), 16)
 
 
 def test_methods_that_cannot_keep_limits_refuse_them():

@@ -11,6 +11,7 @@ from lightmeta import ConfigError, TaskDataModule
 from lightmeta.cli import main
 from lightmeta.report.limits import Standing
 from lightmeta.report.trust import TrustMap
+from lightmeta.runs.tuning import LAST_VALIDATIONS
 from plants import Level
 from support import table
 
@@ -65,6 +66,13 @@ def test_any_agent_can_be_tested_against_limits():
         lightmeta.test({"data.constraints.two": 4}, ckpt_path=run.checkpoint)
 
 
+def test_a_limit_is_not_kept_by_an_env_that_never_reports_it():
+    data = {"env": "plants:Road", "constraints": {"skid": 1}}
+    run = lightmeta.fit("sac.yaml", SMALL, {"data": data}, total_steps=16)
+    with pytest.raises(ConfigError, match="names skid"):
+        lightmeta.test({"data": data | {"env": "plants:Unmeasured"}}, ckpt_path=run.checkpoint)
+
+
 @pytest.mark.slow
 def test_a_comparison_and_a_search_show_the_limits(capsys):
     data = {"env": "plants:Level", "vary": {"gain": {"uniform": [1, 2]}}, "test_tasks": 4, "val_tasks": 4}
@@ -75,7 +83,16 @@ def test_a_comparison_and_a_search_show_the_limits(capsys):
     assert stored == study.result and not stored["constraints"]["action_change"]["kept"]
     assert stored["baseline_constraints"]["action_change"] > 0
     main(["tune", "--config=study/adaptive/seed-0/config.yaml", "--trials=2", "--out=search"])
-    assert "No trial kept all of its limits" in capsys.readouterr().out
+    assert "No trial kept all of its limits" in (out := capsys.readouterr().out)
+    costs = [
+        [
+            float(row["val/cost.action_change"])
+            for row in table(Path(f"search/trial-{trial}/metrics.csv"))
+            if row["val/cost.action_change"]
+        ][-LAST_VALIDATIONS:]
+        for trial in (0, 1)
+    ]
+    assert f"The best is trial {np.mean(costs, 1).argmin()}" in out
 
 
 def sweeps(env="plants:Level", **settings):

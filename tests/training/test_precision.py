@@ -72,6 +72,13 @@ def test_a_run_takes_bf16_where_it_pays_and_is_known_to_learn(has_it, settings, 
     assert Noting.precision == expected
 
 
+@pytest.mark.parametrize(("had_it", "expected"), [(False, "32-true"), (True, "bf16-mixed")])
+def test_a_run_goes_on_in_the_precision_that_it_began_in(had_it, expected, monkeypatch):
+    for has_it, steps in ((had_it, 10), (not had_it, 20)):
+        monkeypatch.setattr(precision, "has_bf16", lambda has_it=has_it: has_it)
+        assert run(steps=steps).result["env_steps"] == steps and Noting.precision == expected
+
+
 def test_such_a_run_resumes_exactly(monkeypatch):
     monkeypatch.setattr(precision, "has_bf16", lambda: True)
     run(default_root_dir="halves")

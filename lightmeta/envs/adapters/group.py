@@ -110,7 +110,10 @@ def _number(value: Any) -> float:
 
 
 def info_values(info: Mapping[str, Any], shape: tuple[int, ...] = (), prefix: str = "") -> dict[str, Any]:
-    """The numbers of that ``shape`` in ``info``, under their keys, which dots join."""
+    """The numbers of that ``shape`` in ``info``, under their keys, which dots join.
+
+    A NaN becomes a negative one, since a positive NaN stands for a step that lacks the key.
+    """
     found: dict[str, Any] = {}
     for key, value in info.items():
         if isinstance(value, Mapping):
@@ -118,7 +121,8 @@ def info_values(info: Mapping[str, Any], shape: tuple[int, ...] = (), prefix: st
         elif isinstance(value, int | float | np.generic | np.ndarray | torch.Tensor):
             array = np.array(value.numpy(force=True) if isinstance(value, torch.Tensor) else value)
             if array.dtype.kind in "biuf" and array.shape in (shape, (*shape, 1)):
-                found[f"{prefix}{key}"] = array.reshape(shape).astype(np.float64)
+                found[f"{prefix}{key}"] = numbers = array.reshape(shape).astype(np.float64)
+                numbers[np.isnan(numbers)] = -np.nan
     return found
 
 

@@ -136,7 +136,7 @@ class VectorSimulator(Simulator):
     """Steps every row, and resets them all at once.
 
     Resetting single rows has no one spelling, and some envs reset every row when asked to. So a row whose
-    episode is over plays on until all are: unheard, unless the env is known to have ``restarted`` it.
+    episode is over plays on until all are: uncounted, unless the env is known to have ``restarted`` it.
     """
 
     resets_together = True

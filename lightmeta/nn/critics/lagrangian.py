@@ -69,7 +69,7 @@ class Lagrangian(nn.Module):
     ) -> Tensor:
         """y_c = c + γ(1 - d)·Q̄_c(s′, a′) ``[..., limits]``. With ``traces [trials, time]``, its λ-return."""
         assert batch.cost is not None
-        gamma = torch.as_tensor(discount, device=batch.cost.device)
+        gamma = batch.cost.new_zeros(()) + discount
         cost = self.costs(batch.cost, batch.terminated, gamma).movedim(-1, 0)
         following = policy(batch.for_actor()[1], **masking(batch.next_mask))
         later = (self.target_critic(batch.next_features, following.actions) * following.weight).sum(-1)
