@@ -4,6 +4,7 @@ import math
 import sys
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -24,11 +25,8 @@ def limits_of(constraints: Mapping[str, Any] | None) -> Limits:
         raise ConfigError("constraints must give a limit for each name, as in {overspeed: 0.02}.")
     given = {str(name): limit for name, limit in (constraints or {}).items() if limit is not None}
     for name, limit in given.items():
-        if (
-            isinstance(limit, bool)
-            or not isinstance(limit, int | float | np.number)
-            or not abs(limit) <= sys.float_info.max
-        ):
+        is_number = isinstance(limit, Real) and not isinstance(limit, bool)
+        if not (is_number and abs(limit) <= sys.float_info.max):
             raise ConfigError(
                 f"constraints.{name} must be a finite number, the most for an episode, but is {limit!r}."
             )

@@ -34,7 +34,7 @@ from lightmeta.runs.results import (
 )
 from lightmeta.runs.trainers import accelerator_of, as_list, make_trainer
 from lightmeta.storage.checkpoint import KEY, brief, read_checkpoint
-from lightmeta.training.precision import fastest_precision
+from lightmeta.training.precision import fastest_precision, fastest_products
 
 
 def train(plan: Plan, callbacks: Sequence[Callback] = (), *, tests: bool = True) -> Path:
@@ -143,8 +143,10 @@ def _train(
             print(demonstrations, flush=True)
         if isinstance(data, TaskDataModule) and data.cuts.applies:
             print(data.cuts.rule(), flush=True)
+    is_plain = trainer.precision == "32-true" and trainer.strategy.root_device.type == "cpu"
     try:
-        trainer.fit(model, data, ckpt_path=last if resumes else None)
+        with fastest_products(model) if is_plain and not model.compile_losses else nullcontext():
+            trainer.fit(model, data, ckpt_path=last if resumes else None)
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         restoring = resumes and checkpoints in trainer.checkpoint_callbacks and not checkpoints.is_restored
         if isinstance(error, LightmetaError) or not restoring:

@@ -86,3 +86,24 @@ def test_such_a_run_resumes_exactly(monkeypatch):
     assert same_weights(
         *(lightmeta.SAC.load_from_checkpoint(r.folder / "checkpoints/last.ckpt") for r in runs)
     )
+
+
+@pytest.mark.parametrize(
+    ("width", "rounds", "inside"), [(128, False, True), (64, False, False), (128, True, False)]
+)
+def test_wide_float32_products_go_through_onednn_only_if_it_rounds_none(width, rounds, inside, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True, "sse4a": True})
+    monkeypatch.setattr(precision, "_rounds", lambda: rounds)
+    products = torch.backends.mkldnn.matmul
+    before = products.fp32_precision
+    with precision.fastest_products(MLP(2, [width] * 2, 2)):
+        assert (products.fp32_precision != before) == inside
+    assert products.fp32_precision == before
+
+
+def test_the_fastest_products_are_as_exact_as_any():
+    first, second = torch.randn(2, 256, 256)
+    with precision.fastest_products(MLP(2, [256] * 2, 2)):
+        torch.testing.assert_close(
+            first @ second, (first.double() @ second.double()).float(), atol=2e-4, rtol=0
+        )
