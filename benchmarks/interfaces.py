@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.csv
 
 import lightmeta
+from lightmeta.storage.checkpoint import KEY, read_checkpoint, write_checkpoint
 from timings import Rows, seconds_of
 
 ENVS = {"Water heater, 3 readings": "WaterHeater", "Ant-v5, 105 readings": "Ant-v5"}
@@ -53,7 +54,10 @@ def _of_env(env: str) -> dict[str, float]:
         run = partial(_command, folder=folder)
         whole = run(f"fit --config=default.yaml {data} --total_steps=5000 --trainer.default_root_dir=run")
         trained = json.loads(Path(folder, "run", "result.json").read_bytes())["seconds"]
-        checkpoint = Path(folder, "run", "checkpoints", "last.ckpt")
+        checkpoint, unflagged = Path(folder, "run", "checkpoints", "last.ckpt"), Path(folder, "plain.ckpt")
+        stored = read_checkpoint(checkpoint)
+        write_checkpoint(stored | {KEY: stored[KEY] | {"monitor": None}}, unflagged)
+        lightmeta.export(unflagged, Path(folder, "plain.onnx"))
         return {
             "`--help`, s": run("--help"),
             "`check-env`, s": run(f"check-env {data}"),
@@ -65,6 +69,7 @@ def _of_env(env: str) -> dict[str, float]:
             "A loaded agent's step, µs": _loaded_step(checkpoint, None),
             "The same for 1,024 envs, µs": _loaded_step(checkpoint, 1024),
             "An ONNX step, µs": _onnx_step(Path(folder, "agent.onnx")),
+            "The same without the flag, µs": _onnx_step(Path(folder, "plain.onnx")),
         }
 
 

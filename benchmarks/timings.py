@@ -89,7 +89,7 @@ def updates() -> Rows:
     """Compiling can take minutes, and so is timed for one config."""
     modes = {"Eager": "--model.capture=false", "Captured": ""}
     counts = {"default": 100, "sac": 400, "dqn": 1000, "ppo": 400, "pearl": 300, "rl2": 40, "varibad": 100}
-    counts |= {"rssm": 50, "paper/sac-pendulum": 200}
+    counts |= {"rssm": 150, "paper/sac-pendulum": 200}
     if DEVICE == "cuda":
         modes["Compiled, in bf16"] = "--model.compile_losses=true --trainer.precision=bf16-mixed"
         counts = dict.fromkeys(counts, 200) | {COMPILED: 600}
@@ -112,9 +112,10 @@ def updates() -> Rows:
 def agent_steps() -> Rows:
     """What replaying an agent's step saves in collection."""
     rows = []
-    for config, steps in {"sac": 6000, "pearl": 100_000, "rl2": 100_000}.items():
+    for config, steps in {"default": 20_000, "pearl": 1_000_000, "ppo": 200_000}.items():
         flags = f"--config={config}.yaml --total_steps={steps} {UNSCORED}"
-        flags += " --model.epochs=1" if config == "rl2" else " --model.updates_per_step=0.001"
+        flags += " --model.epochs=1" if config == "ppo" else " --model.updates_per_step=0.0001"
+        flags += " --data.env=Pendulum-v1" * (config == "default")
         with patch.object(driver, "frozen_agent", lambda _: None):
             eager = fit(flags)["seconds_by_phase"]["collecting"]
         replayed = fit(flags)["seconds_by_phase"]["collecting"]

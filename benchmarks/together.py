@@ -44,7 +44,8 @@ class SlowPendulum(PendulumEnv):
         return super().step(action)
 
 
-def overlap(steps: int = 8000) -> Rows:
+def overlap(steps: int = 4800) -> Rows:
+    """A longer run would end by calibrating its flag, which nothing overlaps."""
     run = f"--config=predictive-sac.yaml --data.env=together:SlowPendulum --total_steps={steps} {UNSCORED}"
     run += " --data.steps_per_batch=800 --model.warmup_steps=0 --model.updates_per_step=0.04"
 

@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -82,6 +83,89 @@ def test_each_command_parses(command, capsys):
         parses(capsys, *{"compare": compare, "tune": tune}[name].make_parser().parse_known_args(arguments)[1])
     else:
         assert {"report": report, "export": export}[name].make_parser().parse_args(arguments).out
+
+
+# Other tests run these pages in full.
+WHOLE = ("tutorial.md", "controller.md", "limits.md")
+COLLECT = "collect --config collect.yaml --out logs --data.env="
+# What a page takes for granted, before the first of its commands that has the word.
+EARLIER = {
+    ("export.md", "export"): ["fit --config pearl.yaml"],
+    ("tuning.md", "fit"): ["fit --config default.yaml --config mine.yaml"],
+    ("planners.md", "test"): ["fit --config tdm-wall.yaml"],
+    ("usage.md", "test"): ["fit --config pearl.yaml"],
+    ("usage.md", "on Mars=far"): [
+        "test --ckpt_path theirs.ckpt --out far",
+        "fit --config ppo.yaml --trainer.logger=CSVLogger --trainer.logger.save_dir=.",
+    ],
+    ("logs.md", "fit"): [f"{COLLECT}GridNavi"],
+    ("logs.md", "--data.demonstrations=logs"): [f"{COLLECT}SparsePointRobot"],
+}
+FEW = ["--data.test_trials=2", "--data.val_trials=2", "--trainer.limit_val_batches=1"]
+SHORT = ["--total_steps=200", *FEW, "--trainer.limit_test_batches=1"]
+SHORTENED = {
+    "fit": SHORT,
+    "compare": [*SHORT, "--seeds=2"],
+    "benchmark": [*SHORT, "--seeds=1"],
+    "tune": [*SHORT, "--trials=2"],
+    "test": ["--data.test_trials=2", "--trust_map=false"],
+    "collect": ["--steps_per_task=200", "--data.train_tasks=3"],
+}
+PLANT = """
+from drone import Drone
+
+class Plant(Drone):
+    def __init__(self, mass=1.0):
+        super().__init__(payload=mass - 1)
+
+class PID:
+    def act(self, observation):
+        return [12 - 4 * observation[0]]
+"""
+
+
+def commands_of(page):
+    lines = (line for block in blocks(page, "console") for line in block.splitlines())
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("lightmeta ")]
+
+
+def run_briefly(arguments):
+    if arguments[0] == "collect":
+        shutil.rmtree("logs", ignore_errors=True)
+    try:
+        main([*arguments, *SHORTENED.get(arguments[0], [])])
+    except SystemExit as stop:
+        assert stop.code == 0, arguments
+    if (last := Path("runs/pearl/seed-0/checkpoints/last.ckpt")).exists():
+        shutil.copy(last, "theirs.ckpt")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "page",
+    [each for each in PAGES if commands_of(each) and each.name not in WHOLE],
+    ids=lambda page: page.stem,
+)
+def test_each_command_runs(page, capsys):
+    shutil.rmtree("DIR")
+    Path("plant.py").write_text(PLANT)
+    for name, block in zip(["carts.py", "darts.py"], blocks("batched-simulators.md"), strict=True):
+        Path(name).write_text(block)
+    if page.name == "benchmarking.md":
+        Path("mine.yaml").write_text(TINY)
+    earlier = {word: lines for (name, word), lines in EARLIER.items() if name == page.name}
+    needs = {"metaworld": "metaworld", "robotics": "gymnasium_robotics", "popgym": "popgym"}
+    for arguments in commands_of(page):
+        for line in (line for word in arguments for line in earlier.pop(word, [])):
+            run_briefly(line.split())
+        if not all(find_spec(module) for word, module in needs.items() if word in str(arguments)):
+            continue
+        capsys.readouterr()
+        if "--trainer.devices=2" in arguments:
+            python("-m", "lightmeta", *arguments, *SHORT, "--trainer.default_root_dir=two")
+        else:
+            run_briefly(arguments)
+            assert capsys.readouterr().out, arguments
 
 
 def test_each_config_parses(capsys):

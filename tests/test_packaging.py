@@ -1,10 +1,12 @@
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from documented import blocks
 from support import TESTS, python
 
 ROOT = TESTS.parent
@@ -25,8 +27,8 @@ def test_an_installed_package_trains_from_an_empty_folder(source, tmp_path):
     where = "import lightmeta.catalog as c; print(c.shipped_configs()['pearl.yaml'])"
     found = subprocess.run([sys.executable, "-c", where], capture_output=True, text=True, **installed).stdout
     assert Path(found.strip()).is_relative_to(tmp_path / "site")
-    subprocess.run(
-        [tmp_path / "site/bin/lightmeta", "fit", "--config", "pearl.yaml", "--total_steps=1e4"], **installed
-    )
+    _, *arguments = shlex.split(blocks("../README.md", "console")[1])
+    command = [tmp_path / "site/bin/lightmeta", *arguments, "--total_steps=2000"]
+    assert "the baseline" in subprocess.run(command, capture_output=True, text=True, **installed).stdout
     subprocess.run([tmp_path / "site/bin/lightmeta", "report", "runs"], **installed)
     assert "1 of 1" in Path("empty/report.html").read_text(encoding="utf-8")
