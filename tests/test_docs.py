@@ -133,7 +133,7 @@ def run_briefly(arguments):
     if arguments[0] == "collect":
         shutil.rmtree("logs", ignore_errors=True)
     try:
-        main([*arguments, *SHORTENED.get(arguments[0], [])])
+        main([*arguments, *SHORTENED.get(arguments[0], []) * ("--model.help" not in arguments)])
     except SystemExit as stop:
         assert stop.code == 0, arguments
     if (last := Path("runs/pearl/seed-0/checkpoints/last.ckpt")).exists():

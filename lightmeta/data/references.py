@@ -40,7 +40,10 @@ class ReferenceTrials(Rebuildable, HeldOutTrials):
     ) -> dict[str, Scores]:
         """The scores of the baseline and the family's references, on the split's own tasks and starts."""
         controllers = self.family.reference_controllers(self.spec).items()
-        references = {name: self._play(ScriptedAgent(each), split, device) for name, each in controllers}
+        references = {
+            name: self._play(ScriptedAgent(each), split, device, self._tested(split))
+            for name, each in controllers
+        }
         if self.baseline:
             played = self.baseline_trials(device) if split == "test" else None
             references["baseline"] = played or self._play_baseline(split, device)
@@ -51,8 +54,15 @@ class ReferenceTrials(Rebuildable, HeldOutTrials):
         if not self.baseline:
             return None
         if not (self._baseline_trials and self._baseline_trials[0] is self.tasks):
-            self._baseline_trials = self.tasks, self._play_baseline("test", device)
+            self._baseline_trials = self.tasks, self._play_baseline("test", device, self._tested("test"))
         return self._baseline_trials[1]
+
+    def _tested(self, split: str) -> int | None:
+        """How many batches the agent has met, which ``limit_test_batches`` may have cut short."""
+        if not (split == "test" and self.trainer and self.trainer.num_test_batches):
+            return None
+        dealt = int(self.trainer.num_test_batches[0]) * self.trainer.world_size
+        return min(dealt, len(self._evaluation_ids(split)))
 
     def _play_baseline(self, split: str, device: torch.device | str, batches: int | None = None) -> Played:
         with self.with_baseline() as (data, agent):

@@ -287,8 +287,10 @@ class Replay:
         return Steps(**columns, valid=valid)
 
     def state_dict(self) -> dict[str, Any]:
-        # A copy, because saving a slice would save the whole ring.
-        rows, pixels = (ring[: self._written].to("cpu", copy=True) for ring in (self._rows, self._pixels))
+        # torch would save a slice's whole ring, and a copy would double the memory. NumPy avoids both.
+        rows, pixels = (
+            torch.from_numpy(ring[: self._written].numpy(force=True)) for ring in (self._rows, self._pixels)
+        )
         return {
             "rows": rows,
             "pixels": pixels,

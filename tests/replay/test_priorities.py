@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 import torch
 
+import lightmeta
 from lightmeta.replay.priorities import PrioritizedReplay
 from lightmeta.replay.sampling import PrioritizedSampling, luck
-from support import small_data, steps_of
+from support import fit, small_data, steps_of
 
 
 def luck_of(rewards):
@@ -65,3 +66,12 @@ def test_single_steps_and_tasks_follow_the_same_priorities():
     for steps in (replay.sample_steps(3000), replay.sample_trials(3000)[:, 0], by_task[:, 0]):
         drawn = (steps.reward.long().bincount() / 3000).tolist()
         assert drawn == pytest.approx([0, 1 / 14, 4 / 14, 9 / 14], abs=1e-3)
+
+
+def test_saving_copies_no_steps_and_stores_no_empty_room():
+    data = lightmeta.TaskDataModule("Pendulum-v1", episode_steps=5, num_envs=1)
+    fit(model := lightmeta.SAC(data.spec, replay_capacity=1000), data, 5)
+    model.replay._reserve(1000)
+    rows = model.replay.state_dict()["rows"]
+    assert rows.data_ptr() == model.replay._rows.data_ptr()
+    assert rows.untyped_storage().nbytes() == 5 * 4 * rows.shape[1]

@@ -150,3 +150,11 @@ def test_a_test_maps_where_the_agent_can_be_trusted(capsys):
     assert theirs == sorted(theirs) and Path("map/pictures/trust.png").exists()
     lightmeta.test(ckpt_path=run.checkpoint, out="plain", trust_map=False)
     assert not Path("plain/trust.csv").exists()
+
+
+def test_a_baseline_meets_only_the_batches_that_a_shortened_test_does():
+    data = {"env": "WaterHeater", "episode_steps": 4, "baseline": "lightmeta.envs.families.heater:HeaterPID"}
+    run = lightmeta.fit("sac.yaml", {"data": data, "trainer.limit_test_batches": 1}, total_steps=8, out="run")
+    rows = table(Path("run/tasks.csv"))
+    assert len(rows) == run.result["test_trials"] < 100
+    assert run.result["references"]["baseline"] == pytest.approx([run.result["baseline"]["mean"]])
