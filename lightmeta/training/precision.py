@@ -42,7 +42,8 @@ def fastest_products(method: nn.Module) -> Iterator[None]:
     That is on AMD's processors. torch hands oneDNN only products that it may round to bf16, and without AMX
     it rounds none.
     """
-    features, products = torch.cpu.get_capabilities(), torch.backends.mkldnn.matmul
+    features = torch.cpu.get_capabilities()
+    products = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before = products.fp32_precision
     try:
         if features.get("avx512_bf16") and features.get("sse4a") and _width(method) >= LEAST_ONEDNN_WIDTH:
