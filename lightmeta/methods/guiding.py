@@ -44,9 +44,6 @@ ACTION_BLUR = 0.2
 ADVICE_SCALE, NOISE_WEIGHT = 4.0, 0.05
 # A run of so many steps takes as many to leave its advice. Four times the steps take twice as many.
 FADE_STEPS = 40_000
-# For this share of that time a clone plays against larger loads. From actions near the controller's own, the
-# critic cannot learn what others would do.
-PROBED_SHARE, PROBE_LOAD, PROBE_STEPS = 0.2, 0.4, 6
 # A trained agent begins so far through the decay of its learning rates.
 TRAINED_HEAD_START = 0.7
 # The effect of the logs' noise on a value, as a share of the critic's error, from which on t holds in full.
@@ -192,8 +189,8 @@ class GuidedMethod(ActorCriticMethod):
 
     @property
     def starts_competent(self) -> bool:
-        """Whether the run needs little noise: it has a trained agent, or nothing to explore."""
-        return bool(self.leash and not self._controller and (self.teacher or self._logged_share == 1))
+        """Whether the run has guidance that it need not explore to reach."""
+        return bool(self.leash and (self.teacher or self._logged_share == 1))
 
     def create_stores(self) -> None:
         self._logged_share = getattr(getattr(self.trainer, "datamodule", None), "logged_share", 0)
@@ -235,14 +232,9 @@ class GuidedMethod(ActorCriticMethod):
             lessons = self.teacher.lessons(trials, self._copies, self.normalizer)
             self.lessons.add(lessons, torch.full((len(lessons.valid),), -1))
 
-    @property
-    def _faded(self) -> float:
-        """How much of the time has passed in which the run leaves its advice."""
-        start = max(self.warmup_steps, self._guidance.clone_steps * bool(self._controller))
-        return (self.env_steps - start) / math.sqrt(FADE_STEPS * self.entropy_decay_steps)
-
     def _slacken(self, leash: Leash) -> None:
-        gone = self._faded
+        start = max(self.warmup_steps, self._guidance.clone_steps * bool(self._controller))
+        gone = (self.env_steps - start) / math.sqrt(FADE_STEPS * self.entropy_decay_steps)
         share = 0 if self._logged_share == 1 else min(max(gone, 0), 1)
         leash.least_trust.fill_(self._guidance.trust * bool(gone > 0 and self._logged_share))
         # Slowly at first: on a slow plant, the critic's slope misleads for thousands of steps.
@@ -267,6 +259,4 @@ class GuidedMethod(ActorCriticMethod):
     def collecting_agent(self) -> Agent:
         if self._controller and self.env_steps < DRIVEN_SHARE * self._guidance.clone_steps:
             return DisturbedAgent(self._as_agent(self._controller), self.spec, LOAD, LOAD_STEPS)
-        if self._controller and self.spec.actions.numbers and self._faded < PROBED_SHARE:
-            return DisturbedAgent(self.agent(), self.spec, PROBE_LOAD, PROBE_STEPS)
         return super().collecting_agent()
