@@ -211,7 +211,9 @@ def test_narrow_logs_are_cloned_and_without_guidance_they_mislead(env, controlle
 @pytest.mark.slow
 def test_noisy_logs_are_improved_on():
     logs = {"data": {"path": "logs", **plants.write_logs([plants.Level()] * 20, noise=0.5)}}
-    assert run(4000, "noisy", logs).result["gain_over_baseline"]["low"] > 0
+    improved, cloned = run(4000, "noisy", logs), run(4000, "cloned", logs, {"model.guidance.trust": 0})
+    assert improved.result["gain_over_baseline"]["low"] > 0
+    assert share_of_cost(improved) < 0.9 < share_of_cost(cloned)
 
 
 def test_without_a_simulator_it_says_so(capsys):

@@ -103,6 +103,11 @@ data:
     hide_reward: false
     show_task: false
     baseline: null
+    constraints: null
+    demonstrations: null
+    demonstration_share: null
+    columns: null
+    reward_function: null
     clusters: null
     vary: null
     test_vary: null
@@ -116,7 +121,7 @@ data:
     num_envs: 4
     steps_per_batch: null
     workers: 0
-    overlap: false
+    overlap: null
     batches_per_epoch: 2
     val_trials: null
     test_trials: 4
