@@ -43,7 +43,8 @@ ACTION_BLUR = 0.2
 # The advice's weight in the memory, beside the other losses; and within it, that of the policy's noise.
 ADVICE_SCALE, NOISE_WEIGHT = 4.0, 0.05
 # A run of so many steps takes as many to leave its advice. Four times the steps take twice as many.
-FADE_STEPS = 40_000
+# A critic soon knows short trials, so the steps are those of at most so many trials.
+FADE_STEPS, FADE_TRIALS = 40_000, 800
 # A trained agent begins so far through the decay of its learning rates.
 TRAINED_HEAD_START = 0.7
 # The effect of the logs' noise on a value, as a share of the critic's error, from which on t holds in full.
@@ -234,7 +235,8 @@ class GuidedMethod(ActorCriticMethod):
 
     def _slacken(self, leash: Leash) -> None:
         start = max(self.warmup_steps, self._guidance.clone_steps * bool(self._controller))
-        gone = (self.env_steps - start) / math.sqrt(FADE_STEPS * self.entropy_decay_steps)
+        fade = min(FADE_STEPS, FADE_TRIALS * self.spec.trial_steps)
+        gone = (self.env_steps - start) / math.sqrt(fade * self.entropy_decay_steps)
         share = 0 if self._logged_share == 1 else min(max(gone, 0), 1)
         leash.least_trust.fill_(self._guidance.trust * bool(gone > 0 and self._logged_share))
         # Slowly at first: on a slow plant, the critic's slope misleads for thousands of steps.

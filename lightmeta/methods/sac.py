@@ -303,7 +303,9 @@ class ActorCriticMethod(OffPolicyMethod):
         rate = min(1, FORGETTING * new_steps / self.env_steps)
         self.lagrangian.refit(rows, torch.as_tensor(self.discount), rate, gain)
         if moments[0, 0]:
-            self.lagrangian.follow(moments, self.env_steps, self.learning_rate_decay_steps)
+            self.lagrangian.follow(
+                moments, self.env_steps, self.learning_rate_decay_steps, self.updates_per_step
+            )
 
     @property
     def greedy_share(self) -> float:  # type: ignore[override]

@@ -65,17 +65,24 @@ def moments_of(*sums):
 
 def test_a_multiplier_follows_its_three_terms():
     multipliers, spread = multiplier.Multipliers([2.0]), torch.tensor([10.0])
-    multipliers.update(moments_of(2, 6), spread, 1000, 1)
+    multipliers.update(moments_of(2, 6), spread, 1000, 1, 1)
     # The mean is 4 and the deviation 2. The unit is the limit and a tenth of a step's deviation.
     excess = 4 + 2 * (multiplier.MARGIN + 2**-0.5) - 2
     error = excess / (excess + 3)
     pushed = multiplier.FIRST + (multiplier.PROPORTIONAL + multiplier.DERIVATIVE) * error
     assert multipliers.values.item() == pytest.approx(math.log1p(math.exp(pushed)))
-    multipliers.update(moments_of(*[0] * 10**5), spread, 1010, 0.5)
+    multipliers.update(moments_of(*[0] * 10**5), spread, 1010, 0.5, 1)
     error = multipliers.error.item()
     assert error == pytest.approx(0.5 * -2 / (2 + 1), rel=0.02)
     pushed = multiplier.FIRST + (multiplier.PROPORTIONAL + multiplier.INTEGRAL * math.log(1.01)) * error
     assert multipliers.values.item() == pytest.approx(math.log1p(math.exp(pushed)))
+
+
+def test_a_multiplier_waits_for_the_policys_updates():
+    multipliers, spread = multiplier.Multipliers([0.0]), torch.tensor([0.0])
+    for steps in (100, 200):
+        multipliers.update(moments_of(1), spread, steps, 1, 0.04)
+    assert multipliers.integral.item() == pytest.approx(multiplier.FIRST + 4 * multiplier.PER_UPDATE)
 
 
 @pytest.mark.parametrize("unit", [1e-4, 1, 1e5])
@@ -83,7 +90,7 @@ def test_a_multiplier_settles_a_plant_in_any_unit(unit):
     multipliers, spread = multiplier.Multipliers([unit]), torch.tensor([unit])
     for steps in range(1000, 100_000, 500):
         cost = unit * (100 if steps < 2000 else 2 / multipliers.values.item())
-        multipliers.update(moments_of(0.9 * cost, 1.1 * cost), spread, steps, 1 - steps / 100_000)
+        multipliers.update(moments_of(0.9 * cost, 1.1 * cost), spread, steps, 1 - steps / 100_000, 1)
     assert 0.85 < cost / unit < 1
 
 

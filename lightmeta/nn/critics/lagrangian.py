@@ -101,10 +101,12 @@ class Lagrangian(nn.Module):
         if len(known := steps[steps.isfinite().all(1)]):
             self.costs.refit(known[:, 2:], known[:, 0], discount, rate)
 
-    def follow(self, moments: Tensor, env_steps: int, decay_steps: int | None) -> None:
+    def follow(
+        self, moments: Tensor, env_steps: int, decay_steps: int | None, updates_per_step: float
+    ) -> None:
         """Move λ by the ``moments [3, limits]`` of greedy episodes: their count, Σc and Σc²."""
         fall = max(1 - env_steps / decay_steps, LEAST_FALL) if decay_steps else STEADY_FALL
-        self.multipliers.update(moments, self.costs.spread, env_steps, fall)
+        self.multipliers.update(moments, self.costs.spread, env_steps, fall, updates_per_step)
 
 
 class PenalizedCritic(Critic):

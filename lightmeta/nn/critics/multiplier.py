@@ -11,6 +11,8 @@ from torch.nn.functional import softplus
 PROPORTIONAL, INTEGRAL, DERIVATIVE = 2.0, 10.0, 0.5
 # The integral's first value and its bounds, which keep it from winding up.
 FIRST, LEAST, MOST = -1.0, -3.5, 1000.0
+# The integral's most gain for each update of the policy, which it would else outrun early in a short run.
+PER_UPDATE = 0.05
 # A measurement rests on about this share of the run's latest steps.
 WINDOW = 0.06
 # Aimed at a limit, half of all runs would break it. So it aims a standard error lower, and this share of
@@ -43,7 +45,9 @@ class Multipliers(nn.Module):
         self.register_buffer("values", softplus(self.integral).float())
         self.register_buffer("measured_at", torch.zeros((), dtype=torch.long))
 
-    def update(self, moments: Tensor, step_spread: Tensor, env_steps: int, fall: float) -> None:
+    def update(
+        self, moments: Tensor, step_spread: Tensor, env_steps: int, fall: float, updates_per_step: float
+    ) -> None:
         """Take in the ``moments [3, limits]`` of new episodes. A step's cost varies by ``step_spread``.
 
         A negative error counts only by the share ``fall``.
@@ -59,7 +63,8 @@ class Multipliers(nn.Module):
         error = (excess / (excess.abs() + unit)).nan_to_num()
         # A gross error, which chance does not make, moves a large integral by factors.
         haste, error = 1 + self.integral.clamp(min=0) * error**8, error.maximum(fall * error)
-        self.integral.add_(min(INTEGRAL * elapsed, 1) * haste * error).clamp_(LEAST, MOST)
+        gain = min(INTEGRAL * elapsed, PER_UPDATE * updates_per_step * max(env_steps - before, 0), 1)
+        self.integral.add_(gain * haste * error).clamp_(LEAST, MOST)
         rise = (error - self.error).clamp(min=0)
         self.values.copy_(softplus(self.integral + PROPORTIONAL * error + DERIVATIVE * rise))
         self.error.copy_(error)
