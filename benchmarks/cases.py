@@ -31,6 +31,8 @@ TWO_DEVICES = {"trainer.devices": 2, "model.learning_rate_decay_steps": 500_000}
 NO_PUCK = {"data.hide": ["4:18", "22:36"]}
 NO_CONTEXT, NO_MEMORY = {"model.encoder": "NoContext"}, {"model.encoder": "NoMemory"}
 PUSH = {"env": "MetaWorldML1", "env_kwargs": {"name": "push-v3"}}
+MIXED_REACH = {"env": "MetaWorldML1", "env_kwargs": {"random_pucks": True}}
+MIXED_PUSH = {"env": "MetaWorldML1", "env_kwargs": {"name": "push-v3", "random_pucks": True}}
 DISTILLED = {"model.planner": "DistilledSearch", "model.landmarks": 128}
 REACHABILITY = {"model.critic": "ReachabilityCritic", "model.planner": "GraphSearch"}
 REACHABILITY |= {"model.goal_radius": 0.1, "model.temperature": 0.02}
@@ -84,6 +86,8 @@ LEARNING = {
     "pearl-metaworld-puck": world("pearl-metaworld.yaml"),
     "default-reach": default_world("MetaWorldML1", steps=500_000, target=0.85),
     "default-reach.control": world("default.yaml", "MetaWorldML1", NO_MEMORY, 500_000),
+    "default-reach-mixed": default_world(MIXED_REACH, steps=500_000, target=0.85),
+    "default-push-mixed": default_world(MIXED_PUSH, steps=2_000_000, target=0.6),
     "default-push": default_world(PUSH, steps=2_000_000, target=0.6),
     "default-push.control": world("default.yaml", PUSH, NO_MEMORY, 2_000_000),
     "default-ml10": default_world("MetaWorldML10", steps=5_000_000, target=0.2, minutes=240),

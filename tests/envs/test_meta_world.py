@@ -63,7 +63,31 @@ def test_only_training_episodes_are_cut_short(split, expected):
     assert [env.step(np.zeros(4))[3] for _ in range(expected)] == [False] * (expected - 1) + [True]
 
 
+@pytest.mark.parametrize("name", ["reach-v3", "push-v3", "pick-place-v3"])
+def test_random_pucks_change_only_the_pucks_of_training(name):
+    plain, mixed = (
+        TaskDataModule("MetaWorldML1", env_kwargs={"name": name, "random_pucks": each})
+        for each in (False, True)
+    )
+    assert mixed.spec.task_size == 3
+
+    def pucks(data, split, indices):
+        (env := data.family.make()).reset(seed=0)
+        return {tuple((env.set_task(data.tasks[split][i]) or env.reset())[0][4:6].round(4)) for i in indices}
+
+    for split in ("train", "val", "test"):
+        expected = np.array(goals(plain, split))[:, :2]
+        assert np.array_equal(np.array(goals(mixed, split))[:, :2], expected)
+        assert np.array_equal([task["goal"][:2] for task in mixed.tasks[split]], expected)
+        if split != "train":
+            assert pucks(mixed, split, [3, 3, 3]) == pucks(plain, split, [3])
+    seen = pucks(mixed, "train", [3] * 20)
+    assert len(seen) > 5 and seen <= pucks(plain, "train", range(50))
+
+
 def test_bad_settings_are_named():
+    with pytest.raises(ConfigError, match="random_pucks needs one of reach-v3"):
+        TaskDataModule("MetaWorldML1", env_kwargs={"name": "door-open-v3", "random_pucks": True})
     with pytest.raises(ConfigError, match="such as reach-v3"):
         TaskDataModule("MetaWorldML1", env_kwargs={"name": "reach-v2"})
     with pytest.raises(ConfigError, match="not one of ML1's"):

@@ -4,6 +4,7 @@ Its Gymnasium ids and its evaluator are not used: ``ML1-train`` serves the test 
 keeps the episodes that end first, which are the successes.
 """
 
+import pickle
 from collections.abc import Mapping
 from functools import cache
 from itertools import product
@@ -20,11 +21,17 @@ from lightmeta.settings import checks
 
 GOALS = 50
 VALIDATION_GOALS = 10
+# The kinds whose task is a puck's place and then a goal's. Their reset hangs if those are nearer than this.
+PUCK_KINDS, LEAST_GAP = ("reach-v3", "push-v3", "pick-place-v3"), 0.15
 
 
 @cache
 def _benchmark(name: str, arguments: tuple[str, ...], seed: int) -> Any:
     return getattr(metaworld, name)(*arguments, seed=seed)
+
+
+def _places(payload: Any) -> np.ndarray:
+    return pickle.loads(payload.data)["rand_vec"]
 
 
 class MetaWorld(gymnasium.Env):
@@ -87,12 +94,14 @@ class MetaWorld(gymnasium.Env):
         self.check_task(task)
         self.task = task
 
-    def _payload(self) -> Any:
+    def _payloads(self, name: str, split: str) -> list[Any]:
         # Validation takes other goals of the training classes. ML1 draws its test goals from seed + 1.
-        seed = self.goal_seed + 2 * (self.task["split"] == "val")
-        benchmark = _benchmark(self.benchmark, self.arguments, seed)
-        tasks = benchmark.test_tasks if self.task["split"] == "test" else benchmark.train_tasks
-        return [each for each in tasks if each.env_name == self.task["env"]][self.task["goal"]]
+        benchmark = _benchmark(self.benchmark, self.arguments, self.goal_seed + 2 * (split == "val"))
+        tasks = benchmark.test_tasks if split == "test" else benchmark.train_tasks
+        return [each for each in tasks if each.env_name == name]
+
+    def _payload(self) -> Any:
+        return self._payloads(self.task["env"], self.task["split"])[self.task["goal"]]
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
         super().reset(seed=seed)
@@ -125,16 +134,35 @@ class MetaWorldML1(MetaWorld):
 
     Args:
         name: The kind, such as ``reach-v3``.
+        random_pucks: Each training episode takes its puck from any training task, so that the puck's place
+            does not give the goal away. A task's ``goal`` is then that goal's position.
     """
 
     benchmark = "ML1"
 
-    def __init__(self, *, name: str = "reach-v3", **kwargs: Any) -> None:
+    def __init__(self, *, name: str = "reach-v3", random_pucks: bool = False, **kwargs: Any) -> None:
         if name not in metaworld.ML1.ENV_NAMES:
             raise ConfigError(f"name must be one of Meta-World's, such as reach-v3, but is {name!r}.")
-        self.arguments = (name,)
+        if random_pucks and name not in PUCK_KINDS:
+            raise ConfigError(f"random_pucks needs one of {', '.join(PUCK_KINDS)}, but name is {name!r}.")
+        self.arguments, self.random_pucks = (name,), random_pucks
         self.classes = {split: {name: env_dict.ALL_V3_ENVIRONMENTS[name]} for split in ("train", "test")}
         super().__init__(**kwargs)
+        if random_pucks:
+            for split, tasks in self.split_tasks.items():
+                for task, payload in zip(tasks, self._payloads(name, split), strict=False):
+                    task["goal"] = _places(payload)[3:].tolist()
+
+    def _payload(self) -> Any:
+        split = self.task["split"]
+        payloads = self._payloads(self.task["env"], split)
+        payload = payloads[self.split_tasks[split].index(self.task)]
+        if not (self.random_pucks and split == "train"):
+            return payload
+        pucks, goal = np.array([_places(each)[:3] for each in payloads]), self.task["goal"]
+        puck = self.np_random.choice(pucks[np.linalg.norm((pucks - goal)[:, :2], axis=1) >= LEAST_GAP])
+        settings = pickle.loads(payload.data) | {"rand_vec": np.concatenate([puck, goal])}
+        return payload._replace(data=pickle.dumps(settings))
 
 
 class MetaWorldML10(MetaWorld):
