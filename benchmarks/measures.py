@@ -46,7 +46,8 @@ def play(run: Run, trials: int, **overrides: Any) -> Played:
     data = data_settings(run)
     name = f"lightmeta/{data['env']}-v0" if data["env"] in FAMILIES else data["env"]
     envs = [gymnasium.make(name, **data["env_kwargs"] or {}) for _ in range(trials)]
-    family, rng = lightmeta.TaskDataModule(data["env"]).family, np.random.default_rng(20_260_101)
+    family = lightmeta.TaskDataModule(data["env"], env_kwargs=data["env_kwargs"]).family
+    rng = np.random.default_rng(20_260_101)
     # A small finite family is covered evenly.
     task_ids = np.arange(trials) % len(family.all_tasks or envs)
     tasks = [family.all_tasks[index] if family.all_tasks else family.sample_task(rng) for index in task_ids]

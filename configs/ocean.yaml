@@ -21,7 +21,7 @@ model:
     sampling:
       class_path: lightmeta.replay.PrioritizedSampling
       init_args: {recency: 1.0}
-    updates_per_step: 0.012
+    updates_per_step: 0.04
     target_rate: 0.05
     temperature: 0.02
     final_temperature: 0.002

@@ -11,6 +11,7 @@ model:
     max_grad_norm: 100
     normalize_observations: true
     warmup_steps: 2000
+    warmup_stickiness: 0.7    # or some seeds never see a fast spin, and their model fails on one
     updates_per_step: 0.15
     batch_size: 32
     window_steps: 12

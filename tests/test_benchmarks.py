@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import lightmeta
 from lightmeta import RL2
 from lightmeta.runs.configs.mappings import layers_of
 from lightmeta.runs.configs.planning import Plan
@@ -126,6 +127,12 @@ def test_a_case_runs_into_its_records_and_is_not_trained_twice(monkeypatch):
     monkeypatch.setitem(CASES, "rl2", case.but(floor=2))
     assert run.main(["rl2", "--machine=here", "--jobs=1"]) == 1
     assert records.read("rl2") == found
+
+
+def test_a_run_is_played_on_the_tasks_of_its_own_env_kwargs():
+    wind = {"data.env": "Wind", "data.env_kwargs": {"max_wind": 0.001}, "data.episode_steps": 5}
+    played = measures.play(lightmeta.fit("rl2.yaml", TINY, wind, total_steps=20, out="run"), 4)
+    assert 0 < max(abs(each) for task in played.tasks for each in task["wind"]) <= 0.001
 
 
 @pytest.mark.parametrize("adapting", [0, 1, 2])

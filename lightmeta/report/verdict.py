@@ -43,7 +43,7 @@ class Verdict(NamedTuple):
         amount = f"with its memory the agent earned {written(abs(gain))} {side} per trial"
         if math.isnan(low):
             lone = "seed" if self.seeds == 1 else "sampled task"
-            return f"One {lone} gives no verdict: {amount} than without, which may be luck."
+            return f"One {lone} gives no verdict: {amount} than without, which may be chance."
         opening = "paid" if low > 0 else "did harm" if high < 0 else "did not clearly pay"
         interval = f"95% interval of the gain {with_minus(written(low))} to {with_minus(written(high))}"
         return f"Adapting {opening}: {amount} than without ({interval}; {self.seeds} seeds)."

@@ -199,7 +199,7 @@ class Search:
         )
         if best.number and own.value is not None:
             print(f"The config as it is scored {number(own.value)}.")
-        print(f"Part of that is luck. To test it: lightmeta fit --config {self.folder / 'best.yaml'}")
+        print(f"Part of that is chance. To test it: lightmeta fit --config {self.folder / 'best.yaml'}")
 
 
 class _NoLock:
