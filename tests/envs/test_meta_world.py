@@ -70,6 +70,8 @@ def test_random_pucks_change_only_the_pucks_of_training(name):
         for each in (False, True)
     )
     assert mixed.spec.task_size == 3
+    first = mixed.tasks["train"][0]
+    mixed.family.make().set_task(first | {"goal": np.array(first["goal"])})
 
     def pucks(data, split, indices):
         (env := data.family.make()).reset(seed=0)

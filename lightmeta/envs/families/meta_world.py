@@ -86,13 +86,19 @@ class MetaWorld(gymnasium.Env):
     def sample_task(self, rng: np.random.Generator) -> Task:
         return dict(self.split_tasks["train"][int(rng.integers(len(self.split_tasks["train"])))])
 
+    def _listed(self, task: Task) -> Task:
+        """``task`` as ``split_tasks`` has it."""
+        plain = isinstance(task, Mapping) and {key: np.asarray(each).tolist() for key, each in task.items()}
+        if not any(plain in tasks for tasks in self.split_tasks.values()):
+            first = self.split_tasks["train"][0]
+            raise ConfigError(f"The task {task} is not one of {self.benchmark}'s, whose first is {first}.")
+        return plain
+
     def check_task(self, task: Task) -> None:
-        if not any(task in tasks for tasks in self.split_tasks.values()):
-            raise ConfigError(f"The task {task} is not one of {self.benchmark}'s.")
+        self._listed(task)
 
     def set_task(self, task: Task) -> None:
-        self.check_task(task)
-        self.task = task
+        self.task = self._listed(task)
 
     def _payloads(self, name: str, split: str) -> list[Any]:
         # Validation takes other goals of the training classes. ML1 draws its test goals from seed + 1.
