@@ -158,7 +158,7 @@ def test_each_command_runs(page, capsys):
     for arguments in commands_of(page):
         for line in (line for word in arguments for line in earlier.pop(word, [])):
             run_briefly(line.split())
-        if not all(find_spec(module) for word, module in needs.items() if word in str(arguments)):
+        if not all(find_spec(module) for word, module in needs.items() if word in str(arguments).lower()):
             continue
         capsys.readouterr()
         if "--trainer.devices=2" in arguments:
