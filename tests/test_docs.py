@@ -62,6 +62,10 @@ def readers_files(monkeypatch):
         "PATH",
         os.pathsep.join([str(Path("bin").resolve()), str(Path(sys.executable).parent), os.environ["PATH"]]),
     )
+    yield
+    # Other tests have their own files of these names.
+    for name in ("plant", "drone"):
+        sys.modules.pop(name, None)
 
 
 def parses(capsys, *arguments):

@@ -232,7 +232,9 @@ class PredictiveSAC(GuidedMethod):
     # The algorithm.
 
     def update(self) -> Metrics:
-        losses, metrics = self.trial_losses(*self._runs(self.replay))
+        trials, clock = self._runs(self.replay)
+        losses, metrics, known = self.trial_losses(trials, clock)
+        self.targets.add(known, trials.valid)
         self.minimize(losses)
         for step in range(self._head_steps):
             batch = self.targets.sample(self.per_device(self.learned_steps))
@@ -247,13 +249,14 @@ class PredictiveSAC(GuidedMethod):
             self.per_device(max(LEAST_TRIALS, math.ceil(self.batch_size / length))), length
         )
 
-    def trial_losses(self, trials: Steps, clock: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """All losses, and other metrics, on some steps of ``trials [trials, time]``. It caches every step."""
+    def trial_losses(
+        self, trials: Steps, clock: Tensor
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor], Transitions]:
+        """The losses and metrics on some of ``trials [trials, time]``, and every step with its target."""
         seen = self.perception.step_features(trials, self.normalizer, augment=True)
         summaries = self.encoder(seen)  # m_0 to m_T
         whole = self.trunk.transitions(trials, summaries, clock, longest=self.longest_episode, seen=seen)
         known = self.with_targets(whole, trials.valid)
-        self.targets.add(known, trials.valid)
 
         steps = spread_over(trials.valid.flatten(), self.per_device(self.learned_steps))
         at = steps // clock.shape[1], steps % clock.shape[1]
@@ -261,7 +264,7 @@ class PredictiveSAC(GuidedMethod):
         batch = known.map(itemgetter(at))._replace(features=features)
         losses, metrics = self.soft_losses(batch)
         losses |= self.prediction_losses(batch, trials, seen, *at)
-        return losses | dict(self.auxiliary_losses(trials, summaries)), metrics
+        return losses | dict(self.auxiliary_losses(trials, summaries)), metrics, known
 
     @torch.no_grad()
     def with_targets(self, batch: Transitions, valid: Tensor) -> Transitions:
