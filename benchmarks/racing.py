@@ -8,7 +8,6 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from stable_baselines3.common.env_util import make_vec_env
 
 from timings import DEVICE, Rows, fit, seconds_of
 
@@ -16,6 +15,13 @@ PEERS = {"SBX": "sbx", "SB3": "stable_baselines3"}
 RAW = "--model.normalize_observations=false --model.normalize_returns=false"
 CHEETAH_RETURN, CHEETAH_STEPS = 6000, 5000
 Peer = Callable[[Any], Any]
+
+
+def cart_poles(count: int) -> Any:
+    # The page is also rendered where no peer is installed.
+    from stable_baselines3.common.env_util import make_vec_env
+
+    return make_vec_env("CartPole-v1", count)
 
 
 def _sac(width: int) -> tuple[str, Peer]:
@@ -28,7 +34,7 @@ def _sac(width: int) -> tuple[str, Peer]:
 
 def _ppo(peer: Any) -> Any:
     settings = {"n_steps": 256, "batch_size": 256, "n_epochs": 8, "learning_rate": 1e-3, "ent_coef": 0.01}
-    return peer.PPO("MlpPolicy", make_vec_env("CartPole-v1", 16), **settings, seed=0)
+    return peer.PPO("MlpPolicy", cart_poles(16), **settings, seed=0)
 
 
 def _dqn(peer: Any) -> Any:
@@ -38,7 +44,7 @@ def _dqn(peer: Any) -> Any:
         "target_update_interval": 200,
         "policy_kwargs": {"net_arch": [64, 64]},
     }
-    return peer.DQN("MlpPolicy", make_vec_env("CartPole-v1", 8), **settings, seed=0)
+    return peer.DQN("MlpPolicy", cart_poles(8), **settings, seed=0)
 
 
 def _greedy_return(model: Any, episodes: int) -> float:
