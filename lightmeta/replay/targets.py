@@ -21,6 +21,7 @@ class TargetCache:
         self._rows = torch.empty(0, 0, device=device)
         self._written = torch.zeros((), dtype=torch.long, device=device)
 
+    @torch.compiler.disable  # Its first call makes the rows, so the second would compile again.
     @torch.no_grad()
     def add(self, batch: Transitions, valid: Tensor) -> None:
         """Keep the steps of ``batch [trials, time]`` that are ``valid [trials, time]``."""
