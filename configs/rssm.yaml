@@ -11,7 +11,7 @@ model:
     max_grad_norm: 100
     normalize_observations: true
     warmup_steps: 2000
-    warmup_stickiness: 0.7    # or some seeds never see a fast spin, and their model fails on one
+    warmup_stickiness: 0.7    # without it, some seeds' models predict random actions poorly
     updates_per_step: 0.15
     batch_size: 32
     window_steps: 12
