@@ -86,6 +86,8 @@ class RunCheckpoints(Checkpoint):
         try:
             method.calibrate()
         finally:
+            # The checkpoint cannot hold the time of its own writing, and every result should agree with it.
+            method.stop_timing()
             self._save(trainer, method, "last.ckpt")
         method.calibrate(_path(trainer, "best.ckpt"))
 

@@ -270,6 +270,10 @@ class Method(Rebuildable, LightningModule):
         """Book the time spent inside to one of ``seconds_by_phase``."""
         return self._run.stopwatch.timing(phase)
 
+    def stop_timing(self) -> None:
+        """``seconds`` stands still until the next fit."""
+        self._run.stopwatch.stop()
+
     def summary(self, split: str) -> dict[str, float]:
         """The latest results on ``val`` or ``test``, under the names that the logs use."""
         costs = {f"{COST}.{name}": float(each.mean()) for name, each in self.costs.get(split, {}).items()}
@@ -472,7 +476,7 @@ class Method(Rebuildable, LightningModule):
 
     def on_train_end(self) -> None:
         self.calibrate()
-        self._run.stopwatch.stop()
+        self.stop_timing()
         self._updater.stop()
 
     # Evaluation.

@@ -56,8 +56,7 @@ def test_a_larger_budget_extends_a_run_exactly():
     fit()
     first = result()
     fit()
-    untimed = {"seconds": 0, "seconds_by_phase": {}}
-    assert result() | untimed == first | untimed
+    assert result() == first
     fit("--total_steps=400")
     fit("--total_steps=400", "--trainer.default_root_dir=whole")
     assert same_weights(model_in(RUN), model_in("whole"))
