@@ -1,6 +1,8 @@
 """Skew-Fit (Pong et al., 2020), which without skew is RIG (Nair et al., 2018)."""
 
 import math
+from collections.abc import Iterator
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -24,6 +26,13 @@ from lightmeta.nn.policies.head import masking
 from lightmeta.replay.working_set import WorkingSet
 from lightmeta.settings import checks
 from lightmeta.spec import Spec, Steps, Transitions
+
+# A CPU takes longer to map the memory of a larger temporary tensor than to fill it.
+PART_NUMBERS = 2**20
+
+
+def in_parts(rows: Tensor, numbers_per_row: int) -> tuple[Tensor, ...]:
+    return rows.split(max(1, PART_NUMBERS // numbers_per_row)) if rows.is_cpu else (rows,)
 
 
 class SkewFit(ActorCriticMethod):
@@ -152,8 +161,9 @@ class SkewFit(ActorCriticMethod):
         frames = windows.next_observation[..., self.columns]
         first_frame = first.observation[..., self.columns]
         context, last = self.vae.context(first_frame), frames[:, -1]
-        samples, estimator = self.likelihood_samples, self.estimator
-        log_density = self.vae.log_likelihood(last, context, samples=samples, estimator=estimator)
+        estimate = partial(self.vae.log_likelihood, samples=self.likelihood_samples, estimator=self.estimator)
+        parts = (in_parts(each, self.likelihood_samples * last.shape[-1]) for each in (last, context))
+        log_density = torch.cat([*map(estimate, *parts)])
         code = self.vae.codes(frames[:, -1:], context)[0][:, 0]
         if self.neighbour_radius:
             log_density = log_density + neighbour_counts(code, self.neighbour_radius).log()
@@ -162,34 +172,39 @@ class SkewFit(ActorCriticMethod):
         seen = {"place": places, "frames": frames, "first_frame": first_frame}
         self.weighted.fill(seen | {"code": code, "weight": weight})
 
-    def sample_episodes(self) -> Steps:
-        """``[episodes, time]``: ``skewed_share`` by the weight of one of their frames, the rest uniformly."""
+    def sample_episodes(self) -> Iterator[Steps]:
+        """Parts ``[episodes, time]``: ``skewed_share`` by the weight of a frame, and the rest uniformly."""
         count = self.per_device(self.encoded_episodes)
         skewed = round(self.skewed_share * count)
         rare = draw_by_weight(self.weighted["weight"], torch.rand(skewed, device=self.device))
         places = torch.cat([self.weighted["place"][rare], self.replay.sample_places(count - skewed)])
-        return self.replay.episodes_around(places)
+        numbers = self.replay.episode_steps * self.spec.observation_size
+        return map(self.replay.episodes_around, in_parts(places, numbers))
 
     def encode_episodes(self) -> None:
         """Draw episodes from replay, and put the current VAE's codes in place of their frames."""
-        episodes, agent = self.sample_episodes(), self.agent()
+        parts = [self._with_codes(episodes) for episodes in self.sample_episodes()]
+        rows = {name: torch.cat([part[name] for part in parts]).flatten(0, 1) for name in parts[0]}
+        valid = rows.pop("valid")
+        self.encoded.fill(rows | {"row": torch.arange(len(valid), device=self.device)}, usable=valid)
+
+    def _with_codes(self, episodes: Steps) -> dict[str, Tensor]:
+        agent = self.agent()
         first_frame = episodes.observation[:, :1, self.columns]
         frames = torch.cat([first_frame, episodes.next_observation[..., self.columns]], 1)
         context = self.vae.context(frames[:, 0])
         codes, _ = self.vae.codes(frames, context)
         time = torch.arange(episodes.valid.shape[1], device=self.device)
-        steps = {
+        return {
             "numbers": agent.numbers(episodes.observation),
             "next_numbers": agent.numbers(episodes.next_observation),
             "context": context.unsqueeze(1).expand(-1, len(time), -1),
             "code": codes[:, :-1],
             "next_code": codes[:, 1:],
             "action": episodes.action,
-            "row": torch.arange(episodes.valid.numel(), device=self.device).view_as(episodes.valid),
+            "valid": episodes.valid,
             "steps_left": episodes.valid.sum(1, keepdim=True) - time,
         } | {name: each for name, each in episodes.columns().items() if name.endswith("action_mask")}
-        rows = {name: each.flatten(0, 1) for name, each in steps.items()}
-        self.encoded.fill(rows, usable=episodes.valid.flatten())
 
     def sample_batch(self) -> Transitions:
         """Encoded steps with new goals and their rewards. Those ``in_hindsight`` come first."""

@@ -279,9 +279,23 @@ def test_a_share_of_the_episodes_are_those_of_the_heaviest_frames():
     model = SkewFit(data.spec, warmup_steps=10**6, encoded_episodes=400, skewed_share=0.75)
     fit(model, data, 400)
     model.weighted["weight"].zero_()[5] = 1
-    frames = model.sample_episodes().next_observation[..., model.columns]
+    frames = torch.cat([each.next_observation[..., model.columns] for each in model.sample_episodes()])
     holds = (frames == model.weighted["frames"][5, -1]).all(-1).any(-1)
     assert holds[:300].all() and holds[300:].float().mean() < 0.1
+
+
+def test_episodes_are_encoded_alike_in_parts_and_at_once(monkeypatch):
+    data = small_data("GoalPoint")
+    model = SkewFit(data.spec, warmup_steps=10**6, encoded_episodes=7)
+    fit(model, data, 400)
+    found = []
+    for numbers, parts in [(1, 7), (10**9, 1)]:
+        monkeypatch.setattr("lightmeta.methods.skew_fit.PART_NUMBERS", numbers)
+        assert len([*model.sample_episodes()]) == parts
+        torch.manual_seed(0)
+        model.encode_episodes()
+        found.append({name: model.encoded[name].clone() for name in ("next_code", "row", "steps_left")})
+    assert_close(*found)
 
 
 def test_training_reads_neither_the_envs_goal_nor_its_reward():
