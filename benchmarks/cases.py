@@ -69,7 +69,7 @@ LEARNING = {
     "dreamer-arm": dreamer("HiddenArm", seeds=3, target=0.9 * 9.5),
     "dreamer-arm-blind": dreamer("HiddenArm", {"model.world_model.reads_reward": False}),
     "pearl-cheetah": body("pearl-cheetah.yaml", score="worst", trials=40, target=300, minutes=30),
-    "pearl-cheetah-vel": body("pearl-cheetah-vel.yaml", score="last", target=-80, minutes=45),
+    "pearl-cheetah-vel": body("pearl-cheetah-vel.yaml", steps=1_000_000, score="last", target=-30),
     "pearl-ant": body("pearl-cheetah.yaml", "AntDir"),
     "pearl-walker": body("pearl-cheetah.yaml", "WalkerRandParams"),
     "varibad-cheetah": body("varibad.yaml", "CheetahDir"),
@@ -92,7 +92,9 @@ LEARNING = {
     "default-push-mixed.control": world("default.yaml", MIXED_PUSH, NO_MEMORY, 2_000_000),
     "default-push": default_world(PUSH, steps=2_000_000, target=0.6),
     "default-push.control": world("default.yaml", PUSH, NO_MEMORY, 2_000_000),
-    "default-ml10": default_world("MetaWorldML10", steps=5_000_000, target=0.2, minutes=240),
+    "default-ml10": default_world("MetaWorldML10", steps=5_000_000, target=0.2, minutes=240).but(
+        measure=measures.training_kinds, bounds={"training_kinds": (0.5, 1)}
+    ),
     "tdm": goals("tdm.yaml", seeds=3, measure=measures.other_planners, target=0.95),
     "tdm-wall": wall(seeds=5, measure=measures.wall_planners, bounds={"GraphSearch": (0.8, 1)}),
     "tdm-distilled": wall(flags=DISTILLED),

@@ -106,6 +106,15 @@ def settled_success(run: Run) -> Figures:
     return {"settled": on_test_tasks(data, agent, "success").mean()}
 
 
+def training_kinds(run: Run) -> Figures:
+    """Also the success on validation's goals, which are new ones of the training kinds, by the same test."""
+    settings = data_settings(run)
+    settings["test_tasks"] = lightmeta.TaskDataModule(**settings).tasks["val"]
+    agent = lightmeta.Method.load_from_checkpoint(run.checkpoint).eval().agent()
+    success = on_test_tasks(lightmeta.TaskDataModule(**settings), agent, "success")
+    return settled_success(run) | {"training_kinds": success.mean()}
+
+
 def swing(run: Run) -> Figures:
     """The highest validation return less the lowest, in the last fifth of the run."""
     curve = logged(run, "val/return")
