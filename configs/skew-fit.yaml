@@ -13,9 +13,10 @@ model:
     wander_steps: 12
     max_distance: 0.7
     octaves: 2
-    skewed_share: 0.75
-    future_share: 0.6
-    imitation_weight: 1.0
+    skewed_share: 0.5
+    future_share: 0.35
+    goal_draws: 5
+    imitation_weight: 1.7
     weighted_frames: 2048
     encoded_episodes: 512
     hidden_sizes: [128, 128]
@@ -33,7 +34,7 @@ model:
     updates_per_step: 0.08
     vae_updates_per_step: 0.02
     replay_capacity: 300000
-    target_rate: 0.05
+    target_rate: 0.1
     temperature: 0.03
 data:
   env: UWall

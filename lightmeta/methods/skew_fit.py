@@ -55,7 +55,9 @@ class SkewFit(ActorCriticMethod):
         likelihood_samples: The samples of z in that estimate.
         weighted_frames: The frames that a round weighs, summed over the devices.
         future_share: The share of an update's goals that are later states of the episode. The rest are drawn.
-        imitation_weight: For those goals, the actor is also drawn to the actions that led there.
+        goal_draws: Most drawn goals are the nearest of so many. Hindsight offers only reached goals,
+            so without these the critic seldom meets one that is near but behind a wall.
+        imitation_weight: For hindsight goals, the actor is also drawn to the actions that led there.
         encoded_episodes: The episodes that a round's RL updates draw from, summed over the devices.
         skewed_share: The share of those that are drawn by the weights too, for the ways to rare frames.
         batch_size: The steps in one RL update, summed over the devices.
@@ -82,6 +84,7 @@ class SkewFit(ActorCriticMethod):
         likelihood_samples: int = 10,
         weighted_frames: int = 1024,
         future_share: float = 0.5,
+        goal_draws: int = 1,
         imitation_weight: float = 0.0,
         encoded_episodes: int = 128,
         skewed_share: float = 0.0,
@@ -98,7 +101,7 @@ class SkewFit(ActorCriticMethod):
         checks.positive(likelihood_samples=likelihood_samples, weighted_frames=weighted_frames)
         checks.positive(encoded_episodes=encoded_episodes, batch_size=batch_size, max_distance=max_distance)
         checks.positive(vae_learning_rate=vae_learning_rate, vae_batch_size=vae_batch_size)
-        checks.positive(neighbour_radius=neighbour_radius)
+        checks.positive(neighbour_radius=neighbour_radius, goal_draws=goal_draws)
         checks.non_negative(
             vae_updates_per_step=vae_updates_per_step, wander_steps=wander_steps, octaves=octaves
         )
@@ -120,7 +123,7 @@ class SkewFit(ActorCriticMethod):
         self.estimator, self.likelihood_samples, self.batch_size = estimator, likelihood_samples, batch_size
         self.weighted_frames, self.encoded_episodes = weighted_frames, encoded_episodes
         self.skewed_share, self.imitation_weight = skewed_share, imitation_weight
-        self.neighbour_radius = neighbour_radius
+        self.neighbour_radius, self.goal_draws = neighbour_radius, goal_draws
         self.vae_learning_rate, self.vae_batch_size = vae_learning_rate, vae_batch_size
         self.vae_updates_per_step, self.wander_steps, self.octaves = (
             vae_updates_per_step,
@@ -210,7 +213,7 @@ class SkewFit(ActorCriticMethod):
         """Encoded steps with new goals and their rewards. Those ``in_hindsight`` come first."""
         steps, agent = self.encoded.next_minibatch(self.per_device(self.batch_size)), self.exploring_agent()
         later = steps["row"] + (torch.rand_like(steps["steps_left"]) * steps["steps_left"]).long()
-        proposed = agent.propose(torch.randn_like(steps["code"]))
+        proposed = self.drawn_goals(steps["code"], agent)
         goal = self.encoded["next_code"][later].where(self.in_hindsight(later).unsqueeze(1), proposed)
         reward = -(steps["next_code"] - goal).norm(dim=-1).clamp(max=self.max_distance or math.inf)
         before = agent.joined(steps["numbers"], steps["context"], steps["code"], goal)
@@ -218,6 +221,13 @@ class SkewFit(ActorCriticMethod):
         masks = steps.get("action_mask"), steps.get("next_action_mask")
         terminated = torch.zeros_like(reward)  # No goal ends an episode.
         return Transitions(before, steps["action"], reward, after, terminated, *masks)
+
+    def drawn_goals(self, code: Tensor, agent: GoalSettingAgent) -> Tensor:
+        """For two in three of ``code [steps, latent]`` the nearest of ``goal_draws``; else the first."""
+        noise = torch.randn_like(code.repeat(self.goal_draws, 1))
+        goals, rows = agent.propose(noise).view(-1, *code.shape), torch.arange(len(code), device=code.device)
+        nearest = (goals - code).norm(dim=-1).argmin(0) * (rows % 3 > 0)
+        return goals[nearest, rows]
 
     def in_hindsight(self, rows: Tensor) -> Tensor:
         """Which of a batch's ``rows [steps]`` have a later state of their episode as their goal."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -282,6 +283,13 @@ def test_a_share_of_the_episodes_are_those_of_the_heaviest_frames():
     frames = torch.cat([each.next_observation[..., model.columns] for each in model.sample_episodes()])
     holds = (frames == model.weighted["frames"][5, -1]).all(-1).any(-1)
     assert holds[:300].all() and holds[300:].float().mean() < 0.1
+
+
+def test_two_in_three_drawn_goals_are_the_nearest_of_their_draws():
+    model = SkewFit(small_data("GoalPoint").spec, goal_draws=2)
+    draws = tensor([[5.0], [5], [5], [5], [1], [1], [9], [1]])
+    agent = SimpleNamespace(propose=lambda noise: draws.view_as(noise))
+    assert model.drawn_goals(torch.zeros(4, 1), agent).flatten().tolist() == [5, 1, 5, 5]
 
 
 def test_episodes_are_encoded_alike_in_parts_and_at_once(monkeypatch):
