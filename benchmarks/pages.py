@@ -19,7 +19,7 @@ Rows = list[dict[str, Any]]
 
 def number(value: float, places: int = 2) -> str:
     """Halves round away from zero, as they are written and not as they are stored."""
-    return str(Decimal(f"{value:.9f}").quantize(Decimal(10) ** -places, ROUND_HALF_UP))
+    return format(Decimal(f"{value:.9f}").quantize(Decimal(10) ** -places, ROUND_HALF_UP), "zf")
 
 
 def spanned(values: Sequence[float], places: int = 2, unit: str = "") -> str:
