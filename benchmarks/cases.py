@@ -69,7 +69,7 @@ LEARNING = {
     "dreamer-arm": dreamer("HiddenArm", seeds=3, target=0.9 * 9.5),
     "dreamer-arm-blind": dreamer("HiddenArm", {"model.world_model.reads_reward": False}),
     "pearl-cheetah": body("pearl-cheetah.yaml", score="worst", trials=40, target=300, minutes=30),
-    "pearl-cheetah-vel": body("pearl-cheetah-vel.yaml", steps=1_000_000, score="last", target=-30),
+    "pearl-cheetah-vel": body("pearl-cheetah-vel.yaml", steps=10**6, score="last", target=-30, minutes=45),
     "pearl-ant": body("pearl-cheetah.yaml", "AntDir"),
     "pearl-walker": body("pearl-cheetah.yaml", "WalkerRandParams"),
     "varibad-cheetah": body("varibad.yaml", "CheetahDir"),

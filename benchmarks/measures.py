@@ -77,6 +77,12 @@ def on_test_tasks(data: lightmeta.TaskDataModule, agent: Agent, name: str) -> to
     return torch.cat([getattr(score(data.evaluation_trials(agent, "test", each)), name) for each in batches])
 
 
+def success_under(run: Run, settings: dict[str, Any]) -> float:
+    """The success of the run's agent on the test tasks of other data ``settings``."""
+    agent = lightmeta.Method.load_from_checkpoint(run.checkpoint).eval().agent()
+    return on_test_tasks(lightmeta.TaskDataModule(**settings), agent, "success").mean().item()
+
+
 class Settled(Agent):
     """An ``agent`` whose memory takes in nothing after so many ``episodes``."""
 
@@ -110,9 +116,7 @@ def training_kinds(run: Run) -> Figures:
     """Also the success on validation's goals, which are new ones of the training kinds, by the same test."""
     settings = data_settings(run)
     settings["test_tasks"] = lightmeta.TaskDataModule(**settings).tasks["val"]
-    agent = lightmeta.Method.load_from_checkpoint(run.checkpoint).eval().agent()
-    success = on_test_tasks(lightmeta.TaskDataModule(**settings), agent, "success")
-    return settled_success(run) | {"training_kinds": success.mean()}
+    return settled_success(run) | {"training_kinds": success_under(run, settings)}
 
 
 def swing(run: Run) -> Figures:
@@ -191,9 +195,7 @@ def coverage_and_hard_test(run: Run) -> Figures:
     """Also the success of a run on the wall if it starts inside the cup, with the goal just under it."""
     settings = data_settings(run)
     settings["env_kwargs"]["hard_test"] = True
-    agent = lightmeta.Method.load_from_checkpoint(run.checkpoint).eval().agent()
-    success = on_test_tasks(lightmeta.TaskDataModule(**settings), agent, "success")
-    return coverage(run) | {"hard_test": success.mean()}
+    return coverage(run) | {"hard_test": success_under(run, settings)}
 
 
 def last_episode(run: Run) -> Figures:
