@@ -17,9 +17,10 @@ class Case(NamedTuple):
         env: An env's name, or settings of the data block. By default it is the config's own.
         flags: Further settings, under dotted keys.
         steps: The budget. By default it is the config's own.
-        procedure: Besides a plain ``fit``, it may first ``collect`` a dataset of its env or ``cluster`` walks
-            into tasks, and that time counts too. It may ``tune`` or ``reuse`` the agents of the case that it
-            ``needs``, be the adaptive agent of a ``compare``, or be the ``peer``, which has no config.
+        procedure: Besides a plain ``fit``, it may first ``collect`` a dataset of its env, have the env's
+            scripts ``demonstrate`` or ``cluster`` walks into tasks, and that time counts too. It may ``tune``
+            or ``reuse`` the agents of the case that it ``needs``, be the adaptive agent of a ``compare``, or
+            be the ``peer``, which has no config.
         needs: The name of a case that trains first.
         retest: Data settings with which the agents are tested again. That test is the one that counts.
         score: The return of the ``trial``, of its ``last`` episode, or of that in the ``worst`` task; or the
@@ -42,7 +43,7 @@ class Case(NamedTuple):
     flags: dict[str, Any] | None = None
     steps: int | None = None
     seeds: int = 1
-    procedure: Literal["fit", "collect", "cluster", "tune", "reuse", "compare", "peer"] = "fit"
+    procedure: Literal["fit", "collect", "demonstrate", "cluster", "tune", "reuse", "compare", "peer"] = "fit"
     needs: str = ""
     retest: dict[str, Any] | None = None
     score: Literal["trial", "last", "worst", "success"] = "trial"

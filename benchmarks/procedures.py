@@ -3,13 +3,14 @@
 import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import lightmeta
 from case import Case, Figures
+from demonstrating import demonstrate
 from lightmeta import Run, cli
 from lightmeta.runs.configs.layers import read_file
 
@@ -35,6 +36,15 @@ def provide_examples(folder: Path) -> None:
         code = next(block for block in blocks if f"class {module.title()}(" in block)
         (folder / f"{module}.py").write_text(code + more, encoding="utf-8")
     sys.path.insert(0, str(folder))
+
+
+def written_once(logs: Path, write: Callable[[], object]) -> float:
+    """The seconds that it took to ``write`` these ``logs``, now or in an earlier call."""
+    if not (timed := logs.with_name(f"{logs.name}.seconds")).exists():
+        start = time.perf_counter()
+        write()
+        timed.write_text(str(time.perf_counter() - start))
+    return float(timed.read_text())
 
 
 @dataclass
@@ -88,8 +98,7 @@ class Bench:
         case = self.cases[name]
         if case.procedure == "fit":
             return [(name, case.settings | {"seeds": case.seeds}, 0)]
-        prepare = {"collect": self._collect, "cluster": self._cluster, "tune": self._tune}[case.procedure]
-        starts = [prepare(case, seed) for seed in range(case.seeds)]
+        starts = [getattr(self, f"_{case.procedure}")(case, seed) for seed in range(case.seeds)]
         return [
             (f"{name}.{seed}", case.settings | start | {"seed_everything": seed, "seeds": 1}, seconds)
             for seed, (start, seconds) in enumerate(starts)
@@ -98,11 +107,13 @@ class Bench:
     def _collect(self, case: Case, seed: int) -> tuple[dict[str, Any], float]:
         env = case.data["env"]
         logs = self.folder / "logs" / f"{env}-{seed}"
-        if not (timed := logs.with_name(f"{logs.name}.seconds")).exists():
-            start, flags = time.perf_counter(), [f"--data.env={env}", f"--seed_everything={seed}"]
-            cli.main(["collect", "--config=collect.yaml", *flags, f"--out={logs}"])
-            timed.write_text(str(time.perf_counter() - start))
-        return {"data.path": logs}, float(timed.read_text())
+        flags = ["--config=collect.yaml", f"--data.env={env}", f"--seed_everything={seed}", f"--out={logs}"]
+        return {"data.path": logs}, written_once(logs, lambda: cli.main(["collect", *flags]))
+
+    def _demonstrate(self, case: Case, seed: int) -> tuple[dict[str, Any], float]:
+        logs = self.folder / "demonstrations" / f"{case.data['env']}-{seed}"
+        env = lightmeta.TaskDataModule(**case.data).family.make()
+        return {"data.demonstrations": logs}, written_once(logs, lambda: demonstrate(env, logs, seed))
 
     def _cluster(self, _: Case, seed: int) -> tuple[dict[str, Any], float]:
         run = lightmeta.fit("clustering.yaml", out=self.folder / "clusters" / str(seed), seed_everything=seed)

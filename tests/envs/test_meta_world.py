@@ -87,6 +87,35 @@ def test_random_pucks_change_only_the_pucks_of_training(name):
     assert len(seen) > 5 and seen <= pucks(plain, "train", range(50))
 
 
+def scripted_episode(env, task):
+    env.set_task(task)
+    steps = [(env.reset(seed=0)[0], 0, False, False, {})]
+    while not steps[-1][3]:
+        steps.append(env.step(env.scripted_action(steps[-1][0])))
+    return np.array([each[0] for each in steps]), any(each[4].get("success") for each in steps)
+
+
+def test_the_script_is_told_the_goal_that_the_observation_hides():
+    data = TaskDataModule("MetaWorldML1", env_kwargs={"name": "pick-place-v3", "training_steps": 100})
+    observations, succeeded = scripted_episode(data.family.make(), data.tasks["train"][0])
+    assert succeeded and not observations[:, -3:].any()
+
+
+@pytest.mark.slow
+def test_a_simulator_is_handed_on_and_keeps_nothing_of_its_last_task():
+    data = TaskDataModule("MetaWorldML10", env_kwargs={"training_steps": 80})
+    tasks, first, second = data.tasks["train"], data.family.make(), data.family.make()
+    kinds = {task["env"]: task for task in tasks}
+    for name, task in kinds.items():
+        expected, _ = scripted_episode(first, task)
+        scripted_episode(first, task | {"goal": 0})
+        used = first._env
+        scripted_episode(first, next(each for other, each in kinds.items() if other != name))
+        found, _ = scripted_episode(second, task)
+        assert second._env is used and first._env is not used
+        assert np.array_equal(found, expected)
+
+
 def test_bad_settings_are_named():
     with pytest.raises(ConfigError, match="random_pucks needs one of reach-v3"):
         TaskDataModule("MetaWorldML1", env_kwargs={"name": "door-open-v3", "random_pucks": True})

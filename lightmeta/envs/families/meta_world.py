@@ -5,8 +5,10 @@ keeps the episodes that end first, which are the successes.
 """
 
 import pickle
+import warnings
+from collections import defaultdict, deque
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, partial
 from itertools import product
 from typing import Any, Literal
 
@@ -14,6 +16,7 @@ import gymnasium
 import metaworld
 import numpy as np
 from metaworld import env_dict
+from metaworld.policies import ENV_POLICY_MAP
 
 from lightmeta.envs.tasks import Task
 from lightmeta.errors import ConfigError
@@ -23,6 +26,9 @@ GOALS = 50
 VALIDATION_GOALS = 10
 # The kinds whose task is a puck's place and then a goal's. Their reset hangs if those are nearer than this.
 PUCK_KINDS, LEAST_GAP = ("reach-v3", "push-v3", "pick-place-v3"), 0.15
+
+# Building a simulator takes as long as 400 steps, so an env that changes its kind hands its own on.
+_spare: defaultdict[tuple, deque] = defaultdict(partial(deque, maxlen=8))
 
 
 @cache
@@ -109,12 +115,21 @@ class MetaWorld(gymnasium.Env):
     def _payload(self) -> Any:
         return self._payloads(self.task["env"], self.task["split"])[self.task["goal"]]
 
+    def _change_kind(self, cls: Any) -> None:
+        if self._env and not self.render_mode:
+            _spare[type(self._env), *self._settings.values()].append(self._env)
+        else:
+            self.close()
+        try:
+            self._env = _spare[cls, *self._settings.values()].pop()
+        except IndexError:
+            self._env = cls(**self._settings)
+
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
         super().reset(seed=seed)
         cls: Any = {**self.classes["train"], **self.classes["test"]}[self.task["env"]]
         if type(self._env) is not cls:
-            self.close()
-            self._env = cls(**self._settings)
+            self._change_kind(cls)
         self._env.set_task(self._payload())
         # Its reset ignores a seed.
         self._env.seed(int(self.np_random.integers(2**31)))
@@ -125,6 +140,13 @@ class MetaWorld(gymnasium.Env):
         limit = self.training_steps if self.task["split"] == "train" else self.episode_steps
         truncated = self._env.curr_path_length >= limit
         return observation, float(reward), terminated, truncated, {"success": bool(info["success"])}
+
+    def scripted_action(self, observation: np.ndarray) -> np.ndarray:
+        """What the package's scripted policy does after ``observation [39]``. It is told the hidden goal."""
+        told = np.concatenate([observation[:-3], self._env._target_pos])
+        # It warns of every action that has to be clipped.
+        with warnings.catch_warnings(action="ignore"):
+            return ENV_POLICY_MAP[self.task["env"]]().get_action(told).clip(-1, 1)
 
     def render(self) -> Any:
         return self._env and self._env.render()
