@@ -52,6 +52,16 @@ def test_many_cheap_steps_keep_their_envs(capsys):
     assert printed(capsys, "--config=rl2.yaml", "--total_steps=3e6")["data.num_envs"] == 128
 
 
+def test_logs_of_long_trials_are_read_in_ten_batches(capsys):
+    Path("logs.csv").write_text("x,u,r\n" + "".join(f"{step % 7},0.{step % 9},1\n" for step in range(201)))
+    logs = ["--data.path=logs.csv", "--data.columns={observation: [x], action: [u], reward: r}"]
+    longer = printed(capsys, "--config=default.yaml", "--total_steps=1e5", *logs)
+    assert longer["data.steps_per_batch"] == 10_000
+    quick = ["--model.updates_per_step=0.001", "--model.hidden_sizes=[8]", "--trainer.default_root_dir=run"]
+    main(["fit", "--config=default.yaml", "--total_steps=2000", *logs, *quick])
+    assert result(Path("run"))["env_steps"] == 2000
+
+
 def test_what_the_user_gave_is_kept(capsys):
     Path("mine.yaml").write_text("total_steps: 3e4\nmodel: {init_args: {warmup_steps: 7}}")
     settings = printed(capsys, "--config=default.yaml", "--config=mine.yaml", "--data.num_envs=99")

@@ -50,6 +50,9 @@ def planned(layers: Sequence[Layer], budget: int | None) -> list[Layer]:
         _fit(file, wanted, faithful=bool(path and path.parent.name == "paper"))
         if any("num_envs" in layer.data or _names_other_data(layer) for layer in given):
             file.data.pop("steps_per_batch", None)
+        elif "steps_per_batch" in file.data and any("path" in layer.data for layer in given):
+            # Logs are all there from the start, so a batch need only be small beside the schedules.
+            file.data["steps_per_batch"] = math.ceil(wanted / LEAST_BATCHES)
         file.content |= {"total_steps": total, "planned_steps": wanted}
     return layers
 
@@ -79,7 +82,7 @@ def _fit(file: File, budget: int, *, faithful: bool) -> None:
         # Evaluation needs its copies too. Where trials are long, steps_per_batch uses fewer.
         shrink("num_envs", math.sqrt(share), least=32)
     shrink("steps_per_batch", share, least=1)
-    if not _names_other_data(file):
+    if not (_names_other_data(file) or "path" in data):
         data.setdefault("steps_per_batch", math.ceil(budget / LEAST_BATCHES))
 
 
@@ -133,11 +136,11 @@ def names_method(layer: Layer) -> bool:
 
 
 def _names_other_data(layer: Layer) -> bool:
-    """Whether it sets a DataModule that is no ``TaskDataModule``."""
+    """Whether it names a DataModule's class that is no ``TaskDataModule``."""
     block = layer.content.get("data") if isinstance(layer, File) else layer.key == "--data" and layer.value
     named = block.get("class_path") if isinstance(block, dict) else block
     other = bool(named) and not str(named).endswith(("lightmeta.TaskDataModule", "data.TaskDataModule"))
-    return other or bool(layer.data.keys() & {"path", "class_path"})
+    return other or "class_path" in layer.data
 
 
 def summary(settings: Settings) -> str:
