@@ -18,9 +18,9 @@ class Case(NamedTuple):
         flags: Further settings, under dotted keys.
         steps: The budget. By default it is the config's own.
         procedure: Besides a plain ``fit``, it may first ``collect`` a dataset of its env, have the env's
-            scripts ``demonstrate`` or ``cluster`` walks into tasks, and that time counts too. It may ``tune``
-            or ``reuse`` the agents of the case that it ``needs``, be the adaptive agent of a ``compare``, or
-            be the ``peer``, which has no config.
+            scripts ``demonstrate`` one, or ``cluster`` walks into tasks, and that time counts too. It may
+            ``tune`` or ``reuse`` the agents of the case that it ``needs``, be the adaptive agent of a
+            ``compare``, or be the ``peer``, which has no config.
         needs: The name of a case that trains first.
         retest: Data settings with which the agents are tested again. That test is the one that counts.
         score: The return of the ``trial``, of its ``last`` episode, or of that in the ``worst`` task; or the

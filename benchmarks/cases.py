@@ -38,6 +38,32 @@ REACHABILITY = {"model.critic": "ReachabilityCritic", "model.planner": "GraphSea
 REACHABILITY |= {"model.goal_radius": 0.1, "model.temperature": 0.02}
 PLANE = {"env": "GoalPoint", "env_kwargs.image_size": 16, "env_kwargs.start": "origin"}
 
+
+def ml10(settings: dict[str, Any], env_kwargs: dict[str, Any], **more: Any) -> Case:
+    """With short training episodes, and a horizon to suit them."""
+    env = {"env": "MetaWorldML10", "env_kwargs": {"training_steps": 200} | env_kwargs}
+    flags = {"model.discount": 0.98} | settings
+    return world("default.yaml", env, flags, measure=measures.training_kinds, minutes=240, **more)
+
+
+def played_once(case: Case) -> dict[str, Any]:
+    """Without memory, a test's 13 episodes on a goal are all the same."""
+    return {"data.env_kwargs": case.data["env_kwargs"] | {"adaptation_episodes": 0, "scored_episodes": 1}}
+
+
+HALF_OF_KINDS = {"training_kinds": (0.5, 1)}
+LOG_ML10 = ml10(
+    {"model.batch_size": 1600, "model.sampling.luck_weight": 0, "data.num_envs": 40},
+    {"log_rewards": True},
+    steps=5_000_000,
+)
+SCRIPTED = ml10(
+    {"model.batch_size": 2000, "model.hidden_sizes": [256, 256], "model.guidance.trust": 0.1},
+    {},
+    steps=150_000,
+    procedure="demonstrate",
+)
+
 LEARNING = {
     "sac": single("sac.yaml", target=-200, minutes=3),
     "dqn": single("dqn.yaml", target=475, minutes=3),
@@ -70,6 +96,8 @@ LEARNING = {
     "dreamer-arm-blind": dreamer("HiddenArm", {"model.world_model.reads_reward": False}),
     "pearl-cheetah": body("pearl-cheetah.yaml", score="worst", trials=40, target=300, minutes=30),
     "pearl-cheetah-vel": body("pearl-cheetah-vel.yaml", steps=10**6, score="last", target=-30, minutes=45),
+    "pearl-cheetah.control": body("pearl-cheetah.yaml", None, NO_CONTEXT, trials=40),
+    "pearl-cheetah-vel.control": body("pearl-cheetah-vel.yaml", None, NO_CONTEXT, 10**6, score="last"),
     "pearl-ant": body("pearl-cheetah.yaml", "AntDir"),
     "pearl-walker": body("pearl-cheetah.yaml", "WalkerRandParams"),
     "varibad-cheetah": body("varibad.yaml", "CheetahDir"),
@@ -93,8 +121,12 @@ LEARNING = {
     "default-push": default_world(PUSH, steps=2_000_000, target=0.6),
     "default-push.control": world("default.yaml", PUSH, NO_MEMORY, 2_000_000),
     "default-ml10": default_world("MetaWorldML10", steps=5_000_000, target=0.2, minutes=240).but(
-        measure=measures.training_kinds, bounds={"training_kinds": (0.5, 1)}
+        measure=measures.settled_and_training_kinds, bounds=HALF_OF_KINDS
     ),
+    "default-ml10-log": LOG_ML10.but(target=0.2, bounds=HALF_OF_KINDS),
+    "default-ml10-log.control": LOG_ML10.but(NO_MEMORY | played_once(LOG_ML10)),
+    "default-ml10-scripted": SCRIPTED.but(target=0.2, bounds=HALF_OF_KINDS),
+    "default-ml10-scripted.control": SCRIPTED.but(NO_MEMORY | played_once(SCRIPTED)),
     "tdm": goals("tdm.yaml", seeds=3, measure=measures.other_planners, target=0.95),
     "tdm-wall": wall(seeds=5, measure=measures.wall_planners, bounds={"GraphSearch": (0.8, 1)}),
     "tdm-distilled": wall(flags=DISTILLED),
@@ -182,7 +214,7 @@ COMPARISON = {
     **across("pearl", method("pearl.yaml", floor=0, label="PEARL"), *FIVE, long_trials=True),
     **across("varibad", method("varibad.yaml", floor=0.7, label="VariBAD"), *FIVE),
     **across("rl2", method("rl2.yaml", floor=0.7, label="RL²"), *FIVE),
-    **across("recurrent-sac", Case("recurrent-sac.yaml", table="methods", label="SAC with memory"), *FIVE),
+    **across("recurrent-sac", method("recurrent-sac.yaml", label="SAC with memory"), *FIVE),
     **across("metacure", METACURE, "SparsePointRobot"),
     **across("ocean-step", ocean(flags=NO_CONTEXT), "GoalSequence"),
     **across("ocean-global", ocean(flags=Z_ALONE), "GoalSequence"),

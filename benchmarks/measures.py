@@ -113,10 +113,14 @@ def settled_success(run: Run) -> Figures:
 
 
 def training_kinds(run: Run) -> Figures:
-    """Also the success on validation's goals, which are new ones of the training kinds, by the same test."""
-    settings = data_settings(run)
+    """The success on validation's goals, which are new ones of the training kinds, by the same test."""
+    settings = {key: data_settings(run)[key] for key in ("env", "env_kwargs", "wrappers", "num_envs")}
     settings["test_tasks"] = lightmeta.TaskDataModule(**settings).tasks["val"]
-    return settled_success(run) | {"training_kinds": success_under(run, settings)}
+    return {"training_kinds": success_under(run, settings)}
+
+
+def settled_and_training_kinds(run: Run) -> Figures:
+    return settled_success(run) | training_kinds(run)
 
 
 def swing(run: Run) -> Figures:

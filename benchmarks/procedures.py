@@ -111,9 +111,9 @@ class Bench:
         return {"data.path": logs}, written_once(logs, lambda: cli.main(["collect", *flags]))
 
     def _demonstrate(self, case: Case, seed: int) -> tuple[dict[str, Any], float]:
-        logs = self.folder / "demonstrations" / f"{case.data['env']}-{seed}"
+        logs = self.folder / "scripted" / f"{case.data['env']}-{seed}"
         env = lightmeta.TaskDataModule(**case.data).family.make()
-        return {"data.demonstrations": logs}, written_once(logs, lambda: demonstrate(env, logs, seed))
+        return {"data.path": logs}, written_once(logs, lambda: demonstrate(env, logs, seed))
 
     def _cluster(self, _: Case, seed: int) -> tuple[dict[str, Any], float]:
         run = lightmeta.fit("clustering.yaml", out=self.folder / "clusters" / str(seed), seed_everything=seed)

@@ -99,7 +99,7 @@ def test_a_case_can_be_planned(name, monkeypatch):
         pytest.importorskip("popgym")
     monkeypatch.setattr(sys, "path", [*sys.path])
     procedures.provide_examples(Path.cwd())
-    logs = {"data.path": "logs"} if case.procedure == "collect" else {}
+    logs = {"data.path": "logs"} if case.procedure in ("collect", "demonstrate") else {}
     with as_command([]):
         plan = Plan(layers_of([case.config, case.settings | logs]))
         if not logs:

@@ -116,7 +116,19 @@ def test_a_simulator_is_handed_on_and_keeps_nothing_of_its_last_task():
         assert np.array_equal(found, expected)
 
 
+def test_log_rewards_change_nothing_else():
+    envs = [
+        TaskDataModule("MetaWorldML1", env_kwargs={"log_rewards": each}).family.make()
+        for each in (False, True)
+    ]
+    plain, logged = (env.reset(seed=0) and env.step(np.ones(4)) for env in envs)
+    assert logged[1] == pytest.approx(np.log(plain[1] + 0.01))
+    assert np.array_equal(plain[0], logged[0]) and plain[2:] == logged[2:]
+
+
 def test_bad_settings_are_named():
+    with pytest.raises(ConfigError, match="log_rewards needs reward_function_version v2"):
+        TaskDataModule("MetaWorldML1", env_kwargs={"log_rewards": True, "reward_function_version": "v1"})
     with pytest.raises(ConfigError, match="random_pucks needs one of reach-v3"):
         TaskDataModule("MetaWorldML1", env_kwargs={"name": "door-open-v3", "random_pucks": True})
     with pytest.raises(ConfigError, match="such as reach-v3"):

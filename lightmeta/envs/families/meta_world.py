@@ -4,6 +4,7 @@ Its Gymnasium ids and its evaluator are not used: ``ML1-train`` serves the test 
 keeps the episodes that end first, which are the successes.
 """
 
+import math
 import pickle
 import warnings
 from collections import defaultdict, deque
@@ -24,6 +25,7 @@ from lightmeta.settings import checks
 
 GOALS = 50
 VALIDATION_GOALS = 10
+LEAST_REWARD = 0.01
 # The kinds whose task is a puck's place and then a goal's. Their reset hangs if those are nearer than this.
 PUCK_KINDS, LEAST_GAP = ("reach-v3", "push-v3", "pick-place-v3"), 0.15
 
@@ -49,6 +51,8 @@ class MetaWorld(gymnasium.Env):
         adaptation_episodes: A test trial adapts for this many episodes.
         scored_episodes: It then scores this many.
         reward_function_version: Meta-World's ``v1`` or ``v2``.
+        log_rewards: Pay log(r + 0.01). A kind that is not yet learned pays a hundredth of one that is, and
+            then counts as much.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 80}  # noqa: RUF012
@@ -69,6 +73,7 @@ class MetaWorld(gymnasium.Env):
         adaptation_episodes: int = 10,
         scored_episodes: int = 3,
         reward_function_version: Literal["v1", "v2"] = "v2",
+        log_rewards: bool = False,
         render_mode: str | None = None,
     ) -> None:
         checks.non_negative(seed=seed, adaptation_episodes=adaptation_episodes)
@@ -76,11 +81,13 @@ class MetaWorld(gymnasium.Env):
             episode_steps=episode_steps, training_steps=training_steps, scored_episodes=scored_episodes
         )
         checks.one_of(["v1", "v2"], reward_function_version=reward_function_version)
+        if log_rewards and reward_function_version == "v1":
+            raise ConfigError("log_rewards needs reward_function_version v2, whose rewards are not negative.")
         if episode_steps > 500:
             raise ConfigError(f"episode_steps must be at most Meta-World's 500, but is {episode_steps}.")
         self.goal_seed, self.episode_steps, self.render_mode = seed, episode_steps, render_mode
         self.training_steps = min(training_steps or episode_steps, episode_steps)
-        self.test_protocol = (adaptation_episodes, scored_episodes)
+        self.test_protocol, self.log_rewards = (adaptation_episodes, scored_episodes), log_rewards
         self._settings = {"render_mode": render_mode, "reward_function_version": reward_function_version}
         self.split_tasks: dict[str, list[Task]] = {}
         for split, goals in {"train": GOALS, "val": VALIDATION_GOALS, "test": GOALS}.items():
@@ -139,11 +146,13 @@ class MetaWorld(gymnasium.Env):
         observation, reward, terminated, _, info = self._env.step(action)
         limit = self.training_steps if self.task["split"] == "train" else self.episode_steps
         truncated = self._env.curr_path_length >= limit
+        if self.log_rewards:
+            reward = math.log(max(reward, 0) + LEAST_REWARD)
         return observation, float(reward), terminated, truncated, {"success": bool(info["success"])}
 
     def scripted_action(self, observation: np.ndarray) -> np.ndarray:
         """What the package's scripted policy does after ``observation [39]``. It is told the hidden goal."""
-        told = np.concatenate([observation[:-3], self._env._target_pos])
+        told = np.concatenate([observation[:-3], self._env._target_pos])  # noqa: SLF001
         # It warns of every action that has to be clipped.
         with warnings.catch_warnings(action="ignore"):
             return ENV_POLICY_MAP[self.task["env"]]().get_action(told).clip(-1, 1)
