@@ -152,7 +152,9 @@ def ablation() -> Rows:
         return found.deviated() + (f"; {number(found.mean('chatter'))}" if has_chatter else "")
 
     envs = [name for name in _in("few-steps") if any(Shown(f"{name}.without-{part}") for part in WITHOUT)]
-    suffixes = {"Nothing": ""} | {part.replace("-", " ").capitalize(): f".without-{part}" for part in WITHOUT}
+    suffixes = {"None: the full method": ""} | {
+        part.replace("-", " ").capitalize(): f".without-{part}" for part in WITHOUT
+    }
     return [
         {"Without": label} | {CASES[name].label: cell(Shown(name + suffix)) for name in envs}
         for label, suffix in suffixes.items()

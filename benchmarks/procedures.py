@@ -111,7 +111,7 @@ class Bench:
         return {"data.path": logs}, written_once(logs, lambda: cli.main(["collect", *flags]))
 
     def _demonstrate(self, case: Case, seed: int) -> tuple[dict[str, Any], float]:
-        logs = self.folder / "scripted" / f"{case.data['env']}-{seed}"
+        logs = self.folder / "scripted" / re.sub(r"\W+", "-", f"{case.data} {seed}").strip("-")
         env = lightmeta.TaskDataModule(**case.data).family.make()
         return {"data.path": logs}, written_once(logs, lambda: demonstrate(env, logs, seed))
 

@@ -52,11 +52,26 @@ def test_many_cheap_steps_keep_their_envs(capsys):
     assert printed(capsys, "--config=rl2.yaml", "--total_steps=3e6")["data.num_envs"] == 128
 
 
-def test_logs_of_long_trials_are_read_in_ten_batches(capsys):
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (["--config=default.yaml"], 4000),
+        (["--config=default.yaml", "--total_steps=1e5"], 10_000),
+        (["--config=default.yaml", "--total_steps=2e4", "--data=lightmeta.OfflineDataModule"], 2000),
+        (["--config=default.yaml", "--total_steps=2e4", "--data.steps_per_batch=7"], 7),
+        (["--config=default.yaml", "--total_steps=2e4", "--data.num_envs=7"], None),
+        # Their stored runs go on only with the batches that they had.
+        (["--config=pearl.yaml"], 12_000),
+        (["--config=pearl.yaml", "--total_steps=600"], None),
+    ],
+)
+def test_the_batches_of_logs(capsys, flags, expected):
+    assert printed(capsys, *flags, "--data.path=logs")["data.steps_per_batch"] == expected
+
+
+def test_logs_of_long_trials_keep_to_the_budget():
     Path("logs.csv").write_text("x,u,r\n" + "".join(f"{step % 7},0.{step % 9},1\n" for step in range(201)))
     logs = ["--data.path=logs.csv", "--data.columns={observation: [x], action: [u], reward: r}"]
-    longer = printed(capsys, "--config=default.yaml", "--total_steps=1e5", *logs)
-    assert longer["data.steps_per_batch"] == 10_000
     quick = ["--model.updates_per_step=0.001", "--model.hidden_sizes=[8]", "--trainer.default_root_dir=run"]
     main(["fit", "--config=default.yaml", "--total_steps=2000", *logs, *quick])
     assert result(Path("run"))["env_steps"] == 2000

@@ -1,17 +1,21 @@
 """Meta-World, on the real package. It pins an older MuJoCo, so it has an environment of its own in CI."""
 
+import gc
 import pickle
+import runpy
+import weakref
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
 
-from lightmeta import ConfigError, TaskDataModule
+from lightmeta import ConfigError, OfflineDataModule, TaskDataModule
 from lightmeta.cli import main
 from lightmeta.data.collection import ScriptedAgent
 from lightmeta.training.evaluation import score
-from support import result
+from support import TESTS, result
 
 metaworld = pytest.importorskip("metaworld")
 
@@ -88,17 +92,31 @@ def test_random_pucks_change_only_the_pucks_of_training(name):
 
 
 def scripted_episode(env, task):
+    """Each step's reward and observation, and whether any succeeded."""
     env.set_task(task)
     steps = [(env.reset(seed=0)[0], 0, False, False, {})]
     while not steps[-1][3]:
         steps.append(env.step(env.scripted_action(steps[-1][0])))
-    return np.array([each[0] for each in steps]), any(each[4].get("success") for each in steps)
+    return np.array([[each[1], *each[0]] for each in steps]), any(each[4].get("success") for each in steps)
 
 
 def test_the_script_is_told_the_goal_that_the_observation_hides():
     data = TaskDataModule("MetaWorldML1", env_kwargs={"name": "pick-place-v3", "training_steps": 100})
-    observations, succeeded = scripted_episode(data.family.make(), data.tasks["train"][0])
-    assert succeeded and not observations[:, -3:].any()
+    with pytest.raises(gymnasium.error.ResetNeeded):
+        data.family.make().scripted_action(np.zeros(39))
+    steps, succeeded = scripted_episode(data.family.make(), data.tasks["train"][0])
+    assert succeeded and not steps[:, -3:].any()
+
+
+def test_scripted_logs_hold_a_trial_of_each_training_task():
+    demonstrate = runpy.run_path(TESTS.parent / "benchmarks" / "demonstrating.py")["demonstrate"]
+    env = TaskDataModule("MetaWorldML1", env_kwargs={"training_steps": 20}).family.make()
+    demonstrate(env, Path("logs"), seed=0)
+    assert "2,000 logged steps of 50 task(s), in 100 episodes" in str(
+        OfflineDataModule("logs", env="MetaWorldML1")
+    )
+    rewards = np.array([np.load(each) for each in Path("logs").glob("*/rewards.npy")])
+    assert (rewards[:, 19] > rewards[:, 0]).all()
 
 
 @pytest.mark.slow
@@ -114,6 +132,11 @@ def test_a_simulator_is_handed_on_and_keeps_nothing_of_its_last_task():
         found, _ = scripted_episode(second, task)
         assert second._env is used and first._env is not used
         assert np.array_equal(found, expected)
+    spare = weakref.ref(first._env)
+    scripted_episode(first, kinds["push-v3"])
+    first.close()
+    gc.collect()
+    assert spare() is None
 
 
 def test_log_rewards_change_nothing_else():

@@ -6,10 +6,11 @@ keeps the episodes that end first, which are the successes.
 
 import math
 import pickle
+import threading
 import warnings
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Mapping
-from functools import cache, partial
+from functools import cache
 from itertools import product
 from typing import Any, Literal
 
@@ -30,7 +31,9 @@ LEAST_REWARD = 0.01
 PUCK_KINDS, LEAST_GAP = ("reach-v3", "push-v3", "pick-place-v3"), 0.15
 
 # Building a simulator takes as long as 400 steps, so an env that changes its kind hands its own on.
-_spare: defaultdict[tuple, deque] = defaultdict(partial(deque, maxlen=8))
+# Each holds 20 MB, so only the latest are kept, with their class and settings, until an env is closed.
+_spare: deque[tuple[tuple, Any]] = deque(maxlen=24)
+_spare_lock = threading.Lock()
 
 
 @cache
@@ -51,8 +54,8 @@ class MetaWorld(gymnasium.Env):
         adaptation_episodes: A test trial adapts for this many episodes.
         scored_episodes: It then scores this many.
         reward_function_version: Meta-World's ``v1`` or ``v2``.
-        log_rewards: Pay log(r + 0.01). A kind that is not yet learned pays a hundredth of one that is, and
-            then counts as much.
+        log_rewards: Pay log(r + 0.01) in place of r. Progress on a kind that still pays little then counts as
+            much as progress on one that is solved.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 80}  # noqa: RUF012
@@ -123,14 +126,16 @@ class MetaWorld(gymnasium.Env):
         return self._payloads(self.task["env"], self.task["split"])[self.task["goal"]]
 
     def _change_kind(self, cls: Any) -> None:
-        if self._env and not self.render_mode:
-            _spare[type(self._env), *self._settings.values()].append(self._env)
-        else:
-            self.close()
-        try:
-            self._env = _spare[cls, *self._settings.values()].pop()
-        except IndexError:
-            self._env = cls(**self._settings)
+        with _spare_lock:
+            found = next((each for each in reversed(_spare) if each[0] == (cls, self._settings)), None)
+            if found:
+                _spare.remove(found)
+            if self._env:
+                # That frees only its renderer.
+                self._env.close()
+                if not self.render_mode:
+                    _spare.append(((type(self._env), self._settings), self._env))
+        self._env = found[1] if found else cls(**self._settings)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
         super().reset(seed=seed)
@@ -152,6 +157,8 @@ class MetaWorld(gymnasium.Env):
 
     def scripted_action(self, observation: np.ndarray) -> np.ndarray:
         """What the package's scripted policy does after ``observation [39]``. It is told the hidden goal."""
+        if not self._env:
+            raise gymnasium.error.ResetNeeded("Call reset before scripted_action.")
         told = np.concatenate([observation[:-3], self._env._target_pos])  # noqa: SLF001
         # It warns of every action that has to be clipped.
         with warnings.catch_warnings(action="ignore"):
@@ -164,6 +171,8 @@ class MetaWorld(gymnasium.Env):
         if self._env:
             self._env.close()
         self._env = None
+        with _spare_lock:
+            _spare.clear()
 
 
 class MetaWorldML1(MetaWorld):

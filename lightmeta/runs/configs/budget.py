@@ -45,15 +45,16 @@ def planned(layers: Sequence[Layer], budget: int | None) -> list[Layer]:
         wanted: Any = budget or total
         if (start := value_of("init_from", layers)) and not is_controller(start):
             _leave_form_open(file)
-        if total is None or total == wanted == asked_budget([file]):
+        if total is None:
             continue
-        _fit(file, wanted, faithful=bool(path and path.parent.name == "paper"))
-        if any("num_envs" in layer.data or _names_other_data(layer) for layer in given):
-            file.data.pop("steps_per_batch", None)
-        elif "steps_per_batch" in file.data and any("path" in layer.data for layer in given):
+        if not total == wanted == asked_budget([file]):
+            _fit(file, wanted, faithful=bool(path and path.parent.name == "paper"))
+            if any("num_envs" in layer.data or _names_other_data(layer) for layer in given):
+                file.data.pop("steps_per_batch", None)
+            file.content |= {"total_steps": total, "planned_steps": wanted}
+        if _suits_any_budget(file) and _turns_to_logs(file, given):
             # Logs are all there from the start, so a batch need only be small beside the schedules.
             file.data["steps_per_batch"] = math.ceil(wanted / LEAST_BATCHES)
-        file.content |= {"total_steps": total, "planned_steps": wanted}
     return layers
 
 
@@ -66,7 +67,7 @@ def _fit(file: File, budget: int, *, faithful: bool) -> None:
     file.content.setdefault("data", {})
     data = file.data
     if share >= 1:
-        if not faithful and rules_of(_method_of(file)).get("updates_per_step") is root_ratio:
+        if not faithful and _suits_any_budget(file):
             _grow(data, share, min(budget, MANY_STEPS) / (budget / share))
         return
 
@@ -82,8 +83,26 @@ def _fit(file: File, budget: int, *, faithful: bool) -> None:
         # Evaluation needs its copies too. Where trials are long, steps_per_batch uses fewer.
         shrink("num_envs", math.sqrt(share), least=32)
     shrink("steps_per_batch", share, least=1)
-    if not (_names_other_data(file) or "path" in data):
+    if not _names_other_data(file):
         data.setdefault("steps_per_batch", math.ceil(budget / LEAST_BATCHES))
+
+
+def _suits_any_budget(file: File) -> bool:
+    return rules_of(_method_of(file)).get("updates_per_step") is root_ratio
+
+
+def _turns_to_logs(file: File, given: Sequence[Layer]) -> bool:
+    """Whether the ``file`` sizes a simulator's batches, and the ``given`` layers read logs instead."""
+    classes = [name for layer in given if (name := _data_class(layer))]
+    is_ours = all(name.rpartition(".")[2] == "OfflineDataModule" for name in classes)
+    keys = {key for layer in given for key, value in layer.data.items() if value is not None}
+    return (
+        bool(file.data)
+        and not _names_other_data(file)
+        and is_ours
+        and "path" in keys
+        and "num_envs" not in keys
+    )
 
 
 def _grow(data: dict[str, Any], share: float, useful: float) -> None:
@@ -135,12 +154,19 @@ def names_method(layer: Layer) -> bool:
     return isinstance(model, str) or (isinstance(model, dict) and "class_path" in model)
 
 
-def _names_other_data(layer: Layer) -> bool:
-    """Whether it names a DataModule's class that is no ``TaskDataModule``."""
+def _data_class(layer: Layer) -> str:
+    """The name of the DataModule that it sets, if any."""
     block = layer.content.get("data") if isinstance(layer, File) else layer.key == "--data" and layer.value
-    named = block.get("class_path") if isinstance(block, dict) else block
-    other = bool(named) and not str(named).endswith(("lightmeta.TaskDataModule", "data.TaskDataModule"))
-    return other or "class_path" in layer.data
+    return str(
+        (block.get("class_path") if isinstance(block, dict) else block) or layer.data.get("class_path") or ""
+    )
+
+
+def _names_other_data(layer: Layer) -> bool:
+    """Whether it sets a DataModule that is no ``TaskDataModule``."""
+    named = _data_class(layer)
+    other = bool(named) and not named.endswith(("lightmeta.TaskDataModule", "data.TaskDataModule"))
+    return other or bool(layer.data.keys() & {"path", "class_path"})
 
 
 def summary(settings: Settings) -> str:
