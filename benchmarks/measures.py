@@ -114,7 +114,8 @@ def settled_success(run: Run) -> Figures:
 
 def training_kinds(run: Run) -> Figures:
     """The success on validation's goals, which are new ones of the training kinds, by the same test."""
-    settings = {key: data_settings(run)[key] for key in ("env", "env_kwargs", "wrappers", "num_envs")}
+    stored = data_settings(run)
+    settings = {key: stored[key] for key in ("env", "env_kwargs", "wrappers", "num_envs")}
     settings["test_tasks"] = lightmeta.TaskDataModule(**settings).tasks["val"]
     return {"training_kinds": success_under(run, settings)}
 
