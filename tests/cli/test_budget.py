@@ -59,7 +59,8 @@ def test_many_cheap_steps_keep_their_envs(capsys):
         (["--config=default.yaml", "--total_steps=1e5"], 10_000),
         (["--config=default.yaml", "--total_steps=2e4", "--data=lightmeta.OfflineDataModule"], 2000),
         (["--config=default.yaml", "--total_steps=2e4", "--data.steps_per_batch=7"], 7),
-        (["--config=default.yaml", "--total_steps=2e4", "--data.num_envs=7"], None),
+        (["--config=default.yaml", "--total_steps=2e4", "--data.num_envs=7"], 2000),
+        (["--config=default.yaml", "--data.num_envs=7"], 4000),
         # Their stored runs go on only with the batches that they had.
         (["--config=pearl.yaml"], 12_000),
         (["--config=pearl.yaml", "--total_steps=600"], None),
@@ -69,11 +70,18 @@ def test_the_batches_of_logs(capsys, flags, expected):
     assert printed(capsys, *flags, "--data.path=logs")["data.steps_per_batch"] == expected
 
 
-def test_logs_of_long_trials_keep_to_the_budget():
+@pytest.mark.parametrize("budget", [39_999, 40_000, 40_001])
+def test_the_default_obeys_num_envs_at_its_own_budget_too(capsys, budget):
+    found = printed(capsys, "--config=default.yaml", f"--total_steps={budget}", "--data.num_envs=16")
+    assert (found["data.num_envs"], found["data.steps_per_batch"]) == (16, None)
+
+
+@pytest.mark.parametrize("more", [[], ["--data.num_envs=32"]])
+def test_logs_of_long_trials_keep_to_the_budget(more):
     Path("logs.csv").write_text("x,u,r\n" + "".join(f"{step % 7},0.{step % 9},1\n" for step in range(201)))
     logs = ["--data.path=logs.csv", "--data.columns={observation: [x], action: [u], reward: r}"]
     quick = ["--model.updates_per_step=0.001", "--model.hidden_sizes=[8]", "--trainer.default_root_dir=run"]
-    main(["fit", "--config=default.yaml", "--total_steps=2000", *logs, *quick])
+    main(["fit", "--config=default.yaml", "--total_steps=2000", *logs, *quick, *more])
     assert result(Path("run"))["env_steps"] == 2000
 
 

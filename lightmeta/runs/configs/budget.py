@@ -47,11 +47,12 @@ def planned(layers: Sequence[Layer], budget: int | None) -> list[Layer]:
             _leave_form_open(file)
         if total is None:
             continue
-        if not total == wanted == asked_budget([file]):
+        if is_scaled := not total == wanted == asked_budget([file]):
             _fit(file, wanted, faithful=bool(path and path.parent.name == "paper"))
-            if any("num_envs" in layer.data or _names_other_data(layer) for layer in given):
-                file.data.pop("steps_per_batch", None)
             file.content |= {"total_steps": total, "planned_steps": wanted}
+        has_own_batches = any("num_envs" in layer.data or _names_other_data(layer) for layer in given)
+        if has_own_batches and (is_scaled or _suits_any_budget(file)):
+            file.data.pop("steps_per_batch", None)
         if _suits_any_budget(file) and _turns_to_logs(file, given):
             # Logs are all there from the start, so a batch need only be small beside the schedules.
             file.data["steps_per_batch"] = math.ceil(wanted / LEAST_BATCHES)
@@ -95,14 +96,8 @@ def _turns_to_logs(file: File, given: Sequence[Layer]) -> bool:
     """Whether the ``file`` sizes a simulator's batches, and the ``given`` layers read logs instead."""
     classes = [name for layer in given if (name := _data_class(layer))]
     is_ours = all(name.rpartition(".")[2] == "OfflineDataModule" for name in classes)
-    keys = {key for layer in given for key, value in layer.data.items() if value is not None}
-    return (
-        bool(file.data)
-        and not _names_other_data(file)
-        and is_ours
-        and "path" in keys
-        and "num_envs" not in keys
-    )
+    has_path = any(layer.data.get("path") is not None for layer in given)
+    return bool(file.data) and not _names_other_data(file) and is_ours and has_path
 
 
 def _grow(data: dict[str, Any], share: float, useful: float) -> None:
