@@ -177,8 +177,10 @@ def test_the_speed_page_shows_the_recorded_results(monkeypatch):
 
     results = json.loads(speed.RESULTS.read_text(encoding="utf-8"))
     assert speed.page(results) == speed.PAGE.read_text(encoding="utf-8")
-    with_gpu = speed.page(results | {"cuda": results["cpu"] | {"papers": [{"Seconds": 1234.5}]}})
-    assert "| 1,234 |" in with_gpu and "Not measured" not in with_gpu
+    with_gpu = speed.page(
+        results | {"cuda": results["cuda"] | results["cpu"] | {"papers": [{"Seconds": 1234.5}]}}
+    )
+    assert "| 1,234 |" in with_gpu and "no result on a GPU" not in with_gpu
 
 
 @pytest.mark.parametrize("method", ["RL2", "MetaCURE"])
