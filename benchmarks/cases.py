@@ -265,8 +265,10 @@ BUDGETS = {
     "bandit-10": few("Bandit, 10 pulls", "BernoulliBandit", 300_000, 6.55),
     "bandit-100": few("Bandit, 100 pulls", {"env": "BernoulliBandit", "episode_steps": 100}, 1_000_000, 77),
     "t-maze": few("Passive T-maze, length 50", "PassiveTMaze", 1_000_000, 0.95),
-    "point-robot": few("Point robot", "PointRobot", 100_000, 0.85, score="last", scaled=True),
-    "sparse-point": few("Sparse point robot", "SparsePointRobot", 500_000, 0.8, score="last", scaled=True),
+    "point-robot": few("Point robot, last episode", "PointRobot", 100_000, 0.85, score="last", scaled=True),
+    "sparse-point": few(
+        "Sparse point robot, last episode", "SparsePointRobot", 500_000, 0.8, score="last", scaled=True
+    ),
     "semi-circle": few("Semi-circle", "SemiCircle", 500_000, 0.8, scaled=True),
     "wind": few("Wind", "Wind", 500_000, 0.8, scaled=True),
     "grid": few("GridNavi", "GridNavi", 500_000, 0.8, scaled=True),
@@ -274,7 +276,7 @@ BUDGETS = {
     "cheetah-vel": few("Cheetah-vel", "CheetahVel", 1_000_000, -45, seeds=1),
     "repeat-previous-medium-longer": popgym("RepeatPreviousMedium", 1_200_000, 0.9),
     "sparse-point-longer": few(
-        "Sparse point robot", "SparsePointRobot", 2_000_000, 0.8, score="last", scaled=True
+        "Sparse point robot, last episode", "SparsePointRobot", 2_000_000, 0.8, score="last", scaled=True
     ),
     **{
         name.lower(): few(f"{name} (held out)", name, 100_000, None, seeds=1)

@@ -152,9 +152,11 @@ def ablation() -> Rows:
         return found.deviated() + (f"; {number(found.mean('chatter'))}" if has_chatter else "")
 
     envs = [name for name in _in("few-steps") if any(Shown(f"{name}.without-{part}") for part in WITHOUT)]
-    suffixes = {"None: the full method": ""} | {
-        part.replace("-", " ").capitalize(): f".without-{part}" for part in WITHOUT
-    }
+    suffixes = {"None: the full method": ""}
+    for part, (flags, _) in WITHOUT.items():
+        key, value = next(iter(flags.items()))
+        setting = f"{key.removeprefix('model.')}: {'null' if value is None else value}"
+        suffixes[f"{part.replace('-', ' ').capitalize()}, `{setting}`"] = f".without-{part}"
     return [
         {"Without": label} | {CASES[name].label: cell(Shown(name + suffix)) for name in envs}
         for label, suffix in suffixes.items()

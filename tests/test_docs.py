@@ -90,11 +90,10 @@ def test_each_command_parses(command, capsys):
 
 
 # Other tests run these pages in full.
-WHOLE = ("tutorial.md", "controller.md", "limits.md")
+WHOLE = ("tutorial.md", "controller.md", "limits.md", "export.md")
 COLLECT = "collect --config collect.yaml --out logs --data.env="
 # What a page takes for granted, before the first of its commands that has the word.
 EARLIER = {
-    ("export.md", "export"): ["fit --config pearl.yaml"],
     ("tuning.md", "fit"): ["fit --config default.yaml --config mine.yaml"],
     ("planners.md", "test"): ["fit --config tdm-wall.yaml"],
     ("usage.md", "test"): ["fit --config pearl.yaml"],
@@ -199,13 +198,20 @@ def test_no_python_example_is_left_out():
     assert {page.name: len(blocks(page)) for page in PAGES if blocks(page)} == tested
 
 
-def test_training_loading_and_exporting():
+def test_training_and_loading():
     names = {}
     for block in blocks("usage.md"):
         exec(block, names)
     assert names["model"].updates > 0 and names["agent"].belief["variance"].max() < 1
-    lightmeta.export("agent.ckpt", "agent.onnx")
-    exec(blocks("export.md")[0], names)
+
+
+@pytest.mark.parametrize(("config", "hide_reward"), [("default.yaml", True), ("pearl.yaml", False)])
+def test_the_onnx_loop_feeds_the_inputs_that_a_model_has(config, hide_reward):
+    flags = [f"--config={config}", "--config=drone.yaml", f"--data.hide_reward={hide_reward}", *SHORT]
+    main(["fit", *flags, "--trainer.default_root_dir=run"])
+    lightmeta.export("run/checkpoints/last.ckpt", "drone.onnx")
+    exec(blocks("export.md")[0], names := {})
+    assert ("reward" in names["shapes"]) != hide_reward
     assert names["env"].action_space.contains(names["action"][0]) and names["memory"].any()
 
 
@@ -281,6 +287,9 @@ def test_the_tutorial(capsys):
     main(shlex.split(blocks("limits.md", "console")[0])[1:])
     heaviest = table(Path("map/trust.csv"))[-1]
     assert (heaviest["value"], heaviest["out_of_range"]) == ("3.0", "1.0")
+    main(*commands_of(DOCS / "export.md"))
+    exec(blocks("export.md")[0], names)
+    assert abs(names["observation"][0]) < 0.2
     session = onnxruntime.InferenceSession("drone.onnx")
     assert "reward" not in {each.name for each in session.get_inputs()}
     assert "task_estimate.payload.std" in {each.name for each in session.get_outputs()}
