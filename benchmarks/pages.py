@@ -66,7 +66,7 @@ class Shown:
         return " ± ".join(f"{Decimal(number(each, places)):,}" for each in figures)
 
     def scored(self) -> str:
-        return spanned(self.scores) + self.mark
+        return spanned(self.scores)
 
     def returns(self, places: int) -> str:
         """The mean of each episode."""
@@ -94,11 +94,6 @@ class Shown:
         return f"{self.env_steps / 1e6:g}M" if self.env_steps >= 1e6 else f"{self.env_steps / 1e3:g}k"
 
     @property
-    def mark(self) -> str:
-        """Only the present runner times the training alone."""
-        return "†" * any(each.clock != "training" for each in self.records)
-
-    @property
     def seconds(self) -> int:
         return max(each.seconds for each in self.records)
 
@@ -112,7 +107,7 @@ def comparison(table: str) -> Rows:
     for name in _in(table):
         rows.setdefault(CASES[name].label, []).append(name)
     return [
-        {"": label + Shown(*names).mark}
+        {"": label}
         | {FAMILIES[CASES[name].data["env"]][0]: spanned(Shown(name).scores) for name in names}
         | {"Env steps": Shown(*names).steps}
         for label, names in rows.items()

@@ -3,7 +3,6 @@
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Literal
 
 RESULTS = Path(__file__).resolve().parent / "results"
 
@@ -14,7 +13,7 @@ class Record:
 
     Attributes:
         machine: What it was timed on.
-        clock: Whether ``seconds`` is the CPU time of a whole ``command``, or the wall time of ``training``.
+        seconds: The wall time of its training.
         trials: How many were scored.
         score: On the case's scale. ``unscaled`` and the ``references`` are the same in the env's own units.
         measures: The case's further figures.
@@ -24,7 +23,6 @@ class Record:
 
     seed: int
     machine: str | None = None
-    clock: Literal["command", "training"] | None = None
     seconds: int | None = None
     env_steps: int | None = None
     trials: int | None = None

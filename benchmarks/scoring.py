@@ -19,7 +19,6 @@ def records_of(case: Case, outcome: Outcome, needed: Outcome | None, machine: st
         Record(
             seed,
             machine,
-            "training",
             round(seconds),
             trained.result["env_steps"],
             **_scores(case, tested),

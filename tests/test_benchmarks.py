@@ -56,7 +56,7 @@ def test_every_record_has_the_format_and_belongs_to_a_case():
             assert [list(each) for each in found] == [fields] * case.seeds, path
             assert [each["seed"] for each in found] == list(range(case.seeds)), path
             assert all(each["pooled"] == found[0]["pooled"] for each in found), path
-            assert all((each["seconds"] is None) == (each["clock"] is None) for each in found), path
+            assert all(each["machine"] and each["seconds"] is not None for each in found), path
 
 
 def test_a_case_needs_only_cases():
