@@ -18,6 +18,7 @@ from lightmeta import ConfigError, TaskDataModule, TrainingError
 from lightmeta.agents import Agent
 from lightmeta.agents.base import RandomAgent
 from lightmeta.cli import main
+from lightmeta.envs.adapters.wrappers import import_named
 from lightmeta.training.evaluation import score
 from support import CASES, RUN, TINY, fit, model_in, refusal, result, same_weights, small_data
 
@@ -313,3 +314,14 @@ def test_workers_end_with_their_run(whole_group):
     _, left = psutil.wait_procs(workers, timeout=5)
     assert len(workers) >= 2 and all(each.status() == psutil.STATUS_ZOMBIE for each in left)
     assert (RUN / "checkpoints/last.ckpt").exists() == whole_group
+
+
+def test_the_working_folder_comes_before_earlier_ones(monkeypatch):
+    home = Path.cwd()
+    for folder in ("first", "second"):
+        Path(folder).mkdir()
+        Path(folder, "moved.py").write_text(f"where = {folder!r}")
+    for folder in ("first", "second", "first"):
+        monkeypatch.chdir(home / folder)
+        assert import_named("moved:where", "env") == folder
+        del sys.modules["moved"]

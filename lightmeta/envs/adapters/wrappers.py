@@ -36,10 +36,15 @@ def refusing(message: str) -> Iterator[None]:
         raise ConfigError(f"{message} {crash_message(error)}") from error
 
 
+_working_folders: set[str] = set()
+
+
 def search_working_folder() -> None:
-    """Let settings name the modules in it."""
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
+    """Let settings name the modules in it. It comes after installed ones, and before earlier folders."""
+    if (folder := str(Path.cwd())) not in sys.path:
+        _working_folders.add(folder)
+        sys.path.append(folder)
+    sys.path.sort(key=lambda entry: (entry in _working_folders, entry in _working_folders - {folder}))
 
 
 def import_named(name: str, setting: str) -> Any:
