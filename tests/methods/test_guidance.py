@@ -191,6 +191,7 @@ def test_it_then_beats_the_controller_and_fine_tuning_keeps_that():
     first = run(4000, "first", {"model.guidance.clone_steps": 500}, init_from="plants:timid")
     assert first.result["gain_over_baseline"]["low"] > 0 and share_of_cost(first) < 0.6
     assert share_of_cost(run(600, "second", init_from=first.checkpoint)) < 1.15 * share_of_cost(first)
+    assert share_of_cost(run(600, "control")) > 1.15 * share_of_cost(first)
 
 
 @pytest.mark.slow
